@@ -1,0 +1,130 @@
+"""Makes ``strategy="demo"`` and ``demo_config:`` work in scripts that import nothing of ours.
+
+Neither framework has an entry point for this, so a ``.pth`` file runs :func:`install` when Python starts.
+That is every Python program in the environment: import only what the interpreter has already loaded.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import CodeType, ModuleType
+    from typing import Any
+
+# Set by `accelerate launch` for its workers, when the config file has a `demo_config` block.
+LAUNCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH"
+
+_LAUNCHER = "accelerate.commands.launch"
+_START_METHODS = {"demo": "popen", "demo_spawn": "spawn", "demo_fork": "fork", "demo_notebook": "fork"}
+
+
+def _register_strategies(module: "ModuleType") -> None:
+    def build(start_method: str) -> object:
+        from lightning_demo.strategies.namespaces import STRATEGIES
+
+        return STRATEGIES[module.__name__](start_method=start_method)
+
+    registry = module.STRATEGY_REGISTRY if "fabric" in module.__name__ else module.StrategyRegistry
+    for name, start_method in _START_METHODS.items():
+        if name not in registry:
+            description = f"DeMo strategy with `start_method={start_method!r}`"
+            registry.register(name, build, description=description, start_method=start_method)
+
+
+def _extend_launcher(module: "ModuleType") -> None:
+    from accelerate_plugin.launcher import extend_launcher
+
+    extend_launcher(module)
+
+
+def _start_worker(module: "ModuleType") -> None:
+    if LAUNCH_VARIABLE in os.environ:
+        from accelerate_plugin.worker import start_worker
+
+        start_worker()
+
+
+def _extend_trainer(module: "ModuleType") -> None:
+    # Only a process that uses the plugin has imported this.
+    if "accelerate_plugin.plugin" in sys.modules:
+        from accelerate_plugin.hf_trainer import extend_trainer
+
+        extend_trainer(module)
+
+
+_ACTIONS: "dict[str, Callable[[ModuleType], None]]" = {
+    "lightning.pytorch.strategies": _register_strategies,
+    "lightning.fabric.strategies": _register_strategies,
+    "pytorch_lightning.strategies": _register_strategies,
+    "lightning_fabric.strategies": _register_strategies,
+    _LAUNCHER: _extend_launcher,
+    "accelerate": _start_worker,
+    "transformers.trainer": _extend_trainer,
+}
+
+
+def _act(name: str, module: "ModuleType") -> None:
+    try:
+        _ACTIONS[name](module)
+    except Exception as error:
+        if _ACTIONS[name] in (_start_worker, _extend_trainer):
+            raise  # this program asked for DeMo, and must not go on without it
+        # Not warnings.warn, which `-W error` would turn into a failure of somebody else's import.
+        print(f"lightning-demo could not extend {name}: {error!r}", file=sys.stderr)
+
+
+class _ActingLoader:
+    """Stands in for a module's loader until the module has run."""
+
+    def __init__(self, loader: "Any", name: str) -> None:
+        self._loader = loader
+        self._name = name
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _act(self._name, module)
+
+    def get_code(self, name: str) -> "CodeType":
+        # `python -m` runs this code instead of importing the module, which would bypass exec_module.
+        if name == _LAUNCHER:
+            return compile(f"from {name} import main; main()", f"<{name}>", "exec")
+        return self._loader.get_code(name)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._searching: set[str] = set()  # another hook of this kind may ask us back
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name not in _ACTIONS or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._searching.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _ActingLoader(spec.loader, name)  # type: ignore[assignment]
+        return spec
+
+
+def install() -> None:
+    """Watch for the frameworks' imports, and register with a Lightning that is already imported."""
+    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        return
+    sys.meta_path.insert(0, _Finder())
+    for name, action in _ACTIONS.items():
+        if action is _register_strategies and name in sys.modules:
+            _act(name, sys.modules[name])

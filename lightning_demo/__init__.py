@@ -1,0 +1,35 @@
+"""Train across a slow network by changing one flag: ``Trainer(strategy="demo")``.
+
+The public names are :class:`DeMoStrategy`, :class:`CommSavings` and :class:`optim.DeMo`. They load on first
+use, so that an Accelerate script never imports Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import _lightning_demo_hook
+
+if TYPE_CHECKING:
+    from lightning_demo import optim
+    from lightning_demo.callbacks import CommSavings
+    from lightning_demo.strategies.namespaces import DeMoStrategy
+
+__version__ = "0.1.0"
+__all__ = ["CommSavings", "DeMoStrategy", "optim"]
+
+_HOMES = {"CommSavings": "callbacks", "DeMoStrategy": "strategies.namespaces"}
+
+# For interpreters that did not run our .pth file: `python -S`, PYTHONPATH, a kernel older than the install.
+_lightning_demo_hook.install()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return import_module(f"{__name__}.optim")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

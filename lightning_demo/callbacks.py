@@ -1,0 +1,65 @@
+"""The savings report, as a Lightning callback."""
+
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import override
+
+from lightning_demo._lightning import pl, standalone_pl
+from lightning_demo.savings import Savings
+
+if TYPE_CHECKING:
+    _Callback = pl.Callback
+else:
+
+    class _Callback(pl.Callback, standalone_pl.Callback):
+        """A Trainer only takes callbacks of its own package."""
+
+
+class CommSavings(_Callback):
+    """Logs the bytes and seconds that DeMo spends, and what DDP would have sent.
+
+    The strategy attaches one unless you did. It adds no collective. The ``comm/*`` figures are one rank's totals
+    since the start of training, and carry on from a checkpoint. Under Fabric, pass it in ``callbacks``.
+
+    Args:
+        prog_bar: Show ``comm/savings`` in the progress bar.
+        table: Print a table when training ends. Under Fabric the strategy prints it.
+    """
+
+    def __init__(self, prog_bar: bool = True, table: bool = True) -> None:
+        self._prog_bar, self._table = prog_bar, table
+        self._savings = Savings()
+        self._fabric: Any = None
+
+    @override
+    def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any, **__: Any) -> None:
+        self._savings.collect(trainer.optimizers)
+        if trainer.barebones:
+            return
+        for name, value in self._savings.figures().items():
+            in_bar = self._prog_bar and name == "comm/savings"
+            pl_module.log(name, value, prog_bar=in_bar, logger=bool(trainer.loggers), batch_size=1)
+
+    @override
+    def on_fit_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        # Not on_train_end, where the progress bar is still open.
+        if self._table and trainer.is_global_zero and (table := self._savings.table(trainer.world_size)):
+            print(table, flush=True)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return self._savings.totals()
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._savings.restore(state_dict)
+
+    def on_after_setup(self, fabric: Any, module: Any) -> None:
+        """Fabric's hook."""
+        self._fabric = fabric
+
+    def on_after_optimizer_step(self, strategy: Any, optimizer: Any) -> None:
+        """Fabric's hook."""
+        savings = getattr(strategy, "_savings", None)
+        if self._fabric is not None and savings is not None:
+            self._fabric.log_dict(savings.figures(), step=int(savings.totals()["steps"]))

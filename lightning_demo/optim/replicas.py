@@ -1,0 +1,55 @@
+"""A model's copies on the ranks, with no DDP wrapper to keep them equal."""
+
+from itertools import chain
+from typing import Any
+from weakref import WeakSet
+
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lightning_demo.comm.link import Link
+from lightning_demo.differences import describe_differences
+from lightning_demo.optim.demo import DeMo
+
+_replicas: "WeakSet[Module]" = WeakSet()
+_guard: list[Any] = []
+
+
+def replicate(module: Module) -> None:
+    """Give every rank rank 0's parameters and buffers, and let only DeMo step them from here on."""
+    if any(isinstance(child, DistributedDataParallel) for child in module.modules()):
+        raise TypeError(
+            "The model is already wrapped in DistributedDataParallel, which would all-reduce its gradients."
+            " Give DeMo the plain module."
+        )
+    tensors = dict(chain(module.named_parameters(), module.named_buffers()))
+    if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
+        raise RuntimeError(f"{lazy[0]} is not initialized yet. Run one forward pass before setting up DeMo.")
+    link = Link()
+    shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
+    if differences := describe_differences(link.all_gather_object(shapes)):
+        raise RuntimeError(f"The ranks built different models: {differences}. Build the same one on all of them.")
+    link.broadcast(tensors.values())
+    _replicas.add(module)
+    if not _guard:
+        _guard.append(register_optimizer_step_pre_hook(_refuse_local_step))
+
+
+def release(module: Module) -> None:
+    _replicas.discard(module)
+
+
+def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """Under DDP any optimizer keeps the replicas equal. Here one that we never saw would let them drift apart."""
+    if isinstance(optimizer, DeMo) or not _replicas or Link().workers == 1:
+        return
+    shared = {id(param) for module in _replicas for param in module.parameters()}
+    if any(id(param) in shared for group in optimizer.param_groups for param in group["params"]):
+        raise RuntimeError(
+            f"{type(optimizer).__name__} is about to step a model that DeMo trains, but was never handed over, so"
+            " each rank would learn alone. Return it from configure_optimizers(), or pass it to fabric.setup() or"
+            " accelerator.prepare()."
+        )

@@ -1,0 +1,99 @@
+"""What an optimizer's parameter groups mean for a DeMo step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import sqrt
+from typing import Any, Literal
+
+from lightning_demo.options import DeMoOptions, Update
+
+# Whose parameter groups we read. "other" is our own optimizer, or one for which the user chose the rule.
+Family = Literal["adam", "sgd", "sign", "muon", "other"]
+
+_UPDATES: dict[Family, Update] = {
+    "adam": "adam",
+    "sgd": "identity",
+    "sign": "sign",
+    "muon": "muon",
+    "other": "adam",
+}
+# (beta, alpha) for each update; docs/benchmarks.md has the losses that they give.
+_MOMENTUM: dict[Update, tuple[float, float]] = {
+    "adam": (0.999, 1.0),
+    "sign": (0.999, 1.0),
+    "identity": (0.999, 1.0),
+    "muon": (0.95, 0.5),
+}
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """What a worker does to its own gradient before it joins the momentum."""
+
+    maximize: bool
+    l2: float
+    beta2: float
+    eps: float
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The options, resolved for one optimizer."""
+
+    options: DeMoOptions
+    family: Family = "other"
+    coupled_decay: bool = False  # weight decay is an L2 term in the gradient, as in torch.optim.Adam
+
+    @property
+    def update(self) -> Update:
+        return _UPDATES[self.family] if self.options.update == "auto" else self.options.update
+
+    @property
+    def beta(self) -> float:
+        return _MOMENTUM[self.update][0] if self.options.beta is None else self.options.beta
+
+    @property
+    def alpha(self) -> float:
+        return _MOMENTUM[self.update][1] if self.options.alpha is None else self.options.alpha
+
+    @property
+    def has_second_moment(self) -> bool:
+        return self.update == "adam"
+
+    def settings(self) -> dict[str, Any]:
+        """Every option, with what was left open filled in."""
+        return {**vars(self.options), "update": self.update, "beta": self.beta, "alpha": self.alpha}
+
+    def conditioning(self, group: Mapping[str, Any]) -> Conditioning:
+        is_adam = self.family == "adam"
+        return Conditioning(
+            maximize=bool(group.get("maximize", False)),
+            l2=float(group.get("weight_decay") or 0) if self._is_coupled(group) else 0.0,
+            beta2=float(group["betas"][1]) if is_adam else 0.99,
+            eps=float(group.get("eps", 1e-8)) if is_adam else 1e-8,
+        )
+
+    def rates(self, group: Mapping[str, Any]) -> tuple[float, float]:
+        """The (step size, decay) of ``X <- (1 - decay) X - step size * update``."""
+        lr, gain = float(group["lr"]), 1.0
+        if self.family == "sgd" and self.update == "identity":
+            # Under a steady gradient G, SGD moves by lr G / (1 - momentum) and our M settles at G / gain.
+            momentum = float(group.get("momentum", 0))
+            if momentum >= 1:
+                raise ValueError(f"DeMo needs SGD's momentum to be below 1, got {momentum}.")
+            if momentum:
+                lr *= (1 - group.get("dampening", 0)) / (1 - momentum)
+            gain = 1 - self.beta * (1 - self.alpha)
+        return lr * gain, 0.0 if self._is_coupled(group) else lr * float(group.get("weight_decay") or 0)
+
+    def muon_scale(self, group: Mapping[str, Any], rows: int, cols: int) -> float:
+        """The factor on an orthogonalised matrix that keeps the meaning of the user's learning rate."""
+        if self.family != "muon":
+            # An RMS of 1, like the sign's. The paper does not scale.
+            return 1.0 if self.options.preset == "paper" else sqrt(max(rows, cols))
+        if group.get("adjust_lr_fn") == "match_rms_adamw":
+            return 0.2 * sqrt(max(rows, cols))
+        return sqrt(max(1, rows / cols))
+
+    def _is_coupled(self, group: Mapping[str, Any]) -> bool:
+        return self.coupled_decay and not group.get("decoupled_weight_decay", False)

@@ -1,0 +1,84 @@
+"""The second half of a step: from all workers' packets to new weights.
+
+Every rank must get the same bits from the same packets, so sums run in rank order and nothing here may depend
+on local state.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_demo.compression.transforms import Basis
+from lightning_demo.optim.layout import Bucket, Layout, Piece, Slot
+from lightning_demo.optim.muon import orthogonalize_
+from lightning_demo.optim.rules import Rule
+
+_WORKERS_AT_ONCE = 4  # decoding takes scratch space for each
+
+
+class Updater:
+    """Lives for one step."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        rule: Rule,
+        groups: Sequence[Mapping[str, Any]],
+        rates: Sequence[tuple[float, float]],
+        basis: Callable[[Bucket], Basis],
+    ) -> None:
+        self._layout, self._rule, self._groups, self._rates, self._basis = layout, rule, groups, rates, basis
+        self._work, self._spare = layout.new_scratch()
+        self._matrix: Tensor | None = None  # Muon needs a parameter whole, and it may span several slabs
+
+    def apply(self, bodies: Tensor, used: set[Slot]) -> None:
+        """Step the parameters in ``used``; the others had no gradient on any worker."""
+        for bucket, slab, data in self._layout.sections(bodies):
+            pieces = [piece for piece in slab.pieces if piece.slot in used]
+            if not pieces:
+                continue
+            tiles = self._basis(bucket).inverse_(self._sum(bucket, data), self._spare)
+            is_muon = self._rule.update == "muon" and bucket.height > 1
+            is_linear = self._rule.update == "identity"
+            if not (is_muon or is_linear):
+                tiles.sign_()
+            for piece in pieces:
+                rows = piece.slot.tiling.join(tiles[piece.tiles], piece.rows.stop - piece.rows.start, self._spare)
+                if is_muon:
+                    self._collect_for_muon(piece, rows)
+                else:
+                    self._step(piece.slot, piece.rows, rows, 1 / len(bodies) if is_linear else 1)
+
+    def _sum(self, bucket: Bucket, data: Tensor) -> Tensor:
+        tiles = data.shape[1]
+        total = self._work[: tiles * bucket.codec.size].view(tiles, -1).zero_()
+        for some in data.split(_WORKERS_AT_ONCE):
+            positions, values = bucket.codec.decode(some.flatten(0, 1))
+            # One worker at a time: its positions are distinct, so the order of additions is fixed.
+            for where, what in zip(positions.split(tiles), values.split(tiles), strict=True):
+                total.scatter_add_(1, where, what)
+        return total.view(tiles, bucket.height, bucket.width)
+
+    def _collect_for_muon(self, piece: Piece, rows: Tensor) -> None:
+        slot, tiling = piece.slot, piece.slot.tiling
+        if self._matrix is None:
+            # bf16 puts a GPU's tensor cores to work, as Muon itself does.
+            dtype = torch.bfloat16 if rows.is_cuda else torch.float32
+            self._matrix = rows.new_empty(tiling.rows, tiling.cols, dtype=dtype)
+        self._matrix[piece.rows] = rows
+        if piece.is_last:
+            scale = self._rule.muon_scale(self._groups[slot.group], tiling.rows, tiling.cols)
+            self._step(slot, slice(None), orthogonalize_(self._matrix, self._layout.slab_size), scale)
+            self._matrix = None
+
+    def _step(self, slot: Slot, rows: slice, direction: Tensor, scale: float) -> None:
+        step_size, decay = self._rates[slot.group]
+        weights = slot.tiling.by_rows(slot.param)
+        part = weights[rows]
+        if decay:
+            part.mul_(1 - decay)
+        part.add_(direction.view(part.shape), alpha=-step_size * scale)
+        if weights.data_ptr() != slot.param.data_ptr():  # by_rows had to copy
+            slot.param.copy_(weights.reshape(slot.param.shape))

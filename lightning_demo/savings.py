@@ -1,0 +1,104 @@
+"""What DeMo saved: the figures and the table that every front end reports."""
+
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.util import Finalize
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_demo.comm.link import Link
+from lightning_demo.comm.traffic import FIELDS
+from lightning_demo.optim.demo import DeMo
+
+_LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wait_seconds")
+
+
+class Savings(Metric):
+    """One rank's running totals. It never synchronises: all ranks move the same bytes."""
+
+    full_state_update = False
+    higher_is_better = True
+    sums: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(sync_on_compute=False, compute_with_cache=False)
+        self.add_state("sums", torch.zeros(len(FIELDS), dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
+
+    def update(self, figures: Mapping[str, float]) -> None:
+        self.sums += self.sums.new_tensor([figures.get(name, 0.0) for name in FIELDS])
+
+    def collect(self, optimizers: Iterable[object]) -> None:
+        """Add what the DeMo optimizers among these have counted since the last call."""
+        for optimizer in optimizers:
+            if isinstance(optimizer, DeMo):
+                self.update(optimizer._engine.traffic.take())
+
+    def totals(self) -> dict[str, float]:
+        return dict(zip(FIELDS, self.sums.tolist(), strict=True))
+
+    def restore(self, totals: Mapping[str, float]) -> None:
+        self.reset()
+        self.update(totals)
+
+    def compute(self) -> dict[str, float]:
+        totals = self.totals()
+        ratio = totals["ddp_bytes"] / totals["sent_bytes"] if totals["sent_bytes"] else 1.0
+        return {**{f"comm/{name}": totals[name] for name in _LOGGED}, "comm/savings": ratio}
+
+    def figures(self) -> dict[str, float]:
+        """What to log: nothing before the first step."""
+        return self.compute() if self.totals()["steps"] else {}
+
+    def table(self, workers: int) -> str:
+        """The closing report, or nothing if no step was taken."""
+        totals = self.totals()
+        steps = int(totals["steps"])
+        if not steps:
+            return ""
+
+        def row(label: str, name: str, show: Callable[[float], str]) -> tuple[str, str, str]:
+            return label, show(totals[name]), show(totals[name] / steps)
+
+        rows = [
+            (f"DeMo: {steps} steps, {workers} worker{'s' * (workers > 1)}, for each", "total", "a step"),
+            row("sent", "sent_bytes", _show_bytes),
+            row("received", "received_bytes", _show_bytes),
+            row("DDP would send", "ddp_bytes", _show_bytes),
+            row("compressing", "compress_seconds", _show_seconds),
+            row("waiting", "wait_seconds", _show_seconds),
+            ("savings (DDP's bytes / ours)", f"{self.compute()['comm/savings']:.1f}x", ""),
+        ]
+        lines = [f"{label:<42}{total:>11}{each:>11}".rstrip() for label, total, each in rows]
+        rule = "-" * len(lines[0])
+        payload = totals["bf16_bytes"] / totals["packet_bytes"]
+        note = f"The papers' payload ratio (bf16 gradient / one packet): {payload:.1f}x"
+        return "\n".join([lines[0], rule, *lines[1:], rule, note])
+
+
+class ClosingReport:
+    """Prints the table on rank 0: when asked, or else as the process ends, for loops that have no end hook."""
+
+    def __init__(self, savings: Savings) -> None:
+        link = Link()  # read now, as the process group may be gone by then
+        self._savings, self._workers, self._is_first = savings, link.workers, link.worker == 0
+        self._shown_steps = 0.0
+        # Unlike atexit, this also runs in a spawned or forked worker, and not in the children that it forks.
+        Finalize(None, self.show, exitpriority=0)
+
+    def show(self) -> None:
+        steps = self._savings.totals()["steps"]
+        if self._is_first and steps != self._shown_steps:
+            self._shown_steps = steps
+            print(self._savings.table(self._workers), flush=True)
+
+
+def _show_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+def _show_seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.2f} ms"
