@@ -77,8 +77,7 @@ class DeMoOptions:
             if name not in OPTION_NAMES:
                 valid = [*OPTION_NAMES, *also_valid]
                 raise TypeError(
-                    f"Unknown DeMo option {name!r}.{did_you_mean(name, valid)}"
-                    f" Valid options: {', '.join(valid)}."
+                    f"Unknown DeMo option {name!r}.{did_you_mean(name, valid)} Valid options: {', '.join(valid)}."
                 )
         given = {name: value for name, value in keywords.items() if value is not None}
         return cls(**{**_PRESETS.get(str(given.get("preset")), {}), **given})

@@ -35,8 +35,16 @@ def save(engine: Engine, params: Sequence[Tensor], state: OptimizerState) -> dic
     }
 
 
-def load(saved: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]) -> dict[Tensor, Any]:
-    """This worker's ``optimizer.state``. Changes nothing, so a refusal leaves the optimizer as it was."""
+def load(state_dict: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]) -> tuple[int, dict[Tensor, Any]]:
+    """The step and this worker's ``optimizer.state``. Changes nothing, so a refusal leaves the optimizer whole."""
+    if (saved := state_dict.get(KEY)) is None:
+        if state_dict["state"]:
+            warnings.warn(
+                "This optimizer state was not saved by DeMo. Its learning rates are restored, and DeMo's momentum"
+                " starts from zero.",
+                stacklevel=2,
+            )
+        return 0, {}
     _check_compatible(saved, engine, params)
     sources = _choose_sources(saved, engine) if saved["shapes"] else []
     state = {}
@@ -50,7 +58,7 @@ def load(saved: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]) -> 
             for entry in entries:
                 mean += _join_runs(entry["tiles"], name, tiling, index).cpu()
             state[param][name] = mean.div_(max(len(entries), 1))
-    return state
+    return saved["step"], state
 
 
 def _join_runs(runs: Mapping[int, Mapping[str, Tensor]], name: str, tiling: Tiling, index: int) -> Tensor:

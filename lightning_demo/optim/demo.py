@@ -1,6 +1,5 @@
 """The optimizer."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -96,19 +95,24 @@ class DeMo(torch_private.ScalerAware, Optimizer):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved = state_dict.get(checkpoint.KEY)
-        state = {} if saved is None else checkpoint.load(saved, self._engine, self._all_params())
-        if saved is None and state_dict["state"]:
-            warnings.warn(
-                "This optimizer state was not saved by DeMo. Its learning rates are restored, and DeMo's momentum"
-                " starts from zero.",
-                stacklevel=2,
-            )
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        self.param_groups[0].pop(checkpoint.MARK, None)
-        self._engine.release_buffers()
-        self._engine.steps, self._engine.gathered = 0 if saved is None else saved["step"], {}
-        self.state.update(state)
+        loaded: dict[str, Any] = {}
+
+        def take_ours(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+            loaded["steps"], loaded["state"] = checkpoint.load(state_dict, self._engine, self._all_params())
+            return {"state": {}, "param_groups": state_dict["param_groups"]}
+
+        def install_ours(_: Optimizer) -> None:
+            self.param_groups[0].pop(checkpoint.MARK, None)
+            self._engine.release_buffers()
+            self._engine.steps, self._engine.gathered = loaded["steps"], {}
+            self.state.update(loaded["state"])
+
+        # As the innermost hooks, so that other hooks see the whole checkpoint before and the whole state after.
+        with (
+            self.register_load_state_dict_pre_hook(take_ours),
+            self.register_load_state_dict_post_hook(install_ours, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     @override
     def __getstate__(self) -> dict[str, Any]:

@@ -1,0 +1,113 @@
+"""Reading a config file with a ``demo_config`` block, as people type it."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_demo.options import OPTION_NAMES, DeMoOptions, check_choice, did_you_mean
+
+BLOCK = "demo_config"
+METHODS = ("demo",)
+
+# Accelerate's own keys that it reads in only one spelling.
+_UPPER_CASE = ("compute_environment", "distributed_type")
+_LOWER_CASE = ("mixed_precision", "rdzv_backend")
+_WHOLE_NUMBERS = ("num_processes", "num_machines", "machine_rank", "main_process_port")
+_FLAGS = ("use_cpu", "debug", "same_network", "enable_cpu_affinity")
+_WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None, "": None}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # PyYAML would keep the last of two values without a word.
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ValueError(f"{key.value} is set twice, again on line {key.start_mark.line + 1}. Keep one.")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_if_ours(path: str) -> dict[str, Any] | None:
+    """The file's contents if it has our block. Any other file, even a broken one, is left to Accelerate."""
+    try:
+        data = Path(path).read_bytes()
+    except OSError:
+        return None
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    parse = json.loads if path.endswith(".json") else yaml.safe_load
+    try:
+        config = parse(text)
+    except (yaml.YAMLError, ValueError) as error:
+        if BLOCK not in text:
+            return None
+        raise ValueError(f"It cannot be parsed. Check the indentation (spaces, not tabs) and quotes: {error}") from None
+    if not isinstance(config, dict):
+        return None
+    if BLOCK not in config:
+        _refuse_near_miss(config)
+        return None
+    return config if parse is json.loads else yaml.load(text, _Loader)
+
+
+def _refuse_near_miss(config: Mapping[Any, Any]) -> None:
+    for key, value in config.items():
+        # Accelerate refuses such a key too, but advises upgrading itself.
+        if str(key).lower().startswith(("demo", "dmeo", "deom")):
+            raise ValueError(f"Unknown key {key!r}. Did you mean {BLOCK!r}?")
+        # Accelerate would drop this one, and train with DDP.
+        if isinstance(value, dict) and BLOCK in value:
+            raise ValueError(f"{BLOCK} is indented under {key}. Move it to the start of its line.")
+
+
+def parse_block(block: Any) -> DeMoOptions:
+    """The options in a ``demo_config`` block.
+
+    >>> options = parse_block({"method": "DeMo", "topk": "32", "alpha": "5e-1", "transform": "DCT"})
+    >>> options.topk, options.alpha, options.transform
+    (32, 0.5, 'dct')
+    """
+    if block is None:
+        block = {}
+    if not isinstance(block, dict):
+        raise ValueError(f"{BLOCK} must hold `key: value` lines, such as `method: demo`, but it is {block!r}.")
+    keywords = {key: _as_meant(value) for key, value in block.items()}
+    method = keywords.pop("method", None)
+    check_choice("method", "demo" if method is None else method, METHODS)
+    return DeMoOptions.from_keywords(keywords, also_valid=("method",))
+
+
+def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The rest of the file, in the spelling that Accelerate expects."""
+    tidy = {key: value for key, value in config.items() if key != BLOCK}
+    for key, value in tidy.items():
+        if key not in known:
+            misplaced = key in (*OPTION_NAMES, "method")
+            hint = f" Indent it under {BLOCK}." if misplaced else did_you_mean(key, [*known, BLOCK])
+            raise ValueError(f"Unknown key {key!r}.{hint}")
+        if key in (*_UPPER_CASE, *_LOWER_CASE) and value is not None:
+            word = "no" if value is False else str(value).strip()  # YAML reads a bare NO as false
+            tidy[key] = word.upper() if key in _UPPER_CASE else word.lower()
+        elif key in (*_WHOLE_NUMBERS, *_FLAGS):
+            tidy[key] = _as_meant(value)
+            kind, expected = (bool, "true or false") if key in _FLAGS else (int, "a whole number")
+            if tidy[key] is not None and type(tidy[key]) is not kind:
+                raise ValueError(f"{key} must be {expected}, got {value!r}.")
+    return tidy
+
+
+def _as_meant(value: Any) -> Any:
+    """Undo quotes and letter case, and read ``1e-3``, which is a string in YAML 1.1."""
+    if isinstance(value, str):
+        value = value.strip().lower()
+        if value in _WORDS:
+            return _WORDS[value]
+        try:
+            value = float(value)
+        except ValueError:
+            return value
+    return int(value) if isinstance(value, float) and value.is_integer() else value

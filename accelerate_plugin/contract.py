@@ -1,0 +1,31 @@
+"""What the launcher and its workers must both know."""
+
+from dataclasses import dataclass
+from typing import Any
+
+# A worker whose interpreter lacks the plugin would train with DDP. Accelerate parses this variable as a device,
+# so such a worker stops with the text instead. A worker with the plugin removes it.
+TRIPWIRE_VARIABLE = "ACCELERATE_TORCH_DEVICE"
+TRIPWIRE = "demo_config is set, but lightning-demo is not installed for the Python that runs this worker"
+
+# distributed_type, its command-line flag, and its name.
+REFUSED = (
+    ("DEEPSPEED", "use_deepspeed", "DeepSpeed"),
+    ("MEGATRON_LM", "use_megatron_lm", "Megatron-LM"),
+    ("FSDP", "use_fsdp", "FSDP"),
+    ("XLA", "tpu", "XLA"),
+)
+
+
+def refusal(name: str) -> str:
+    return f"DeMo cannot be combined with {name}, which has its own way of keeping the ranks in step."
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Passed to the workers as JSON, in one environment variable."""
+
+    options: dict[str, Any]
+    processes: int
+    on_cpu: bool
+    device: str | None  # the user's own value of the tripwire's variable

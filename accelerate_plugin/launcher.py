@@ -1,0 +1,110 @@
+"""The launcher's side: ``--config``, and handing a ``demo_config`` block to the workers."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import ModuleType
+from typing import Any
+
+import torch
+import yaml
+from accelerate.commands.config import config_args
+from accelerate.utils import DistributedType, patch_environment
+
+from _lightning_demo_hook import LAUNCH_VARIABLE
+from accelerate_plugin import config as config_file
+from accelerate_plugin.contract import REFUSED, TRIPWIRE, TRIPWIRE_VARIABLE, Launch, refusal
+from accelerate_plugin.patching import require, wrap
+from lightning_demo.options import check_choice
+
+
+def extend_launcher(launch: ModuleType) -> None:
+    wrap(launch, "launch_command_parser", _add_config_flag)
+    wrap(launch, "launch_command", _launch)
+
+
+def _add_config_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kwargs: Any) -> Any:
+    parser = original(*args, **kwargs)
+    parser.add_argument("--config", dest="config_file", default=None, help="The same as --config_file.")
+    return parser
+
+
+def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namespace) -> Any:
+    path = str(args.config_file or config_args.default_config_file)
+    try:
+        config = config_file.read_if_ours(path)
+        if config is not None:
+            options = config_file.parse_block(config[config_file.BLOCK])
+            config = config_file.tidy_accelerate_keys(config, _accelerate_keys())
+            processes, on_cpu = _plan(config, args)
+    except (TypeError, ValueError) as error:
+        raise SystemExit(f"accelerate launch: {path}: {error}") from None
+    if config is None:
+        return original(args)
+
+    launch = Launch(vars(options), processes, on_cpu, os.environ.get(TRIPWIRE_VARIABLE))
+    environment = {LAUNCH_VARIABLE: json.dumps(vars(launch)), TRIPWIRE_VARIABLE: TRIPWIRE}
+    if on_cpu:
+        environment["ACCELERATE_USE_CPU"] = "true"
+    # Accelerate refuses keys that it does not know, so it gets a copy of the file without ours.
+    with TemporaryDirectory() as folder, patch_environment(**environment):
+        args.config_file = str(Path(folder, "config.yaml"))
+        Path(args.config_file).write_text(yaml.safe_dump(config), encoding="utf-8")
+        return original(args)
+
+
+def _accelerate_keys() -> list[str]:
+    return [*require(config_args, "ClusterConfig").__dataclass_fields__, "fp16", "dynamo_backend"]
+
+
+def _plan(config: dict[str, Any], args: argparse.Namespace) -> tuple[int, bool]:
+    """Adjust the config and the flags so that the processes asked for really start and connect.
+
+    Returns their number, and whether they run on CPUs.
+    """
+    kind = config.get("distributed_type")
+    for refused_kind, flag, name in REFUSED:
+        if kind == refused_kind or getattr(args, flag, False):
+            raise ValueError(f"{refusal(name)} Use `distributed_type: MULTI_GPU`, or remove demo_config.")
+    if kind is None:
+        raise ValueError("distributed_type is missing. Add `distributed_type: MULTI_GPU`, which serves CPUs too.")
+    check_choice("distributed_type", kind, tuple(member.value for member in DistributedType))
+    processes = args.num_processes or config.get("num_processes") or (1 if kind == "NO" else 0)
+    machines = args.num_machines or config.get("num_machines") or 1
+    if processes < 1 or processes % machines:
+        raise ValueError(
+            f"num_processes counts all machines' processes, so it must be a positive multiple of num_machines"
+            f" ({machines}). It is {processes or 'missing'}."
+        )
+    if kind == "NO" and processes > 1 and not args.multi_gpu:
+        raise ValueError(
+            f"`distributed_type: NO` would start one process, not {processes}. Use MULTI_GPU, which serves CPUs too."
+        )
+
+    on_cpu = bool(args.cpu or config.get("use_cpu") or kind == "MULTI_CPU")
+    if not on_cpu and kind in ("MULTI_GPU", "NO"):
+        on_cpu = _falls_back_to_cpu(processes // machines)
+    config["use_cpu"] = on_cpu
+    uses_mpi = kind == "MULTI_CPU" and (config.get("mpirun_config") or args.mpirun_hostfile)
+    if on_cpu and processes > 1 and not uses_mpi:
+        # Only this type goes through torchrun. MULTI_CPU and --cpu start a single process, and say nothing.
+        config["distributed_type"], args.cpu = "MULTI_GPU", False
+    return processes, on_cpu
+
+
+def _falls_back_to_cpu(local_processes: int) -> bool:
+    gpus = torch.cuda.device_count() or torch.xpu.device_count()
+    if not gpus:
+        print(
+            f"lightning-demo: no GPU found, so this machine runs {local_processes} CPU process(es).",
+            file=sys.stderr,
+        )
+    elif gpus < local_processes:
+        raise ValueError(
+            f"This machine has {gpus} GPU(s) for {local_processes} processes. Pass --num_processes to match, or --cpu."
+        )
+    return not gpus

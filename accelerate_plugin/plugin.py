@@ -1,0 +1,74 @@
+"""The plugin."""
+
+import os
+import sys
+from typing import TypeVar
+
+from accelerate import Accelerator
+from typing_extensions import Unpack
+
+from accelerate_plugin.accelerator import extend_accelerator
+from accelerate_plugin.contract import REFUSED, refusal
+from accelerate_plugin.hf_trainer import extend_trainer
+from accelerate_plugin.private import has_prepared
+from accelerate_plugin.roll_call import call_roll
+from accelerate_plugin.session import Session, session_of
+from lightning_demo.options import DeMoKeywords, DeMoOptions
+
+_Accelerator = TypeVar("_Accelerator", bound=Accelerator)
+
+
+class DeMoPlugin:
+    """What a ``demo_config`` block does, said in code. It needs no import hook and no particular launcher.
+
+    .. code-block:: python
+
+        accelerator = DeMoPlugin(topk=32).attach(Accelerator())
+        model, optimizer = accelerator.prepare(model, optimizer)
+
+    Args:
+        **options: See :class:`~lightning_demo.options.DeMoOptions`.
+    """
+
+    def __init__(self, **options: Unpack[DeMoKeywords]) -> None:
+        self._options = DeMoOptions.from_keywords(options)
+
+    def __repr__(self) -> str:
+        return f"DeMoPlugin({', '.join(f'{name}={value!r}' for name, value in vars(self._options).items())})"
+
+    def attach(self, accelerator: _Accelerator) -> _Accelerator:
+        """Have the accelerator train with DeMo, and return it. Call this on every rank, before ``prepare``.
+
+        For a transformers ``Trainer``, attach to ``trainer.accelerator``.
+        """
+        if (session := session_of(accelerator)) is not None:
+            if session.options != self._options:
+                raise ValueError(
+                    "This Accelerator already has DeMo with other options, from a demo_config block or another"
+                    " DeMoPlugin. Set them in one place."
+                )
+            return accelerator
+        _check_usable(accelerator)
+        extend_accelerator()
+        if "transformers.trainer" in sys.modules:
+            extend_trainer(sys.modules["transformers.trainer"])
+        call_roll(self._options)
+        Session(self._options).attach(accelerator)
+        return accelerator
+
+
+def _check_usable(accelerator: Accelerator) -> None:
+    for kind, _, name in REFUSED:
+        if accelerator.distributed_type == kind:
+            raise ValueError(f"{refusal(name)} Turn off one of the two.")
+    parallelism = getattr(accelerator, "parallelism_config", None)
+    if parallelism is not None and parallelism.total_size != parallelism.dp_replicate_size:
+        raise ValueError(f"{refusal('tensor, context or sharded parallelism')} Remove parallelism_config.")
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    if accelerator.num_processes < launched:
+        raise RuntimeError(
+            f"{launched} processes were launched, but Accelerate did not connect them, and each would train alone."
+            " On a machine without GPUs, use Accelerator(cpu=True) or set ACCELERATE_USE_CPU=true."
+        )
+    if has_prepared(accelerator):
+        raise RuntimeError("This Accelerator has already prepared a model or an optimizer. Attach DeMoPlugin first.")

@@ -1,0 +1,65 @@
+"""A worker of ``accelerate launch``: every ``Accelerator`` that its script makes gets the plugin."""
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+# Imported after the process group is made, this module keeps gloo's threads alive, and they abort the exit.
+import torch.distributed.nn.functional  # noqa: F401
+from accelerate import Accelerator, PartialState
+
+from _lightning_demo_hook import LAUNCH_VARIABLE
+from accelerate_plugin.contract import TRIPWIRE, TRIPWIRE_VARIABLE, Launch
+from accelerate_plugin.patching import wrap
+from accelerate_plugin.plugin import DeMoPlugin
+from accelerate_plugin.roll_call import announce
+from accelerate_plugin.session import require_session
+from lightning_demo.options import DeMoOptions
+from lightning_demo.savings import Savings
+
+
+def start_worker() -> None:
+    launch = Launch(**json.loads(os.environ[LAUNCH_VARIABLE]))
+    plugin = DeMoPlugin(**launch.options)
+    savings: list[Savings] = []
+
+    def make_state(original: Callable[..., None], state: Any, cpu: bool = False, **kwargs: Any) -> None:
+        # A bare PartialState() ignores ACCELERATE_USE_CPU, and would leave the processes unconnected.
+        original(state, cpu or launch.on_cpu, **kwargs)
+
+    def make_accelerator(original: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        original(accelerator, *args, **kwargs)
+        if accelerator.num_processes != launch.processes:
+            raise RuntimeError(
+                f"The config asks for {launch.processes} processes, but this one is in a group of"
+                f" {accelerator.num_processes}. Give every machine the same num_processes and num_machines."
+            )
+        plugin.attach(accelerator)
+        savings.append(require_session(accelerator).savings)
+
+    wrap(PartialState, "__init__", make_state)
+    wrap(Accelerator, "__init__", make_accelerator)
+
+    # The worker's own children inherit its environment, by then without the tripwire.
+    if os.environ.get(TRIPWIRE_VARIABLE) == TRIPWIRE:
+        del os.environ[TRIPWIRE_VARIABLE]
+        if launch.device is not None:
+            os.environ[TRIPWIRE_VARIABLE] = launch.device
+        announce(DeMoOptions(**launch.options))
+        atexit.register(_finish, savings)
+
+
+def _finish(savings: list[Savings]) -> None:
+    if not any(each.totals()["steps"] for each in savings) and os.environ.get("RANK", "0") == "0":
+        print(
+            "lightning-demo: the config has a demo_config block, but no DeMo step was taken. DeMo takes over the"
+            " optimizers that pass through accelerator.prepare().",
+            file=sys.stderr,
+        )
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()

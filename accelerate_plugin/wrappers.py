@@ -1,0 +1,74 @@
+"""What ``prepare`` returns for a model and for an optimizer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from accelerate.optimizer import AcceleratedOptimizer
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_demo.optim.scaling import scaled_step
+from lightning_demo.savings import Savings
+
+
+class _NoReducer:
+    def prepare_for_backward(self, outputs: Any) -> None:
+        """``Accelerator.trigger_sync_in_backward`` calls this."""
+
+
+class Replica(DistributedDataParallel):
+    """DDP's type, ``.module`` and state-dict keys, on which scripts and ``unwrap_model`` rely, with no reducer."""
+
+    def __init__(self, module: Module) -> None:
+        Module.__init__(self)
+        self.module = module
+        self.training = module.training
+        self.reducer = _NoReducer()  # type: ignore[assignment]
+        self.require_backward_grad_sync = self.require_forward_param_sync = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        yield
+
+    def train(self, mode: bool = True) -> "Replica":
+        Module.train(self, mode)
+        return self
+
+    def register_comm_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("DeMo replaces the gradient all-reduce, so a DDP communication hook cannot run. Remove it.")
+
+    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(UNEVEN_INPUTS)
+
+    join_hook = join
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled_call_impl"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Module.__setstate__(self, state)
+
+
+UNEVEN_INPUTS = "DeMo needs every rank to take every step, so it cannot join uneven inputs. Keep even_batches=True."
+
+
+class PreparedOptimizer(AcceleratedOptimizer):
+    savings: Savings
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        if not self.gradient_state.sync_gradients:
+            super().step(closure)
+            return
+        with scaled_step(self.optimizer, self.scaler):
+            super().step(closure)
+        self.savings.collect([self.optimizer])
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """The weights move unless every rank overflowed. Schedulers follow this, so it is the same on all ranks."""
+        engine = self.optimizer._engine
+        return bool(engine.overflows == engine.link.workers)
