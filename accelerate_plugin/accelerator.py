@@ -51,7 +51,7 @@ def _prepare_model(
         private.set_prepared(model, True)
     trains = any(param.requires_grad for param in model.parameters())
     # Stock Accelerate leaves a frozen model unwrapped, except on CPUs, where DDP refuses it.
-    if is_wrapped or evaluation_mode or not trains or not accelerator.use_distributed:
+    if is_wrapped or evaluation_mode or not trains or accelerator.distributed_type == utils.DistributedType.NO:
         return original(accelerator, model, device_placement, evaluation_mode or not trains)
     handler = accelerator.ddp_handler
     if handler is not None and handler.comm_hook != utils.DDPCommunicationHookType.NO:

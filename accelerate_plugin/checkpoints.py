@@ -5,6 +5,7 @@ collective, so a script that saves on the main process only does not hang.
 """
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -55,8 +56,14 @@ def loading_workers(accelerator: Any, folder: Callable[[], str | Path]) -> Itera
             path = _worker_file(folder(), number, worker)
             if worker not in workers and path.exists():
                 own = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-                _check_same_save(own, saved, path)
-                workers |= own["workers"]
+                if (own["step"], own["num_workers"]) == (saved["step"], saved["num_workers"]):
+                    workers |= own["workers"]
+                else:
+                    warnings.warn(
+                        f"{path} is left over from another save (step {own['step']}, not {saved['step']}), and is"
+                        " ignored. Call save_state on every rank.",
+                        stacklevel=2,
+                    )
         return {**state_dict, checkpoint.KEY: {**saved, "workers": workers}}
 
     with ExitStack() as hooks:
@@ -65,12 +72,3 @@ def loading_workers(accelerator: Any, folder: Callable[[], str | Path]) -> Itera
         yield
     if (totals := Path(folder(), _TOTALS_FILE)).exists():
         require_session(accelerator).savings.restore(torch.load(totals, weights_only=True))
-
-
-def _check_same_save(own: dict[str, Any], saved: dict[str, Any], path: Path) -> None:
-    if (own["step"], own["num_workers"]) != (saved["step"], saved["num_workers"]):
-        raise ValueError(
-            f"{path} is left over from another save: it is from step {own['step']} of {own['num_workers']} workers, and"
-            f" the checkpoint from step {saved['step']} of {saved['num_workers']}. Delete it to resume without that"
-            " rank's momentum, and call save_state on every rank."
-        )

@@ -32,7 +32,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_if_ours(path: str) -> dict[str, Any] | None:
+def read_if_ours(path: str, known: Collection[str]) -> dict[str, Any] | None:
     """The file's contents if it has our block. Any other file, even a broken one, is left to Accelerate."""
     try:
         data = Path(path).read_bytes()
@@ -49,15 +49,15 @@ def read_if_ours(path: str) -> dict[str, Any] | None:
     if not isinstance(config, dict):
         return None
     if BLOCK not in config:
-        _refuse_near_miss(config)
+        _refuse_near_miss(config, known)
         return None
     return config if parse is json.loads else yaml.load(text, _Loader)
 
 
-def _refuse_near_miss(config: Mapping[Any, Any]) -> None:
+def _refuse_near_miss(config: Mapping[Any, Any], known: Collection[str]) -> None:
     for key, value in config.items():
         # Accelerate refuses such a key too, but advises upgrading itself.
-        if str(key).lower().startswith(("demo", "dmeo", "deom")):
+        if key not in known and (str(key).lower().startswith("demo") or BLOCK in did_you_mean(key, [BLOCK, *known])):
             raise ValueError(f"Unknown key {key!r}. Did you mean {BLOCK!r}?")
         # Accelerate would drop this one, and train with DDP.
         if isinstance(value, dict) and BLOCK in value:

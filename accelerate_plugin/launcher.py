@@ -36,7 +36,7 @@ def _add_config_flag(original: Callable[..., argparse.ArgumentParser], *args: An
 def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namespace) -> Any:
     path = str(args.config_file or config_args.default_config_file)
     try:
-        config = config_file.read_if_ours(path)
+        config = config_file.read_if_ours(path, _accelerate_keys())
         if config is not None:
             options = config_file.parse_block(config[config_file.BLOCK])
             config = config_file.tidy_accelerate_keys(config, _accelerate_keys())

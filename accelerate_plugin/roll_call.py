@@ -24,7 +24,7 @@ _DEFAULT_PATIENCE_SECONDS = 180
 _FAREWELL_SECONDS = 5
 
 _announced: list[dist.Store] = []
-_passed: set[DeMoOptions] = set()
+_called: list[DeMoOptions] = []
 
 
 def announce(options: DeMoOptions) -> None:
@@ -35,8 +35,9 @@ def announce(options: DeMoOptions) -> None:
 
 
 def call_roll(options: DeMoOptions) -> None:
-    if not dist.is_initialized() or dist.get_world_size() == 1 or options in _passed:
-        return
+    if not dist.is_initialized() or dist.get_world_size() == 1 or _called:
+        return  # once is enough: the optimizers compare any later plugin's options
+    _called.append(options)
     store = _announced[0] if _announced else _launcher_store() or _group_store()
     ranks = range(dist.get_world_size())
     store.set(str(dist.get_rank()), _card(options))
@@ -56,7 +57,6 @@ def call_roll(options: DeMoOptions) -> None:
         store.set(f"read/{dist.get_rank()}", "")
         _wait_for(store, {rank: f"read/{rank}" for rank in ranks if rank not in absent}, _FAREWELL_SECONDS)
         raise RuntimeError(f"DeMo's ranks disagree: {problem}. Use the same version and settings on every machine.")
-    _passed.add(options)
 
 
 def _card(options: DeMoOptions) -> str:

@@ -63,6 +63,7 @@ class DeMoOptions:
             if getattr(self, name) is not None:
                 self._check_number(name, float, 0, 1)
         check_choice("value_bits", self.value_bits, (1, 32))
+        object.__setattr__(self, "value_bits", int(self.value_bits))
         check_choice("update", self.update, get_args(Update))
         check_choice("transform", self.transform, get_args(Transform))
         if self.preset is not None:
@@ -116,5 +117,6 @@ def did_you_mean(word: object, known: Iterable[object]) -> str:
     >>> did_you_mean("top_k", ["topk", "chunk"])
     " Did you mean 'topk'?"
     """
-    close = get_close_matches(str(word).lower(), [name for name in known if isinstance(name, str)], n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    names = {name.lower(): name for name in known if isinstance(name, str)}
+    close = get_close_matches(str(word).lower(), names, n=1)
+    return f" Did you mean {names[close[0]]!r}?" if close else ""

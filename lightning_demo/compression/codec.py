@@ -12,7 +12,7 @@ class TileCodec:
     """Writes ``k`` of a tile's ``size`` coefficients in a fixed number of bytes.
 
     Ascending positions take Elias-Fano form: the low ``floor(log2(size / k))`` bits of each as they are, and
-    the rest in unary. Values are either fp32, or a sign each and one bf16 scale.
+    the rest in unary. They may repeat. Values are either fp32, or a sign each and one bf16 scale.
 
     >>> [TileCodec(size=4096, k=k, value_bits=1).tile_bytes for k in (8, 32, 64)]
     [14, 42, 74]
@@ -41,8 +41,8 @@ class TileCodec:
     def tile_bytes(self) -> int:
         return self._bit_bytes + (2 if self.value_bits == 1 else 4 * self.k)
 
-    def encode(self, positions: Tensor, values: Tensor, out: Tensor) -> Tensor:
-        """Fill ``out``, a row of bytes a tile, and return the values as they will be decoded."""
+    def encode(self, positions: Tensor, values: Tensor, out: Tensor) -> None:
+        """Fill ``out``, a row of bytes a tile. One-bit values must already be pulses: see ``to_pulses``."""
         tiles, device = len(positions), positions.device
         bits = torch.zeros(tiles, 8 * self._bit_bytes, dtype=torch.uint8, device=device)
         low, high, signs, _ = bits.split(self._sections, dim=1)
@@ -52,13 +52,11 @@ class TileCodec:
         floats = values
         if self.value_bits == 1:
             signs.copy_(values.signbit())
-            floats = values.abs().mean(dim=1, keepdim=True).bfloat16()  # the least-squares scale
-            values = floats.float().copysign(values)
+            floats = values[:, 0].abs().bfloat16().unsqueeze(1)
         # Bit j of every byte comes from the j-th eighth of the row, which keeps the sum vectorised.
         shifted = bits.view(tiles, 8, -1) << _bit_numbers(8, torch.uint8, device)
         out[:, : self._bit_bytes] = shifted.sum(dim=1, dtype=torch.uint8)
         out[:, self._bit_bytes :] = floats.view(torch.uint8)
-        return values
 
     def decode(self, data: Tensor) -> tuple[Tensor, Tensor]:
         """Positions and values from rows of bytes. A row of zeros decodes to zeros at position 0."""

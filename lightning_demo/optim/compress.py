@@ -7,6 +7,7 @@ from math import sqrt
 import torch
 from torch import Tensor
 
+from lightning_demo.compression.quantization import to_pulses
 from lightning_demo.compression.selection import largest
 from lightning_demo.compression.transforms import Basis
 from lightning_demo.optim.layout import Bucket, Layout, Piece
@@ -72,12 +73,15 @@ class Compressor:
         coefficients = (momentum if basis_is_fixed else basis.forward_(tiles.copy_(momentum), self._spare)).flatten(1)
 
         positions = largest(coefficients, bucket.codec.k, self._spare)
-        sent = bucket.codec.encode(positions, coefficients.gather(1, positions), out)
+        sent = coefficients.gather(1, positions)
+        if rule.options.value_bits == 1:
+            positions, sent = to_pulses(positions, sent)
+        bucket.codec.encode(positions, sent, out)
 
         if basis_is_fixed:
             coefficients.scatter_add_(1, positions, sent * -rule.alpha)
         else:
-            coefficients.zero_().scatter_(1, positions, sent)
+            coefficients.zero_().scatter_add_(1, positions, sent)
             momentum.sub_(basis.inverse_(tiles, self._spare), alpha=rule.alpha)
         return sent
 

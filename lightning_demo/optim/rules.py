@@ -19,9 +19,9 @@ _UPDATES: dict[Family, Update] = {
 }
 # (beta, alpha) for each update; docs/benchmarks.md has the losses that they give.
 _MOMENTUM: dict[Update, tuple[float, float]] = {
-    "adam": (0.999, 1.0),
-    "sign": (0.999, 1.0),
-    "identity": (0.999, 1.0),
+    "adam": (0.95, 1.0),
+    "sign": (0.95, 1.0),
+    "identity": (0.95, 1.0),
     "muon": (0.95, 0.5),
 }
 

@@ -56,7 +56,7 @@ class Updater:
         total = self._work[: tiles * bucket.codec.size].view(tiles, -1).zero_()
         for some in data.split(_WORKERS_AT_ONCE):
             positions, values = bucket.codec.decode(some.flatten(0, 1))
-            # One worker at a time: its positions are distinct, so the order of additions is fixed.
+            # One worker at a time: where its positions repeat its values do too, so their order cannot matter.
             for where, what in zip(positions.split(tiles), values.split(tiles), strict=True):
                 total.scatter_add_(1, where, what)
         return total.view(tiles, bucket.height, bucket.width)

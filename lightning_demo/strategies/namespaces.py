@@ -27,6 +27,8 @@ class DeMoStrategy(TrainerHooks, pl.strategies.DDPStrategy):
     >>> trainer = pl.Trainer(strategy=DeMoStrategy(topk=32), accelerator="cpu", devices=1, logger=False)
     """
 
+    _precision = None  # Fabric reads this before it sets the accelerator
+
     def __init__(
         self,
         *,

@@ -1,0 +1,124 @@
+"""The launcher's reading of config files, up to the point where Accelerate's own launch_command takes over."""
+
+import json
+import os
+
+import pytest
+import yaml
+from accelerate.commands.config.config_args import load_config_from_file
+from accelerate.commands.launch import launch_command_parser
+
+from accelerate_plugin.launcher import _launch
+
+CLEAN = """\
+distributed_type: MULTI_GPU
+num_processes: 2
+use_cpu: true
+mixed_precision: 'no'
+demo_config:
+  method: demo
+  topk: 32
+  alpha: 0.001
+  transform: dct
+"""
+
+
+def launch(folder, content, *flags, name="demo.yaml"):
+    """The config that Accelerate would read, and what the workers would be told."""
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+    def inspect(args):
+        told = os.environ.get("LIGHTNING_DEMO_LAUNCH")
+        return load_config_from_file(args.config_file).to_dict(), told and json.loads(told), args.cpu
+
+    return _launch(inspect, launch_command_parser().parse_args(["--config", str(path), *flags, "train.py"]))
+
+
+def test_clean_file(tmp_path):
+    config, told, _ = launch(tmp_path, CLEAN)
+    assert (config["distributed_type"], told["processes"], told["on_cpu"]) == ("MULTI_GPU", 2, True)
+    assert (told["options"]["topk"], told["options"]["alpha"]) == (32, 0.001)
+    assert "LIGHTNING_DEMO_LAUNCH" not in os.environ
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("0.001", "1e-3"),
+        CLEAN.replace("0.001", "'0.001'").replace("32", '"32"').replace(": 2", ': "2"').replace("true", "'True'"),
+        CLEAN.replace("32", "32.0"),
+        CLEAN.replace(": demo", ": DeMo").replace("dct", "DCT").replace("MULTI_GPU", "multi_gpu"),
+        CLEAN.replace("'no'", "no"),
+        CLEAN.replace("'no'", "NO"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "  # a comment\n\n"),
+        CLEAN.replace("  method: demo\n", "") + "  beta:\n  preset: None\n",
+        CLEAN.replace("MULTI_GPU", "MULTI_CPU"),
+        b"\xef\xbb\xbf" + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        ("# caf\xe9\n" + CLEAN).encode("cp1252"),
+    ],
+)
+def test_other_spellings_give_the_clean_result(tmp_path, content):
+    assert launch(tmp_path, content) == launch(tmp_path, CLEAN)
+
+
+def test_json(tmp_path):
+    assert launch(tmp_path, json.dumps(yaml.safe_load(CLEAN)), name="demo.json") == launch(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize("block", ["demo_config:", "demo_config: {}", "demo_config:\n  # topk: 8"])
+def test_empty_block_is_the_defaults(tmp_path, block):
+    assert launch(tmp_path, CLEAN.partition("demo_config")[0] + block)[1]["options"]["topk"] == 64
+
+
+def test_flags_override_the_file_and_cpu_keeps_its_processes(tmp_path):
+    config, told, cpu_flag = launch(tmp_path, CLEAN.replace("use_cpu: true\n", ""), "--cpu", "--num_processes=3")
+    assert (config["distributed_type"], told["processes"], told["on_cpu"], cpu_flag) == ("MULTI_GPU", 3, True, False)
+
+
+def test_file_without_the_block_is_passed_on_untouched(tmp_path):
+    config, told, _ = launch(tmp_path, "# no demo_config here\ndistributed_type: MULTI_CPU\nnum_processes: 2\n")
+    assert (config["distributed_type"], told) == ("MULTI_CPU", None)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("topk", "top_k"), "'top_k'. Did you mean 'topk'"),
+        (CLEAN.replace("topk", "TopK"), "'TopK'. Did you mean 'topk'"),
+        (CLEAN.replace("method", "methd"), "Did you mean 'method'"),
+        (CLEAN.replace("num_processes", "num_proceses"), "Did you mean 'num_processes'"),
+        (CLEAN.replace("demo_config", "demo-config"), "Did you mean 'demo_config'"),
+        (CLEAN.replace("demo_config", "dmo_config"), "Did you mean 'demo_config'"),
+        (
+            CLEAN.replace("  topk", "topk").replace("  alpha: 0.001\n  transform: dct\n", ""),
+            "Indent it under demo_config",
+        ),
+        ("distributed_type: 'NO'\ndynamo_config:\n  demo_config:\n", "demo_config is indented under dynamo_config"),
+        (CLEAN.replace("  topk", "\ttopk"), "(?s)spaces, not tabs.*line 7"),
+        (CLEAN + "  topk: 8\n", "topk is set twice, again on line 10"),
+        (CLEAN.replace(": demo", ": diloco"), "method must be one of 'demo'"),
+        (CLEAN.replace("0.001", "0,5"), "alpha must be a number from 0 to 1, got '0,5'"),
+        (CLEAN.replace("32", "yes"), "topk must be a whole number"),
+        (CLEAN.partition("demo_config")[0] + "demo_config: false", "must hold `key: value` lines"),
+        (CLEAN.replace("MULTI_GPU", "DEEPSPEED"), "cannot be combined with DeepSpeed"),
+        (CLEAN.replace("MULTI_GPU", "MEGATRON_LM"), "cannot be combined with Megatron-LM"),
+        (CLEAN.replace("MULTI_GPU", "FSDP"), "cannot be combined with FSDP"),
+        (CLEAN.replace("MULTI_GPU", "NO"), "would start one process, not 2"),
+        (CLEAN.replace("MULTI_GPU", "multigpu"), "Did you mean 'MULTI_GPU'"),
+        (CLEAN.replace("num_processes: 2\n", ""), "num_processes.*It is missing"),
+        (CLEAN.replace("num_processes: 2", "num_processes: two"), "num_processes must be a whole number"),
+        ("num_machines: 3\n" + CLEAN, r"multiple of num_machines \(3\)"),
+    ],
+)
+def test_bad_file_names_the_cause(tmp_path, content, message):
+    with pytest.raises(SystemExit, match=message) as raised:
+        launch(tmp_path, content)
+    assert "demo.yaml" in str(raised.value)
+
+
+def test_refused_flag(tmp_path):
+    with pytest.raises(SystemExit, match="DeepSpeed"):
+        launch(tmp_path, CLEAN, "--use_deepspeed")

@@ -1,0 +1,57 @@
+import itertools
+
+import pytest
+import torch
+from conformance import assert_matches_reference, train
+from ranks import identical
+
+VARIANTS = [
+    {"update": update, "transform": transform, "value_bits": value_bits, "alpha": alpha}
+    for update, transform, value_bits, alpha in itertools.product(
+        ["adam", "sign", "identity", "muon"], ["dct", "random", "identity"], [1, 32], [0.2, 1.0]
+    )
+    # Adam's first gradient is all +1 and -1, so with no transform every choice is a tie. It has its own test.
+    if (update, transform) != ("adam", "identity")
+]
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, variant.values())))
+def test_variant_matches_the_equations(ranks, workers, variant):
+    settings = {"topk": 7, "chunk": 8, "beta": 0.9, **variant}
+    histories = ranks(workers).run(train, settings)
+    for after_step in zip(*histories, strict=True):
+        assert identical(*after_step)
+    # Newton-Schulz magnifies rounding, and spreads one tile's near-tie over its whole matrix.
+    leeway = {"atol": 1e-3, "least_trusted": 0.4} if variant["update"] == "muon" else {}
+    assert_matches_reference(histories[0][-1], settings, workers, **leeway)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_adam_without_a_transform_matches_when_nothing_is_left_to_ties(ranks, workers):
+    settings = {"topk": 64, "chunk": 8, "beta": 0.9, "alpha": 0.5, "update": "adam", "value_bits": 32}
+    weights = ranks(workers).run(train, {**settings, "transform": "identity"})[0][-1]
+    # With every coefficient kept, the basis cannot matter.
+    assert_matches_reference(weights, {**settings, "transform": "dct"}, workers, least_trusted=0.4)
+
+
+def test_paper_preset_is_the_papers_settings(ranks):
+    paper = {"topk": 8, "chunk": 64, "beta": 0.999, "alpha": 0.2, "update": "sign", "transform": "dct"}
+    weights = ranks(2).run(train, {"preset": "paper"})[0][-1]
+    assert_matches_reference(weights, {**paper, "value_bits": 32, "preset": "paper"}, 2)
+
+
+def test_defaults_are_the_documented_ones(ranks):
+    defaults = {"topk": 64, "chunk": 64, "beta": 0.95, "alpha": 1.0, "update": "adam", "transform": "dct"}
+    assert_matches_reference(ranks(2).run(train, {})[0][-1], {**defaults, "value_bits": 1}, 2)
+
+
+def test_without_a_process_group_is_one_worker(ranks):
+    assert not torch.distributed.is_initialized()
+    assert identical(train({}, small_slabs=False)[-1], ranks(1).run(train, {}, small_slabs=False)[0][-1])
+
+
+def test_the_harness_notices_a_wrong_setting():
+    settings = {"topk": 7, "chunk": 8, "beta": 0.9, "update": "sign", "transform": "dct", "value_bits": 1}
+    with pytest.raises(AssertionError, match="not close"):
+        assert_matches_reference(train({**settings, "alpha": 0.9})[-1], {**settings, "alpha": 1.0})

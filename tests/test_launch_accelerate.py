@@ -1,0 +1,145 @@
+"""Whole scripts, under Accelerate's and torch's own launchers."""
+
+import re
+import sys
+
+import pytest
+import tiny_gpt2
+from commands import ACCELERATE, EXAMPLES, SCRIPTS, run_together, succeed
+from ranks import free_port, identical
+from safetensors.torch import load_file
+
+SCRIPT = SCRIPTS / "started_by_accelerate.py"
+DEMO, TWO_NODES = EXAMPLES / "demo.yaml", EXAMPLES / "demo_two_nodes.yaml"
+
+
+def weights_in(output):
+    return dict(re.findall(r"rank (\d) weights (\S+)", output))
+
+
+def without_block(path):
+    return path.read_text().partition("demo_config:")[0]
+
+
+def on_two_nodes(folder, second_config, *second_prefix):
+    (folder / "second.yaml").write_text(second_config)
+    port = free_port()
+
+    def launcher(config, machine):
+        flags = f"--machine_rank={machine}", f"--main_process_port={port}"
+        return [ACCELERATE, "launch", "--config", config, *flags, SCRIPT]
+
+    return run_together(launcher(TWO_NODES, 0), [*second_prefix, *launcher(folder / "second.yaml", 1)])
+
+
+@pytest.fixture(scope="module")
+def one_node():
+    return succeed(ACCELERATE, "launch", "--config_file", DEMO, SCRIPT, "--config", "the script's own")
+
+
+def test_unmodified_script(one_node):
+    weights = weights_in(one_node)
+    assert weights["0"] == weights["1"]
+    assert one_node.count("""optimizer DeMo, arguments ['--config', "the script's own"]""") == 2
+    assert "no GPU found, so this machine runs 2 CPU process" in one_node
+    assert one_node.count("4 steps, 2 workers") == 1  # with no end_training()
+    assert "no DeMo step" not in one_node
+
+
+def test_example_with_the_documented_command():
+    output = succeed(ACCELERATE, "launch", "--config", "demo.yaml", "train_accelerate.py", "--steps=40", cwd=EXAMPLES)
+    assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
+    assert output.count("40 steps, 2 workers") == 1
+
+
+def test_two_nodes_reach_one_nodes_weights(tmp_path, one_node):
+    (first_status, first), (second_status, second) = on_two_nodes(tmp_path, TWO_NODES.read_text())
+    assert (first_status, second_status) == (0, 0), first + second
+    assert weights_in(first + second) == weights_in(one_node)
+
+
+def test_node_with_other_settings_stops_both(tmp_path):
+    for status, output in on_two_nodes(tmp_path, TWO_NODES.read_text().replace("topk: 64", "topk: 32")):
+        assert status != 0
+        assert "topk is 64 on rank 0 but 32 on rank 1" in output
+
+
+def test_node_with_another_version_stops_both(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import lightning_demo\nlightning_demo.__version__ = '0.0.1'\n")
+    for status, output in on_two_nodes(tmp_path, TWO_NODES.read_text(), "env", f"PYTHONPATH={tmp_path}"):
+        assert status != 0
+        assert re.search(r"lightning-demo version is \S+ on rank 0 but 0.0.1 on rank 1", output)
+
+
+def test_node_without_the_block_stops_both(tmp_path):
+    # Stock Accelerate only connects CPU processes for a script that asks with cpu=True.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif 'RANK' in os.environ:\n"
+        "    import accelerate\n    accelerate.PartialState(cpu=True)\n    os.environ['ACCELERATE_USE_CPU'] = 'true'\n"
+    )
+    results = on_two_nodes(tmp_path, without_block(TWO_NODES), "env", f"PYTHONPATH={tmp_path}")
+    assert all(status != 0 for status, _ in results)
+    assert "rank 1 did not start DeMo" in results[0][1]
+    assert not weights_in(results[1][1])
+
+
+def test_worker_whose_python_lacks_the_plugin_stops(tmp_path):
+    # -S skips .pth files, and so the hook.
+    interpreter = tmp_path / "python"
+    interpreter.write_text(f'#!/bin/sh\nPYTHONPATH="{":".join(sys.path[1:])}" exec "{sys.executable}" -S "$@"\n')
+    interpreter.chmod(0o755)
+    ((status, output),) = run_together(
+        [ACCELERATE, "launch", "--config", DEMO, SCRIPT], env={"PYTHON_EXEC": str(interpreter)}
+    )
+    assert status != 0
+    assert "lightning-demo is not installed for the Python that runs this worker" in output
+
+
+def test_launch_without_the_block_is_stock(tmp_path):
+    (tmp_path / "stock.yaml").write_text("distributed_type: 'NO'\nuse_cpu: true\n")
+    (tmp_path / "script.py").write_text(
+        "import os, sys, accelerate\n"
+        "ours = [name for name in [*sys.modules, *os.environ] if 'demo' in name.lower() or 'accelerate_plugin' in name]\n"
+        "assert ours == ['_lightning_demo_hook'], ours\n"
+        "assert 'ACCELERATE_TORCH_DEVICE' not in os.environ\n"
+        "print('only this')"
+    )
+    output = succeed(ACCELERATE, "launch", "--config_file", "stock.yaml", "script.py", cwd=tmp_path)
+    assert output.splitlines()[-1] == "only this"
+    assert "demo" not in output.lower()
+
+
+def test_module_launcher_and_a_script_that_never_prepares(tmp_path):
+    (tmp_path / "script.py").write_text("import accelerate")
+    launcher = sys.executable, "-m", "accelerate.commands.launch"
+    assert "no DeMo step was taken" in succeed(*launcher, "--config", DEMO, "script.py", cwd=tmp_path)
+
+
+def test_plugin_in_code_under_torchrun_and_in_a_notebook():
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+    outputs = (
+        succeed(*torchrun, SCRIPT, "--in-code"),
+        succeed(sys.executable, SCRIPT, "--in-code", "--notebook", free_port()),
+    )
+    for output in outputs:
+        assert output.count("topk=16") == output.count("4 steps, 2 workers") == 1
+    assert len({weights_in(output)[rank] for output in outputs for rank in "01"}) == 1
+
+
+def test_transformers_example_resumes_bit_exactly(tmp_path):
+    tiny_gpt2.write(tmp_path / "model")
+    command = (
+        ACCELERATE,
+        "launch",
+        "--config",
+        DEMO,
+        EXAMPLES / "finetune_transformers.py",
+        "--model=model",
+        "--steps=20",
+    )
+    output = succeed(*command, "--output=whole", cwd=tmp_path)
+    assert "'comm/savings'" in output
+    assert output.count("20 steps, 2 workers") == 1
+    succeed(*command, "--output=resumed", "--resume=whole/checkpoint-10", cwd=tmp_path)
+    whole, resumed = (load_file(tmp_path / run / "checkpoint-20" / "model.safetensors") for run in ("whole", "resumed"))
+    assert identical(whole.values(), resumed.values())

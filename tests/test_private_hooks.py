@@ -1,0 +1,87 @@
+"""Each private name of a framework that we rely on. When one moves, this says which."""
+
+import inspect
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate import Accelerator
+from lightning.fabric import Fabric
+from test_accelerate import forget_accelerate
+
+from accelerate_plugin import hf_trainer, private
+from accelerate_plugin.patching import SUPPORTED
+from lightning_demo import DeMoStrategy
+from lightning_demo.optim import torch_private
+
+
+def sgd():
+    return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+
+
+def test_scheduler_marks():
+    optimizer = sgd()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert vars(optimizer)["step"]._wrapped_by_lr_sched
+    optimizer.step()
+    assert optimizer._opt_called
+    assert callable(optimizer._patch_step_function)
+
+
+def test_scaler_calls_an_optimizer_that_supports_it():
+    optimizer, scaler, seen = sgd(), torch.amp.GradScaler("cpu", 4.0), []
+    optimizer._step_supports_amp_scaling = True
+    optimizer.step = lambda: seen.append((bool(optimizer.found_inf), float(optimizer.grad_scale)))
+    scaler.scale(optimizer.param_groups[0]["params"][0].sum() * torch.inf).backward()
+    scaler.step(optimizer)
+    assert seen == [(True, 4.0)]
+
+
+def test_back_off_is_what_an_overflow_does():
+    scalers = [torch.amp.GradScaler("cpu", 4.0) for _ in range(2)]
+    for scaler, last in zip(scalers, (torch.inf, 1), strict=True):
+        for factor in (1, last):
+            optimizer = sgd()
+            scaler.scale(optimizer.param_groups[0]["params"][0].sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    torch_private.back_off(scalers[1], 4.0)
+    assert scalers[0].state_dict() == scalers[1].state_dict()
+
+
+def test_default_store():
+    assert callable(dist.distributed_c10d._get_default_store)
+
+
+def test_fabric_attributes():
+    stock = Fabric(accelerator="cpu", strategy="ddp").strategy
+    assert {"_precision", "_backward_sync_control"} <= vars(stock).keys()
+    assert Fabric(accelerator="cpu", strategy=DeMoStrategy(topk=5)).strategy._options.topk == 5
+
+
+def test_accelerate_attributes():
+    forget_accelerate()
+    accelerator, optimizer = Accelerator(cpu=True), sgd()
+    assert not private.has_prepared(accelerator)
+    model, _ = accelerator.prepare(torch.nn.Linear(1, 1), optimizer)
+    assert private.has_prepared(accelerator)
+    assert private.prepared_optimizers(accelerator) == [optimizer]
+    assert model._is_accelerate_prepared
+    assert private.uncompiled(torch.compile(model, backend="eager")) is model
+    forget_accelerate()
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [(private.TRAINER_SAVE, "output_dir"), (private.TRAINER_LOAD, "checkpoint")]
+)
+def test_trainer_methods(name, argument):
+    assert list(inspect.signature(getattr(transformers.Trainer, name)).parameters) == ["self", argument]
+
+
+def test_a_missing_hook_names_the_versions_that_work():
+    module = types.SimpleNamespace(Trainer=type("Trainer", (), {"__module__": "transformers.trainer"}))
+    oldest, newest = SUPPORTED["transformers"]
+    with pytest.raises(RuntimeError, match=f"Trainer.{private.TRAINER_SAVE}.*Versions {oldest} to {newest} work"):
+        hf_trainer.extend_trainer(module)
