@@ -26,7 +26,8 @@ class Savings(Metric):
         self.add_state("sums", torch.zeros(len(FIELDS), dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
 
     def update(self, figures: Mapping[str, float]) -> None:
-        self.sums += self.sums.new_tensor([figures.get(name, 0.0) for name in FIELDS])
+        # Not in place: spawning puts a tensor in memory that all ranks share.
+        self.sums = self.sums + self.sums.new_tensor([figures.get(name, 0.0) for name in FIELDS])
 
     def collect(self, optimizers: Iterable[object]) -> None:
         """Add what the DeMo optimizers among these have counted since the last call."""

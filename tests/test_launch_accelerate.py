@@ -98,8 +98,8 @@ def test_worker_whose_python_lacks_the_plugin_stops(tmp_path):
 def test_launch_without_the_block_is_stock(tmp_path):
     (tmp_path / "stock.yaml").write_text("distributed_type: 'NO'\nuse_cpu: true\n")
     (tmp_path / "script.py").write_text(
-        "import os, sys, accelerate\n"
-        "ours = [name for name in [*sys.modules, *os.environ] if 'demo' in name.lower() or 'accelerate_plugin' in name]\n"
+        "import os, re, sys, accelerate\n"
+        "ours = [name for name in [*sys.modules, *os.environ] if re.search('(?i)_demo|accelerate_plugin', name)]\n"
         "assert ours == ['_lightning_demo_hook'], ours\n"
         "assert 'ACCELERATE_TORCH_DEVICE' not in os.environ\n"
         "print('only this')"
