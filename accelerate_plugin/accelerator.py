@@ -62,7 +62,7 @@ def _prepare_model(
         inner = original(accelerator, model, device_placement, evaluation_mode=True)
     private.set_prepared(inner, False)
     replicate(inner)
-    prepared = compile_model(Replica(inner))
+    prepared = compile_model(Replica(inner, next(inner.parameters()).device))
     private.set_prepared(prepared, True)
     return prepared
 

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -18,8 +19,9 @@ from accelerate.utils import DistributedType, patch_environment
 from _lightning_demo_hook import LAUNCH_VARIABLE
 from accelerate_plugin import config as config_file
 from accelerate_plugin.contract import REFUSED, TRIPWIRE, TRIPWIRE_VARIABLE, Launch, refusal
-from accelerate_plugin.patching import require, wrap
+from accelerate_plugin.patching import wrap
 from lightning_demo.options import check_choice
+from lightning_demo.versions import require
 
 
 def extend_launcher(launch: ModuleType) -> None:
@@ -29,7 +31,8 @@ def extend_launcher(launch: ModuleType) -> None:
 
 def _add_config_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kwargs: Any) -> Any:
     parser = original(*args, **kwargs)
-    parser.add_argument("--config", dest="config_file", default=None, help="The same as --config_file.")
+    with suppress(argparse.ArgumentError):  # should Accelerate ever add the flag itself
+        parser.add_argument("--config", dest="config_file", default=None, help="The same as --config_file.")
     return parser
 
 

@@ -11,7 +11,7 @@ from accelerate_plugin.accelerator import extend_accelerator
 from accelerate_plugin.contract import REFUSED, refusal
 from accelerate_plugin.hf_trainer import extend_trainer
 from accelerate_plugin.private import has_prepared
-from accelerate_plugin.roll_call import call_roll
+from accelerate_plugin.roll_call import call_roll_in_group
 from accelerate_plugin.session import Session, session_of
 from lightning_demo.options import DeMoKeywords, DeMoOptions
 
@@ -52,7 +52,7 @@ class DeMoPlugin:
         extend_accelerator()
         if "transformers.trainer" in sys.modules:
             extend_trainer(sys.modules["transformers.trainer"])
-        call_roll(self._options)
+        call_roll_in_group(self._options, on_cpu=accelerator.device.type == "cpu")
         Session(self._options).attach(accelerator)
         return accelerator
 

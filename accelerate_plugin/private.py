@@ -1,7 +1,8 @@
-"""Every use of Accelerate's and the Trainer's private names. tests/test_private_hooks.py fails when one moves."""
+"""Every use of a private name in this front end. tests/test_private_hooks.py fails when one moves."""
 
 from typing import Any
 
+import torch.distributed as dist
 from torch.nn import Module
 
 # They run on every rank and get the checkpoint's folder; no public hook does both, on saving and on loading.
@@ -20,11 +21,6 @@ def prepared_optimizers(accelerator: Any) -> list[Any]:
     return [wrapper.optimizer for wrapper in accelerator._optimizers]
 
 
-def is_prepared(item: object) -> bool:
-    # Not getattr, which a compiled module forwards to the module inside.
-    return bool(vars(item).get(_PREPARED, False))
-
-
 def set_prepared(item: object, prepared: bool) -> None:
     vars(item).pop(_PREPARED, None)
     if prepared:
@@ -33,3 +29,7 @@ def set_prepared(item: object, prepared: bool) -> None:
 
 def uncompiled(module: Module) -> Module:
     return getattr(module, "_orig_mod", module)
+
+
+def process_group_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()

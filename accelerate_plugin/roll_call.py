@@ -1,6 +1,7 @@
 """Checking that every rank runs the plugin, with the same settings, before the first collective.
 
-A rank without it would answer our collectives with DDP's, so this goes through a key-value store instead.
+A rank without it would answer our collectives with DDP's, or never join the group, so this goes through a key-value
+store instead.
 """
 
 import json
@@ -11,83 +12,69 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from accelerate_plugin.private import process_group_store
 from lightning_demo import __version__
 from lightning_demo.differences import describe_differences
 from lightning_demo.options import DeMoOptions
 
-_POLL_SECONDS = 0.05
-_NOTICE_SECONDS = 30
-# A launched worker announces itself as it imports Accelerate. Under gloo all have done so once the group exists;
-# NCCL's group does not wait, so a rank may still be importing.
-_PATIENCE_SECONDS = {"gloo": 5}
-_DEFAULT_PATIENCE_SECONDS = 180
+# Launched workers start together, so they differ only by their time to import; GPU clusters' file systems can be slow.
+_CPU_IMPORT_SECONDS, _GPU_IMPORT_SECONDS = 30, 180
+# A script may do anything before it attaches the plugin in code.
+_SCRIPT_SECONDS = 1800
 _FAREWELL_SECONDS = 5
+_NOTICE_SECONDS = 20
 
-_announced: list[dist.Store] = []
-_called: list[DeMoOptions] = []
+_called = False  # once is enough: the optimizers compare any later plugin's options
 
 
-def announce(options: DeMoOptions) -> None:
-    """Post our settings early, so that a rank that is merely slow is not taken for one without the plugin."""
+def call_roll_at_launch(options: DeMoOptions, on_cpu: bool) -> None:
     if (store := _launcher_store()) is not None:
-        store.set(os.environ["RANK"], _card(options))
-        _announced.append(store)
+        patience = _CPU_IMPORT_SECONDS if on_cpu else _GPU_IMPORT_SECONDS
+        _call_roll(store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), options, on_cpu, patience)
 
 
-def call_roll(options: DeMoOptions) -> None:
-    if not dist.is_initialized() or dist.get_world_size() == 1 or _called:
-        return  # once is enough: the optimizers compare any later plugin's options
-    _called.append(options)
-    store = _announced[0] if _announced else _launcher_store() or _group_store()
-    ranks = range(dist.get_world_size())
-    store.set(str(dist.get_rank()), _card(options))
-    patience = _PATIENCE_SECONDS.get(dist.get_backend(), _DEFAULT_PATIENCE_SECONDS)
-    absent = _wait_for(
-        store, {rank: str(rank) for rank in ranks}, patience if _announced else store.timeout.total_seconds()
-    )
-    if absent:
+def call_roll_in_group(options: DeMoOptions, on_cpu: bool) -> None:
+    if dist.is_initialized() and not _called:
+        store = _launcher_store() or process_group_store()
+        _call_roll(store, dist.get_rank(), dist.get_world_size(), options, on_cpu, _SCRIPT_SECONDS)
+
+
+def _call_roll(store: dist.Store, rank: int, size: int, options: DeMoOptions, on_cpu: bool, patience: float) -> None:
+    global _called
+    _called = True
+    store = dist.PrefixStore(f"lightning-demo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    card = {"the lightning-demo version": __version__, "the device": "a CPU" if on_cpu else "a GPU", "method": "demo"}
+    store.set(f"card/{rank}", json.dumps(card | vars(options)))
+    if absent := _wait_for(store, "card", list(range(size)), patience):
         problem = (
-            f"rank {', '.join(map(str, absent))} did not start DeMo. That machine's config file has no demo_config"
-            " block, or lightning-demo is not installed there"
+            f"rank {', '.join(map(str, absent))} did not start DeMo within {patience} s. That machine's config file has"
+            " no demo_config block, or lightning-demo is not installed there"
         )
     else:
-        problem = describe_differences([json.loads(store.get(str(rank))) for rank in ranks])
+        problem = describe_differences([json.loads(store.get(f"card/{peer}")) for peer in range(size)])
     if problem:
         # The store goes down with the first machine, so let the others read it first.
-        store.set(f"read/{dist.get_rank()}", "")
-        _wait_for(store, {rank: f"read/{rank}" for rank in ranks if rank not in absent}, _FAREWELL_SECONDS)
+        store.set(f"read/{rank}", "")
+        _wait_for(store, "read", [peer for peer in range(size) if peer not in absent], _FAREWELL_SECONDS)
         raise RuntimeError(f"DeMo's ranks disagree: {problem}. Use the same version and settings on every machine.")
 
 
-def _card(options: DeMoOptions) -> str:
-    return json.dumps({"the lightning-demo version": __version__, "method": "demo", **vars(options)})
-
-
-def _wait_for(store: dist.Store, keys: dict[int, str], seconds: float) -> list[int]:
-    """The ranks whose keys are still missing after that long."""
+def _wait_for(store: dist.Store, topic: str, ranks: list[int], seconds: float) -> list[int]:
+    """The ranks that have still not posted on the topic after that long."""
     began, notices = time.monotonic(), 1
-    while keys := {rank: key for rank, key in keys.items() if not store.check([key])}:
+    while ranks := [rank for rank in ranks if not store.check([f"{topic}/{rank}"])]:
         waited = time.monotonic() - began
         if waited > seconds:
             break
         if waited > notices * _NOTICE_SECONDS:
             notices += 1
-            print(
-                f"lightning-demo: still waiting for rank {', '.join(map(str, keys))} to start DeMo.",
-                file=sys.stderr,
-            )
-        time.sleep(_POLL_SECONDS)
-    return list(keys)
+            print(f"lightning-demo: waiting for rank {', '.join(map(str, ranks))} to start DeMo.", file=sys.stderr)
+        time.sleep(0.1)
+    return ranks
 
 
 def _launcher_store() -> dist.Store | None:
     """torchrun's store, which exists before any process group."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=30))
-    return dist.PrefixStore(f"lightning-demo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-
-
-def _group_store() -> dist.Store:
-    # Private: tests/test_private_hooks.py fails when it moves.
-    return dist.PrefixStore("lightning-demo", dist.distributed_c10d._get_default_store())
+    return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(minutes=5))

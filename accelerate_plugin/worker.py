@@ -17,7 +17,7 @@ from _lightning_demo_hook import LAUNCH_VARIABLE
 from accelerate_plugin.contract import TRIPWIRE, TRIPWIRE_VARIABLE, Launch
 from accelerate_plugin.patching import wrap
 from accelerate_plugin.plugin import DeMoPlugin
-from accelerate_plugin.roll_call import announce
+from accelerate_plugin.roll_call import call_roll_at_launch
 from accelerate_plugin.session import require_session
 from lightning_demo.options import DeMoOptions
 from lightning_demo.savings import Savings
@@ -50,12 +50,13 @@ def start_worker() -> None:
         del os.environ[TRIPWIRE_VARIABLE]
         if launch.device is not None:
             os.environ[TRIPWIRE_VARIABLE] = launch.device
-        announce(DeMoOptions(**launch.options))
+        call_roll_at_launch(DeMoOptions(**launch.options), launch.on_cpu)
         atexit.register(_finish, savings)
 
 
 def _finish(savings: list[Savings]) -> None:
-    if not any(each.totals()["steps"] for each in savings) and os.environ.get("RANK", "0") == "0":
+    has_stepped, has_crashed = any(each.totals()["steps"] for each in savings), hasattr(sys, "last_value")
+    if not (has_stepped or has_crashed) and os.environ.get("RANK", "0") == "0":
         print(
             "lightning-demo: the config has a demo_config block, but no DeMo step was taken. DeMo takes over the"
             " optimizers that pass through accelerator.prepare().",

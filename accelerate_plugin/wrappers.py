@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import send_to_device
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_demo.optim.scaling import scaled_step
 from lightning_demo.savings import Savings
+
+UNEVEN_INPUTS = "DeMo needs every rank to take every step, so it cannot join uneven inputs. Keep even_batches=True."
 
 
 class _NoReducer:
@@ -20,14 +24,16 @@ class _NoReducer:
 class Replica(DistributedDataParallel):
     """DDP's type, ``.module`` and state-dict keys, on which scripts and ``unwrap_model`` rely, with no reducer."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, device: torch.device) -> None:
         Module.__init__(self)
-        self.module = module
+        self.module, self.device = module, device
         self.training = module.training
-        self.reducer = _NoReducer()  # type: ignore[assignment]
+        self.reducer = _NoReducer()
         self.require_backward_grad_sync = self.require_forward_param_sync = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.device.type != "cpu":  # DDP does, and scripts with an unprepared data loader rely on it
+            args, kwargs = send_to_device((args, kwargs), self.device)
         return self.module(*args, **kwargs)
 
     @contextmanager
@@ -51,9 +57,6 @@ class Replica(DistributedDataParallel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Module.__setstate__(self, state)
-
-
-UNEVEN_INPUTS = "DeMo needs every rank to take every step, so it cannot join uneven inputs. Keep even_batches=True."
 
 
 class PreparedOptimizer(AcceleratedOptimizer):

@@ -35,7 +35,7 @@ class DeMoOptions:
     Attributes:
         topk: Coefficients sent for each ``chunk`` x ``chunk`` tile, each step.
         chunk: The side of a tile.
-        beta: Momentum decay. ``None`` follows the update rule.
+        beta: Momentum decay. The paper's 0.999 keeps what was not sent until it is stale.
         alpha: The share of a sent coefficient that leaves the momentum. ``None`` follows the update rule.
         update: The update rule. ``"auto"`` follows the optimizer that is taken over.
         transform: The basis in which coefficients are chosen.
@@ -49,7 +49,7 @@ class DeMoOptions:
 
     topk: int = 64
     chunk: int = 64
-    beta: float | None = None
+    beta: float = 0.95
     alpha: float | None = None
     update: Update = "auto"
     transform: Transform = "dct"
@@ -59,9 +59,9 @@ class DeMoOptions:
     def __post_init__(self) -> None:
         self._check_number("chunk", int, 2, MAX_CHUNK)
         self._check_number("topk", int, 1, self.chunk**2, f" (a tile holds chunk x chunk = {self.chunk**2})")
-        for name in ("beta", "alpha"):
-            if getattr(self, name) is not None:
-                self._check_number(name, float, 0, 1)
+        self._check_number("beta", float, 0, 1)
+        if self.alpha is not None:
+            self._check_number("alpha", float, 0, 1)
         check_choice("value_bits", self.value_bits, (1, 32))
         object.__setattr__(self, "value_bits", int(self.value_bits))
         check_choice("update", self.update, get_args(Update))

@@ -117,4 +117,4 @@ class Reference:
             return newton_schulz(mean[:rows, :cols]) * (1 if self.preset == "paper" else math.sqrt(max(rows, cols)))
         if self.transform != "identity":  # there, zeros are exact
             self.trusted &= mean.abs() > DOUBT * largest_sent
-        return mean[:rows, :cols].sign()
+        return mean[:rows, :cols].sign() * (math.sqrt(math.pi / 2) if self.update == "adam" else 1)

@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
+from commands import ROOT
 from lightning.fabric import Fabric
 from test_accelerate import forget_accelerate
 
 from accelerate_plugin import hf_trainer, private
-from accelerate_plugin.patching import SUPPORTED
 from lightning_demo import DeMoStrategy
 from lightning_demo.optim import torch_private
+from lightning_demo.versions import SUPPORTED
 
 
 def sgd():
@@ -85,3 +86,9 @@ def test_a_missing_hook_names_the_versions_that_work():
     oldest, newest = SUPPORTED["transformers"]
     with pytest.raises(RuntimeError, match=f"Trainer.{private.TRAINER_SAVE}.*Versions {oldest} to {newest} work"):
         hf_trainer.extend_trainer(module)
+
+
+def test_the_oldest_versions_named_are_the_ones_admitted():
+    project = (ROOT / "pyproject.toml").read_text()
+    for package, (oldest, _) in SUPPORTED.items():
+        assert f'"{package.replace("_", "-")}>={oldest}' in project

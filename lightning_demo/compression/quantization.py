@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from lightning_demo.compression.selection import largest
+from lightning_demo.compression.selection import ascending, descending_order, largest
 
 
 def to_pulses(positions: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -23,13 +23,14 @@ def to_pulses(positions: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """
     k = values.shape[1]
     bidders, divisors = _possible_bids(k, values.device)
-    sizes, order = values.abs().sort(dim=1, descending=True, stable=True)
-    bids = sizes.index_select(1, bidders).div_(divisors)
+    sizes = values.abs()
+    order = descending_order(sizes)
+    bids = sizes.gather(1, order).index_select(1, bidders).div_(divisors)
     won = largest(bids, k, scratch=bids.view(-1))
-    winners = order.gather(1, bidders[won]).sort(dim=1).values
+    winners = ascending(order.gather(1, bidders.take(won)))
     values = values.gather(1, winners)
     # 1 + 3 + ... + (2n - 1) is n squared.
-    height = values.abs().sum(dim=1, keepdim=True) / divisors[won].sum(dim=1, keepdim=True)
+    height = values.abs().sum(dim=1, keepdim=True) / divisors.take(won).sum(dim=1, keepdim=True)
     return positions.gather(1, winners), height.bfloat16().float().copysign(values)
 
 

@@ -1,4 +1,4 @@
-"""Top-k by magnitude."""
+"""Top-k and sorting along rows. On a CPU they go through numpy, whose vectorised versions are several times faster."""
 
 import numpy as np
 import torch
@@ -14,13 +14,20 @@ def largest(values: Tensor, k: int, scratch: Tensor) -> Tensor:
     tensor([[1, 3]])
     """
     magnitudes = torch.abs(values, out=scratch[: values.numel()].view_as(values))
-    if values.device.type == "cpu":
+    if values.is_cpu:
         return _largest_by_threshold(magnitudes, k)
-    return magnitudes.topk(k, sorted=False).indices.sort().values
+    return ascending(magnitudes.topk(k, sorted=False).indices)
+
+
+def ascending(values: Tensor) -> Tensor:
+    return torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+
+
+def descending_order(values: Tensor) -> Tensor:
+    return torch.from_numpy(np.argsort(-values.numpy())) if values.is_cpu else values.argsort(descending=True)
 
 
 def _largest_by_threshold(magnitudes: Tensor, k: int) -> Tensor:
-    """Several times faster than ``torch.topk`` on a CPU, where numpy's partition is vectorised."""
     # Non-negative floats order like their bits, and integers partition faster.
     keys = magnitudes.view(torch.int32).numpy()
     rows, size = keys.shape

@@ -41,6 +41,14 @@ class Basis:
         """Replace tiles by their coefficients. ``scratch`` is flat, and at least as large."""
         return _multiply_(tiles, self.left, None if self.right is None else self.right.T, scratch)
 
+    def accumulate_(self, total: Tensor, decay: float, tiles: Tensor, gain: float, scratch: Tensor) -> None:
+        """``total <- decay * total + gain * coefficients``, inside the last product. May overwrite ``tiles``."""
+        if self.left is None or self.right is None:
+            total.mul_(decay).add_(self.forward_(tiles, scratch), alpha=gain)
+        else:
+            half = _times(tiles, self.right.T, scratch)
+            total.baddbmm_(self.left.expand(len(tiles), -1, -1), half, beta=decay, alpha=gain)
+
     def inverse_(self, tiles: Tensor, scratch: Tensor) -> Tensor:
         return _multiply_(tiles, None if self.left is None else self.left.T, self.right, scratch)
 
@@ -48,11 +56,15 @@ class Basis:
 def _multiply_(tiles: Tensor, left: Tensor | None, right: Tensor | None, scratch: Tensor) -> Tensor:
     if right is None:
         return tiles if left is None else tiles.copy_(left @ tiles)
-    half = scratch[: tiles.numel()].view_as(tiles)
-    torch.mm(tiles.flatten(0, 1), right, out=half.flatten(0, 1))
+    half = _times(tiles, right, scratch)
     if left is None:
         return tiles.copy_(half)
     return torch.bmm(left.expand(len(tiles), -1, -1), half, out=tiles)
+
+
+def _times(tiles: Tensor, right: Tensor, scratch: Tensor) -> Tensor:
+    out = scratch[: tiles.numel()].view(-1, len(right))
+    return torch.mm(tiles.flatten(0, 1), right, out=out).view_as(tiles)
 
 
 @lru_cache(maxsize=256)

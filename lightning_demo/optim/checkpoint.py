@@ -53,7 +53,7 @@ def load(state_dict: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]
         state[param] = {"step": max((entry["step"] for entry in entries), default=0)}
         tiling = Tiling.of(param.shape, engine.rule.options.chunk)
         for name in buffer_names(engine.rule):
-            # On the CPU, so that the device never holds this beside the buffers that the next step builds.
+            # On the CPU: the next step copies it into buffers on the parameters' device.
             mean = torch.zeros(tiling.tiles, tiling.height, tiling.width, dtype=torch.float32, device="cpu")
             for entry in entries:
                 mean += _join_runs(entry["tiles"], name, tiling, index).cpu()

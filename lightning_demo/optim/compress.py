@@ -69,8 +69,12 @@ class Compressor:
             gain = self._normalize_(tiles, self._buffers.of(bucket, "second_moment")[at], *recipe)
         momentum = self._buffers.of(bucket, "momentum")[at]
         basis_is_fixed = rule.options.transform != "random"
-        momentum.mul_(rule.beta).add_(basis.forward_(tiles, self._spare) if basis_is_fixed else tiles, alpha=gain)
-        coefficients = (momentum if basis_is_fixed else basis.forward_(tiles.copy_(momentum), self._spare)).flatten(1)
+        if basis_is_fixed:
+            basis.accumulate_(momentum, rule.beta, tiles, gain, self._spare)
+            coefficients = momentum.flatten(1)
+        else:
+            momentum.mul_(rule.beta).add_(tiles, alpha=gain)
+            coefficients = basis.forward_(tiles.copy_(momentum), self._spare).flatten(1)
 
         positions = largest(coefficients, bucket.codec.k, self._spare)
         sent = coefficients.gather(1, positions)

@@ -25,8 +25,10 @@ class DeMo(torch_private.ScalerAware, Optimizer):
 
         X \leftarrow X - \eta \, (\varphi(T^{-1} \operatorname{mean}_\text{workers} Q) + \lambda X).
 
-    By default :math:`G` is first divided by its running RMS and :math:`\varphi` is the sign, which suits
-    AdamW's learning rates. Do not wrap the model in ``DistributedDataParallel``. In a process group, build the
+    By default :math:`G` is first divided by its running RMS and :math:`\varphi` is :math:`\sqrt{\pi/2}` times the sign,
+    which suits AdamW's learning rates.
+
+    Do not wrap the model in ``DistributedDataParallel``. In a process group, build the
     optimizer on every rank: like DDP, it starts by copying rank 0's parameters to the others.
 
     Args:
@@ -37,7 +39,7 @@ class DeMo(torch_private.ScalerAware, Optimizer):
         **options: See :class:`~lightning_demo.options.DeMoOptions`.
 
     >>> weight = torch.nn.Parameter(torch.ones(8, 8))
-    >>> optimizer = DeMo([weight], lr=0.25)
+    >>> optimizer = DeMo([weight], lr=0.25, update="sign")
     >>> weight.sum().backward()
     >>> optimizer.step()
     >>> weight.unique().tolist()

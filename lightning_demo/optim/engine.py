@@ -74,6 +74,7 @@ class Engine:
         self._description, self._fingerprint = description, _fingerprint(description)
         self._connected_workers = self.link.workers
 
+    @torch.compiler.disable
     @torch.no_grad()
     def step(self, groups: Groups, state: OptimizerState, overflowed: bool = False) -> None:
         self.connect(groups, state)

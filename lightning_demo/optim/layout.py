@@ -12,7 +12,7 @@ from lightning_demo.compression.tiling import Tiling
 from lightning_demo.options import DeMoOptions
 
 # Elements worked on at once. A CPU wants them in its cache, and a GPU wants few kernel launches.
-CPU_SLAB = 1 << 19
+CPU_SLAB = 1 << 20
 GPU_SLAB = 1 << 25
 
 

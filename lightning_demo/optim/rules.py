@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import sqrt
+from math import pi, sqrt
 from typing import Any, Literal
 
 from lightning_demo.options import DeMoOptions, Update
@@ -17,13 +17,9 @@ _UPDATES: dict[Family, Update] = {
     "muon": "muon",
     "other": "adam",
 }
-# (beta, alpha) for each update; docs/benchmarks.md has the losses that they give.
-_MOMENTUM: dict[Update, tuple[float, float]] = {
-    "adam": (0.95, 1.0),
-    "sign": (0.95, 1.0),
-    "identity": (0.95, 1.0),
-    "muon": (0.95, 0.5),
-}
+# The sign of a unit normal z has E[z sign(z)] = sqrt(2 / pi). This gives back the length of Adam's step.
+_SIGN_GAIN = sqrt(pi / 2)
+_MOST_MUON_GAIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -50,11 +46,16 @@ class Rule:
 
     @property
     def beta(self) -> float:
-        return _MOMENTUM[self.update][0] if self.options.beta is None else self.options.beta
+        return self.options.beta
 
     @property
     def alpha(self) -> float:
-        return _MOMENTUM[self.update][1] if self.options.alpha is None else self.options.alpha
+        if self.options.alpha is not None:
+            return self.options.alpha
+        if self.update == "muon":
+            return 0.5
+        # Lion's small learning rates count on a direction that lasts for many steps.
+        return 0.2 if (self.family, self.update) == ("sign", "sign") else 1.0
 
     @property
     def has_second_moment(self) -> bool:
@@ -62,7 +63,7 @@ class Rule:
 
     def settings(self) -> dict[str, Any]:
         """Every option, with what was left open filled in."""
-        return {**vars(self.options), "update": self.update, "beta": self.beta, "alpha": self.alpha}
+        return {**vars(self.options), "update": self.update, "alpha": self.alpha}
 
     def conditioning(self, group: Mapping[str, Any]) -> Conditioning:
         is_adam = self.family == "adam"
@@ -75,7 +76,7 @@ class Rule:
 
     def rates(self, group: Mapping[str, Any]) -> tuple[float, float]:
         """The (step size, decay) of ``X <- (1 - decay) X - step size * update``."""
-        lr, gain = float(group["lr"]), 1.0
+        lr, gain = float(group["lr"]), _SIGN_GAIN if self.update == "adam" else 1.0
         if self.family == "sgd" and self.update == "identity":
             # Under a steady gradient G, SGD moves by lr G / (1 - momentum) and our M settles at G / gain.
             momentum = float(group.get("momentum", 0))
@@ -91,9 +92,12 @@ class Rule:
         if self.family != "muon":
             # An RMS of 1, like the sign's. The paper does not scale.
             return 1.0 if self.options.preset == "paper" else sqrt(max(rows, cols))
+        # Muon's steps add up over its momentum's memory, and ours is shorter: longer steps make up for some of it.
+        theirs, ours = 1 - float(group.get("momentum", 0.95)), 1 - self.beta * (1 - self.alpha)
+        gain = min(sqrt(ours / theirs), _MOST_MUON_GAIN)
         if group.get("adjust_lr_fn") == "match_rms_adamw":
-            return 0.2 * sqrt(max(rows, cols))
-        return sqrt(max(1, rows / cols))
+            return gain * 0.2 * sqrt(max(rows, cols))
+        return gain * sqrt(max(1, rows / cols))
 
     def _is_coupled(self, group: Mapping[str, Any]) -> bool:
         return self.coupled_decay and not group.get("decoupled_weight_decay", False)

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from lightning_demo.versions import require
+
 _Step = TypeVar("_Step")
 
 
@@ -35,7 +37,7 @@ def change_class(optimizer: Optimizer, cls: type[Optimizer]) -> None:
     vars(optimizer).pop("step", None)  # a scheduler's wrapper, bound to the old class
     vars(optimizer).pop("_step_supports_amp_scaling", None)
     optimizer.__class__ = cls
-    optimizer._patch_step_function()  # step hooks and the profiler
+    require(Optimizer, "_patch_step_function")(optimizer)  # step hooks and the profiler
 
 
 def stands_in_for_scheduler_wrapper(step: _Step) -> _Step:

@@ -1,7 +1,7 @@
 """One strategy class for each of Lightning's packages, and one public name that serves them all."""
 
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from typing_extensions import Unpack, override
@@ -10,6 +10,7 @@ from lightning_demo._lightning import fabric, pl, standalone_fabric, standalone_
 from lightning_demo.options import DeMoKeywords
 from lightning_demo.strategies.fabric import FabricHooks
 from lightning_demo.strategies.trainer import TrainerHooks
+from lightning_demo.versions import require
 
 
 class DeMoStrategy(TrainerHooks, pl.strategies.DDPStrategy):
@@ -69,12 +70,12 @@ class DeMoStrategy(TrainerHooks, pl.strategies.DDPStrategy):
             return
         if type(self) is not DeMoStrategy:
             raise TypeError(f"{type(self).__name__} subclasses DeMoStrategy, so it needs lightning.pytorch's Trainer.")
-        keywords = self._keywords
+        keywords, strategy = self._keywords, cast(Any, self)
         if issubclass(host, FabricHooks):
             keywords["precision"] = keywords.pop("precision_plugin")
         vars(self).clear()
-        self.__class__ = host
-        host.__init__(self, **keywords)
+        strategy.__class__ = host
+        strategy.__init__(**keywords)
         self.accelerator = accelerator
 
 
@@ -107,5 +108,11 @@ def _host_of(accelerator: object) -> type[Any] | None:
     return None
 
 
+# Were one of these renamed, our override would never run, and DDP would train in our place.
+require(pl.strategies.DDPStrategy, "configure_ddp")
+require(standalone_pl.strategies.DDPStrategy, "configure_ddp")
+require(fabric.strategies.DDPStrategy, "setup_module")
+
+# The other packages check a strategy's type before they hand it their accelerator.
 for _package in (standalone_pl, fabric, standalone_fabric):
     _package.strategies.Strategy.register(DeMoStrategy)

@@ -24,10 +24,12 @@ class TrainerHooks(_Base):
     def __init__(self, **keywords: Any) -> None:
         self._options, launch = split_arguments(keywords, "precision_plugin")
         super().__init__(**launch)
+        self._trainer: pl.Trainer | None = None
 
     @override
     def connect(self, model: "pl.LightningModule") -> None:
         super().connect(model)
+        self._trainer = model.trainer
         callbacks = model.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, CommSavings) for callback in callbacks):
             callbacks.insert(0, CommSavings())  # before the progress bar, which shows what it logs
@@ -93,7 +95,7 @@ class TrainerHooks(_Base):
     @property
     def _is_interrupted(self) -> bool:
         """After an exception the other ranks may be anywhere, and a collective would hang and hide the error."""
-        return self.lightning_module is not None and self.lightning_module.trainer.interrupted
+        return self._trainer is not None and self._trainer.interrupted
 
     def _share_buffers(self) -> None:
         """DDP sends rank 0's buffers before every forward pass. Once before they are judged gives the same."""

@@ -48,3 +48,4 @@ if __name__ == "__main__":
         trainer.fit(model, DataLoader(torch.randn(16, 30), batch_size=2))
         assert trainer.callback_metrics["comm/savings"] > 10
         report(model.layer.weight, "main")
+        trainer.save_checkpoint("after.ckpt")

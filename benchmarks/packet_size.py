@@ -1,0 +1,35 @@
+"""How many times smaller than bf16 gradients a packet is, header included: the papers' payload ratio."""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+from models import GPT2_EMBEDDING, GPT2_LAYER
+
+from lightning_demo.optim import DeMo
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from shakespeare import GPT
+
+MODELS = {
+    "GPT-2 layers": GPT2_LAYER * 4,
+    "50257x768 embedding": [GPT2_EMBEDDING],
+    "1009x769 matrix": [(1009, 769)],
+    "example GPT, 256 wide, 4 layers": [param.shape for param in GPT(width=256, layers=4).parameters()],
+    "example GPT": [param.shape for param in GPT().parameters()],
+}
+VARIANTS = {"defaults": {}, "topk=32": {"topk": 32}, "topk=8": {"topk": 8}, "paper": {"preset": "paper"}}
+
+
+def main() -> None:
+    print(f"{'':<32}{'parameters':>12}" + "".join(f"{name:>10}" for name in VARIANTS))
+    for name, shapes in MODELS.items():
+        params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+        count = sum(map(math.prod, shapes))
+        ratios = [2 * count / DeMo(params, **options)._engine.packet_bytes for options in VARIANTS.values()]
+        print(f"{name:<32}{count:>12,}" + "".join(f"{ratio:>9.1f}x" for ratio in ratios))
+
+
+if __name__ == "__main__":
+    main()
