@@ -45,7 +45,9 @@ def read_if_ours(path: str, known: Collection[str]) -> dict[str, Any] | None:
     except (yaml.YAMLError, ValueError) as error:
         if BLOCK not in text:
             return None
-        raise ValueError(f"It cannot be parsed. Check the indentation (spaces, not tabs) and quotes: {error}") from None
+        raise ValueError(
+            f"It cannot be parsed. Check the quotes, and use plain spaces, not tabs or non-breaking ones: {error}"
+        ) from None
     if not isinstance(config, dict):
         return None
     if BLOCK not in config:
