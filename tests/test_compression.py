@@ -93,6 +93,15 @@ def test_largest_agrees_with_a_stable_sort(data, size, levels, generator):
     assert torch.equal(largest(values, k, torch.empty(values.numel())), expected)
 
 
+def test_the_accelerator_path_never_reads_a_value_on_the_host():
+    # Meta tensors take the GPU's branches, and have no values to read.
+    tiles, codec = torch.empty(5, 4096, device="meta"), TileCodec(4096, 64, 1)
+    wire = torch.empty(5, codec.tile_bytes, dtype=torch.uint8, device="meta")
+    positions = largest(tiles, 64, torch.empty_like(tiles).view(-1))
+    codec.encode(*to_pulses(positions, tiles.gather(1, positions)), wire)
+    assert [part.shape for part in codec.decode(wire)] == [(5, 64), (5, 64)]
+
+
 def test_largest_never_hides_nan():
     assert largest(torch.tensor([[9.0, -math.nan, math.inf]]), 1, torch.empty(3)).tolist() == [[1]]
 

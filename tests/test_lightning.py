@@ -374,6 +374,19 @@ def other_uses(folder):
     torch.optim.SGD(model.parameters(), lr=0.1).step()  # the model is the user's again
 
 
+def find_learning_rate(folder):
+    model = Toy()
+    trainer = pl.Trainer(strategy="demo", default_root_dir=folder, **quiet())
+    pl.tuner.Tuner(trainer).lr_find(model, num_training=6, update_attr=False)
+    model.history.clear()
+    trainer.fit(model)
+    return model.history
+
+
+def test_learning_rate_finder(ranks, tmp_path):
+    assert_in_step(ranks(2).run(find_learning_rate, tmp_path))
+
+
 def test_other_uses_of_a_trainer(ranks, tmp_path):
     ranks(2).run(other_uses, tmp_path)
 

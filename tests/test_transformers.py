@@ -39,6 +39,21 @@ def train(folder, resume=None):
     return snapshot(trainer.model.parameters()), sent, printed.getvalue()
 
 
+def evaluate_then_train_twice(folder):
+    forget_accelerate()
+    trainer = tiny_trainer(folder, use_cpu=True, bf16=True, eval_strategy="steps", load_best_model_at_end=True)
+    DeMoPlugin().attach(trainer.accelerator)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before
+    return snapshot(trainer.model.parameters())
+
+
+def test_trainer_used_in_other_ways(ranks, tmp_path):
+    assert identical(*ranks(2).run(evaluate_then_train_twice, tmp_path))
+
+
 def test_trainer_trains_logs_and_resumes_bit_exactly(ranks, tmp_path):
     whole = ranks(2).run(train, tmp_path / "whole")
     resumed = ranks(2).run(train, tmp_path / "resumed", str(tmp_path / "whole" / "checkpoint-3"))
