@@ -25,6 +25,7 @@ class DeMoKeywords(TypedDict, total=False):
     update: Update | None
     transform: Transform | None
     value_bits: int | None
+    fused: bool | None
     preset: Literal["paper"] | None
 
 
@@ -40,6 +41,7 @@ class DeMoOptions:
         update: The update rule. ``"auto"`` follows the optimizer that is taken over.
         transform: The basis in which coefficients are chosen.
         value_bits: 1 sends a sign a coefficient and a scale a tile; 32 sends floats.
+        fused: Use the Triton kernels on a GPU.
         preset: ``"paper"`` starts from the paper's settings instead of ours.
 
     >>> options = DeMoOptions.from_keywords({"preset": "paper", "topk": 16})
@@ -54,6 +56,7 @@ class DeMoOptions:
     update: Update = "auto"
     transform: Transform = "dct"
     value_bits: int = 1
+    fused: bool = True
     preset: Literal["paper"] | None = None
 
     def __post_init__(self) -> None:
@@ -64,6 +67,8 @@ class DeMoOptions:
             self._check_number("alpha", float, 0, 1)
         check_choice("value_bits", self.value_bits, (1, 32))
         object.__setattr__(self, "value_bits", int(self.value_bits))
+        if not isinstance(self.fused, bool):
+            raise ValueError(f"fused must be true or false, got {self.fused!r}.")
         check_choice("update", self.update, get_args(Update))
         check_choice("transform", self.transform, get_args(Transform))
         if self.preset is not None:

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 
 from lightning_demo.comm.link import Link
 from lightning_demo.comm.traffic import FIELDS
-from lightning_demo.optim.demo import DeMo
+from lightning_demo.optim.demo.optimizer import DeMo
 
 _LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wait_seconds")
 

@@ -12,8 +12,8 @@ from lightning_demo.compression.quantization import to_pulses
 from lightning_demo.compression.selection import largest
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.compression.transforms import Basis, exact_matmul, random_orthogonal
-from lightning_demo.optim.header import Header
-from lightning_demo.optim.muon import orthogonalize_
+from lightning_demo.optim.demo.header import Header, HeaderFormat
+from lightning_demo.optim.demo.muon import orthogonalize_
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
@@ -67,7 +67,7 @@ def test_zero_bytes_say_nothing(value_bits):
         Header,
         fingerprint=st.integers(0, 2**32 - 1),
         step=st.integers(0, 2**32 - 1),
-        overflowed=st.booleans(),
+        scaled=st.booleans(),
         rates=st.lists(st.tuples(floats32, floats32), max_size=5),
         has_gradient=st.lists(st.booleans(), max_size=70),
     ),
@@ -75,13 +75,13 @@ def test_zero_bytes_say_nothing(value_bits):
     st.booleans(),
 )
 def test_header_round_trips(header, checksum, finite):
-    counts = len(header.rates), len(header.has_gradient)
-    packet = torch.zeros(Header.size(*counts) + 3, dtype=torch.uint8)
-    header.write(packet)
-    Header.stamp_checksum(packet, torch.tensor(checksum))
-    Header.stamp_finite(packet, torch.tensor(finite))
+    form = HeaderFormat(len(header.rates), [0] * len(header.has_gradient), torch.device("cpu"))
+    packet = torch.zeros(form.size + 3, dtype=torch.uint8)
+    form.write(header, packet)
+    form.stamp_checksum(packet, torch.tensor(checksum))
+    form.stamp_finite(packet, torch.tensor(finite))
     expected = Header(**{**vars(header), "checksum": checksum, "finite": finite})
-    assert Header.read_all(torch.stack([packet, packet]), *counts) == [expected, expected]
+    assert form.read(torch.stack([packet, packet])) == [expected, expected]
 
 
 @given(st.data(), st.integers(1, 300), st.sampled_from([1, 3, 10**6]), seeds)

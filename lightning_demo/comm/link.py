@@ -101,6 +101,19 @@ class Link:
         return tensor.cuda() if backend == "nccl" and not tensor.is_cuda else tensor
 
 
+class HostCopy:
+    """A small tensor on its way to the host, for which only ``wait`` waits."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait(self) -> Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._copy
+
+
 def checksum(tensor: Tensor) -> Tensor:
     """The sum of a tensor's bit patterns: exact, and independent of the order of summation."""
     flat = tensor.detach().reshape(-1)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_demo.compression.tiling import Tiling
-from lightning_demo.optim.engine import Engine
-from lightning_demo.optim.state import OptimizerState, buffer_names
+from lightning_demo.optim.demo.engine import Engine
+from lightning_demo.optim.demo.state import OptimizerState, buffer_names
 
 KEY = "demo"
 VERSION = 1
@@ -19,6 +19,7 @@ MARK = "saved_by_demo"
 
 def save(engine: Engine, params: Sequence[Tensor], state: OptimizerState) -> dict[str, Any]:
     """The entry with this worker's state alone. As in torch's own state dicts, the tensors are not copies."""
+    engine.settle()
     entries = {index: state[param] for index, param in enumerate(params) if state.get(param)}
     names = buffer_names(engine.rule)
     own = {

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_demo.comm.link import Link
 from lightning_demo.differences import describe_differences
-from lightning_demo.optim.demo import DeMo
+from lightning_demo.optim.demo.optimizer import DeMo
 
 _replicas: "WeakSet[Module]" = WeakSet()
 _guard: list[Any] = []

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from lightning_demo.optim import torch_private
-from lightning_demo.optim.demo import DeMo
+from lightning_demo.optim.demo.optimizer import DeMo
 
 
 @contextmanager

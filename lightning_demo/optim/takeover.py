@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from lightning_demo.comm.link import Link
 from lightning_demo.comm.traffic import ring_all_reduce_bytes
 from lightning_demo.optim import checkpoint, torch_private
-from lightning_demo.optim.demo import DeMo
-from lightning_demo.optim.engine import Engine
-from lightning_demo.optim.rules import Family, Rule
+from lightning_demo.optim.demo.engine import Engine
+from lightning_demo.optim.demo.optimizer import DeMo
+from lightning_demo.optim.demo.rules import Family, Rule
 from lightning_demo.options import DeMoOptions
 
 # By name, so that other packages' versions are recognised without importing them. Whole names only: the

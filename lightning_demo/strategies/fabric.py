@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_demo.optim import replicas
-from lightning_demo.optim.demo import DeMo
+from lightning_demo.optim.demo.optimizer import DeMo
 from lightning_demo.optim.scaling import scaled_step
 from lightning_demo.savings import ClosingReport, Savings
 from lightning_demo.strategies.common import check_device, split_arguments, take_over_and_tell

@@ -10,7 +10,7 @@ from lightning_demo._lightning import pl
 from lightning_demo.callbacks import CommSavings
 from lightning_demo.comm.link import Link
 from lightning_demo.optim import replicas
-from lightning_demo.optim.demo import DeMo
+from lightning_demo.optim.demo.optimizer import DeMo
 from lightning_demo.optim.scaling import scaled_step
 from lightning_demo.strategies.common import check_device, split_arguments, take_over_and_tell
 

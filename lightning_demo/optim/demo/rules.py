@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import pi, sqrt
 from typing import Any, Literal
 
+from lightning_demo.compression.tiling import Tiling
 from lightning_demo.options import DeMoOptions, Update
 
 # Whose parameter groups we read. "other" is our own optimizer, or one for which the user chose the rule.
@@ -87,8 +88,9 @@ class Rule:
             gain = 1 - self.beta * (1 - self.alpha)
         return lr * gain, 0.0 if self._is_coupled(group) else lr * float(group.get("weight_decay") or 0)
 
-    def muon_scale(self, group: Mapping[str, Any], rows: int, cols: int) -> float:
+    def muon_scale(self, group: Mapping[str, Any], tiling: Tiling) -> float:
         """The factor on an orthogonalised matrix that keeps the meaning of the user's learning rate."""
+        rows, cols = tiling.rows, tiling.cols
         if self.family != "muon":
             # An RMS of 1, like the sign's. The paper does not scale.
             return 1.0 if self.options.preset == "paper" else sqrt(max(rows, cols))

@@ -3,25 +3,30 @@
 import warnings
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_demo import __version__
-from lightning_demo.comm.link import Link, checksum
+from lightning_demo.comm.link import HostCopy, Link, checksum
 from lightning_demo.comm.traffic import Traffic, ring_all_reduce_bytes
-from lightning_demo.compression.transforms import Basis, exact_matmul
 from lightning_demo.differences import describe_differences
-from lightning_demo.optim.compress import Compressor, Recipe
-from lightning_demo.optim.header import Header
-from lightning_demo.optim.layout import Bucket, Layout, Slot, members
-from lightning_demo.optim.rules import Rule
-from lightning_demo.optim.state import Buffers, OptimizerState
-from lightning_demo.optim.update import Updater
+from lightning_demo.optim.demo.compress import Recipe
+from lightning_demo.optim.demo.fused import choose_stages
+from lightning_demo.optim.demo.header import Header, HeaderFormat
+from lightning_demo.optim.demo.layout import Layout, Slot, members
+from lightning_demo.optim.demo.rules import Rule
+from lightning_demo.optim.demo.stages import Stages
+from lightning_demo.optim.demo.state import Buffers, OptimizerState
 
 Groups = Sequence[Mapping[str, Any]]
+
+
+class _Unread(NamedTuple):
+    headers: HostCopy
+    step: int
+    counted: list[dict[str, Any]]  # the state of the parameters whose gradients were counted
 
 
 class Engine:
@@ -34,11 +39,15 @@ class Engine:
     def __init__(self, rule: Rule, link: Link, steps: int = 0) -> None:
         self.rule, self.link, self.steps = rule, link, steps
         self.traffic = Traffic()
-        self.overflows = 0  # workers whose loss scaler withheld their gradients in the last step
         self.gathered: dict[int, Any] = {}  # the workers' state, from consolidation until it is saved or stale
         self.framework_handles_scaler = False
         self.layout = Layout([], rule.options)
+        self._stages = Stages(self.layout, rule)
+        self._format = HeaderFormat(0, [], self.layout.device)
         self._buffers: Buffers | None = None
+        self._unread: _Unread | None = None
+        self._headers: list[Header] = []
+        self._unchecked_step: int | None = None
         self._description: dict[str, Any] = {}
         self._fingerprint = 0
         self._group_count = 0
@@ -50,7 +59,7 @@ class Engine:
 
     @property
     def packet_bytes(self) -> int:
-        return Header.size(self._group_count, len(self.layout.slots)) + self.layout.body_bytes
+        return self._format.size + self.layout.body_bytes
 
     def release_buffers(self) -> None:
         """Leave ``optimizer.state`` as the only owner of the state, before it is moved or replaced."""
@@ -73,42 +82,42 @@ class Engine:
         self.layout, self._group_count, self._buffers = layout, len(groups), None
         self._description, self._fingerprint = description, _fingerprint(description)
         self._connected_workers = self.link.workers
+        self._format = HeaderFormat(len(groups), [slot.group for slot in layout.slots], layout.device)
+        self._stages = choose_stages(layout, self.rule, self.link.all_gather_object)
 
     @torch.compiler.disable
     @torch.no_grad()
-    def step(self, groups: Groups, state: OptimizerState, overflowed: bool = False) -> None:
+    def step(self, groups: Groups, state: OptimizerState, overflowed: bool = False, scaled: bool = False) -> None:
+        self._act_on_headers()
         self.connect(groups, state)
-        layout, rule = self.layout, self.rule
+        layout, stages = self.layout, self._stages
         if self._buffers is None or not self._buffers.back(state):
-            self._buffers = Buffers(layout, rule, state)
+            self._buffers = Buffers(layout, self.rule, state)
 
-        @cache
-        def basis(bucket: Bucket) -> Basis:
-            return Basis.of(rule.options.transform, bucket.height, bucket.width, self.steps, layout.device)
+        body = slice(self._format.size, None)
+        with self.traffic.timing("compress_seconds", layout.device):
+            recipes = [None] * len(layout.slots) if overflowed else self._take_recipes(groups, state)
+            rates = [self.rule.rates(group) for group in groups]
+            has_gradient = [recipe is not None for recipe in recipes]
+            packet = self._new_packet(Header(self._fingerprint, self.steps, scaled, rates, has_gradient))
+            if not overflowed:
+                finite = stages.all_finite(recipes)
+                stages.compress(packet[body], self._buffers, recipes, finite, self.steps)
+                self._format.stamp_finite(packet, finite)
+            if self.link.workers > 1 and layout.slots:
+                self._format.stamp_checksum(packet, checksum(self._slot_to_check(self.steps).param))
 
-        body = slice(self.packet_bytes - layout.body_bytes, None)
-        with exact_matmul(layout.device):
-            with self.traffic.timing("compress_seconds", layout.device):
-                recipes = [None] * len(layout.slots) if overflowed else self._take_recipes(groups, state)
-                rates = [rule.rates(group) for group in groups]
-                has_gradient = [recipe is not None for recipe in recipes]
-                packet = self._new_packet(Header(self._fingerprint, self.steps, overflowed, rates, has_gradient))
-                finite = Compressor(layout, rule, self._buffers, basis).fill(packet[body], recipes)
-                if self.link.workers > 1 and layout.slots:
-                    Header.stamp_checksum(packet, checksum(self._slot_to_check.param))
-                Header.stamp_finite(packet, finite)
+        packets = self._exchange(packet)
+        counted = [state[slot.param] for slot, recipe in zip(layout.slots, recipes, strict=True) if recipe]
+        self._unread = _Unread(HostCopy(packets[:, : self._format.size]), self.steps, counted)
+        if layout.device.type != "cuda":
+            self._act_on_headers()
 
-            packets, headers = self._exchange(packet)
-            self._check(headers)
-
-            with self.traffic.timing("compress_seconds", layout.device):
-                by_slot = zip(layout.slots, *(header.has_gradient for header in headers), strict=True)
-                used = {slot for slot, *has_gradient in by_slot if any(has_gradient)}
-                Updater(layout, rule, groups, headers[0].rates, basis).apply(packets[:, body], used)
+        with self.traffic.timing("compress_seconds", layout.device):
+            stages.update(packets[:, body], self._rates_to_apply(packets, groups), self.steps)
 
         self.steps += 1
         self.gathered = {}
-        self.overflows = sum(header.overflowed for header in headers)
         self.traffic.add(
             steps=1,
             ddp_bytes=ring_all_reduce_bytes(layout.gradient_bytes, self.link.workers),
@@ -116,36 +125,65 @@ class Engine:
             bf16_bytes=2 * layout.elements,
         )
 
+    @property
+    def overflows(self) -> int:
+        """How many workers sat the last step out."""
+        self.settle()
+        return sum(not header.finite for header in self._headers)
+
+    def settle(self) -> None:
+        """Read the last step's headers. A GPU's are left until they are needed, so that its host can run ahead."""
+        if (unread := self._unread) is not None:
+            self._headers, self._unread = self._format.read(unread.headers.wait()), None
+            self._unchecked_step = unread.step
+            if not self._headers[self.link.worker].finite:
+                for entry in unread.counted:
+                    entry["step"] -= 1
+
     def _take_recipes(self, groups: Groups, state: OptimizerState) -> list[Recipe | None]:
         conditioning = [self.rule.conditioning(group) for group in groups]
         recipes: list[Recipe | None] = []
         for slot in self.layout.slots:
-            if slot.param.grad is None:
+            if (gradient := slot.param.grad) is None:
                 recipes.append(None)
             else:
-                state[slot.param]["step"] += 1
-                recipes.append((conditioning[slot.group], state[slot.param]["step"]))
+                entry = state[slot.param]
+                entry["step"] += 1
+                dense = gradient.to_dense() if gradient.is_sparse else gradient
+                recipes.append(Recipe(dense, conditioning[slot.group], entry["step"]))
         return recipes
 
     def _new_packet(self, header: Header) -> Tensor:
         packet = torch.zeros(self.packet_bytes, dtype=torch.uint8, device=self.layout.device)
-        header.write(packet)
+        self._format.write(header, packet)
         return packet
 
-    def _exchange(self, packet: Tensor) -> tuple[Tensor, list[Header]]:
+    def _exchange(self, packet: Tensor) -> Tensor:
         with self.traffic.timing("wait_seconds", packet.device):
             packets = self.link.all_gather(packet)
         # In a ring all-gather each worker passes on every packet but the last one to reach it.
         moved = (len(packets) - 1) * len(packet)
         self.traffic.add(sent_bytes=moved, received_bytes=moved)
-        return packets, Header.read_all(packets, self._group_count, len(self.layout.slots))
+        return packets
+
+    def _rates_to_apply(self, packets: Tensor, groups: Groups) -> Tensor:
+        rates = self._format.rates_to_apply(packets, packets[0])
+        if self.rule.update == "identity":
+            rates[:, 0] /= len(packets)
+        elif self.rule.update == "muon":
+            scales = [
+                1.0 if slot.tiling.is_vector else self.rule.muon_scale(groups[slot.group], slot.tiling)
+                for slot in self.layout.slots
+            ]
+            rates[:, 0] *= rates.new_tensor(scales)
+        return rates
 
     def _announce(self, description: dict[str, Any]) -> None:
         """Tell of a new layout in a packet of the old size, which a worker that kept its layout can pair with."""
         if self.link.workers > 1:
             rates, absent = [(0.0, 0.0)] * self._group_count, [False] * len(self.layout.slots)
-            _, headers = self._exchange(self._new_packet(Header(_fingerprint(description), 0, False, rates, absent)))
-            if len({header.fingerprint for header in headers}) > 1:
+            packets = self._exchange(self._new_packet(Header(_fingerprint(description), 0, False, rates, absent)))
+            if len({header.fingerprint for header in self._format.read(packets)}) > 1:
                 self._raise_if_different(description)
 
     def _raise_if_different(self, description: dict[str, Any]) -> None:
@@ -155,21 +193,18 @@ class Engine:
                 " add, freeze and unfreeze the same parameters at the same step."
             )
 
-    def _check(self, headers: list[Header]) -> None:
-        """Every worker reads the same headers, so all take the same branch, before any weight has changed."""
+    def _act_on_headers(self) -> None:
+        """Every worker reads the same headers, so all take the same branch. Out of step, no weight has changed."""
+        self.settle()
+        headers, step, self._unchecked_step = self._headers, self._unchecked_step, None
+        if step is None:
+            return
         if len({header.fingerprint for header in headers}) > 1:
             self._raise_if_different(self._description)
         if differences := describe_differences([{"the step": header.step} for header in headers]):
             raise RuntimeError(
                 f"DeMo's ranks are out of step: {differences}. Every rank must load the same checkpoint, and call"
                 " optimizer.step() equally often."
-            )
-        if broken := [rank for rank, header in enumerate(headers) if not header.finite]:
-            assert self._buffers is not None
-            self._buffers.clear_non_finite()
-            raise FloatingPointError(
-                f"The gradients on rank {', '.join(map(str, broken))} hold inf or NaN at step {self.steps}. The"
-                " weights are unchanged. Check the loss and the batch there; with fp16, use a loss scaler."
             )
         if any(header.rates != headers[0].rates for header in headers):
             self._warn_once(
@@ -178,11 +213,10 @@ class Engine:
                 " scheduler follows a metric, reduce that metric across ranks (sync_dist=True).",
             )
         if len({header.checksum for header in headers}) > 1:
-            self._repair(self._slot_to_check)
+            self._repair(self._slot_to_check(step))
 
-    @property
-    def _slot_to_check(self) -> Slot:
-        return self.layout.slots[self.steps % len(self.layout.slots)]
+    def _slot_to_check(self, step: int) -> Slot:
+        return self.layout.slots[step % len(self.layout.slots)]
 
     def _repair(self, slot: Slot) -> None:
         self._warn_once(

@@ -10,8 +10,8 @@ from typing_extensions import Unpack, override
 
 from lightning_demo.comm.link import Link
 from lightning_demo.optim import checkpoint, torch_private
-from lightning_demo.optim.engine import Engine
-from lightning_demo.optim.rules import Rule
+from lightning_demo.optim.demo.engine import Engine
+from lightning_demo.optim.demo.rules import Rule
 from lightning_demo.options import DeMoKeywords, DeMoOptions
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_demo.optim.layout import Bucket, Layout
-from lightning_demo.optim.rules import Rule
+from lightning_demo.optim.demo.layout import Bucket, Layout
+from lightning_demo.optim.demo.rules import Rule
 
 OptimizerState = MutableMapping[Tensor, Any]
 
@@ -43,7 +43,3 @@ class Buffers:
     def back(self, state: OptimizerState) -> bool:
         """False once something has replaced the views, as moving an optimizer between devices does."""
         return all(state.get(param, {}).get(name) is view for param, name, view in self._views)
-
-    def clear_non_finite(self) -> None:
-        for flat in self._flat.values():
-            flat.nan_to_num_(0, 0, 0)

@@ -4,16 +4,15 @@ Every rank must get the same bits from the same packets, so sums run in rank ord
 on local state.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_demo.compression.transforms import Basis
-from lightning_demo.optim.layout import Bucket, Layout, Piece, Slot
-from lightning_demo.optim.muon import orthogonalize_
-from lightning_demo.optim.rules import Rule
+from lightning_demo.optim.demo.layout import Bucket, Layout, Piece, Slot
+from lightning_demo.optim.demo.muon import orthogonalize_
+from lightning_demo.optim.demo.rules import Rule
 
 _WORKERS_AT_ONCE = 4  # decoding takes scratch space for each
 
@@ -22,34 +21,28 @@ class Updater:
     """Lives for one step."""
 
     def __init__(
-        self,
-        layout: Layout,
-        rule: Rule,
-        groups: Sequence[Mapping[str, Any]],
-        rates: Sequence[tuple[float, float]],
-        basis: Callable[[Bucket], Basis],
+        self, layout: Layout, rule: Rule, rates: Sequence[Sequence[float]], basis: Callable[[Bucket], Basis]
     ) -> None:
-        self._layout, self._rule, self._groups, self._rates, self._basis = layout, rule, groups, rates, basis
+        self._layout, self._rule, self._basis = layout, rule, basis
+        self._rates = dict(zip(layout.slots, rates, strict=True))
         self._work, self._spare = layout.new_scratch()
         self._matrix: Tensor | None = None  # Muon needs a parameter whole, and it may span several slabs
 
-    def apply(self, bodies: Tensor, used: set[Slot]) -> None:
-        """Step the parameters in ``used``; the others had no gradient on any worker."""
+    def apply(self, bodies: Tensor) -> None:
         for bucket, slab, data in self._layout.sections(bodies):
-            pieces = [piece for piece in slab.pieces if piece.slot in used]
+            pieces = [piece for piece in slab.pieces if any(self._rates[piece.slot])]
             if not pieces:
                 continue
             tiles = self._basis(bucket).inverse_(self._sum(bucket, data), self._spare)
             is_muon = self._rule.update == "muon" and bucket.height > 1
-            is_linear = self._rule.update == "identity"
-            if not (is_muon or is_linear):
+            if not is_muon and self._rule.update != "identity":
                 tiles.sign_()
             for piece in pieces:
                 rows = piece.slot.tiling.join(tiles[piece.tiles], piece.rows.stop - piece.rows.start, self._spare)
                 if is_muon:
                     self._collect_for_muon(piece, rows)
                 else:
-                    self._step(piece.slot, piece.rows, rows, 1 / len(bodies) if is_linear else 1)
+                    self._step(piece.slot, piece.rows, rows)
 
     def _sum(self, bucket: Bucket, data: Tensor) -> Tensor:
         tiles = data.shape[1]
@@ -69,16 +62,15 @@ class Updater:
             self._matrix = rows.new_empty(tiling.rows, tiling.cols, dtype=dtype)
         self._matrix[piece.rows] = rows
         if piece.is_last:
-            scale = self._rule.muon_scale(self._groups[slot.group], tiling.rows, tiling.cols)
-            self._step(slot, slice(None), orthogonalize_(self._matrix, self._layout.slab_size), scale)
+            self._step(slot, slice(None), orthogonalize_(self._matrix, self._layout.slab_size))
             self._matrix = None
 
-    def _step(self, slot: Slot, rows: slice, direction: Tensor, scale: float) -> None:
-        step_size, decay = self._rates[slot.group]
+    def _step(self, slot: Slot, rows: slice, direction: Tensor) -> None:
+        step_size, decay = self._rates[slot]
         weights = slot.tiling.by_rows(slot.param)
         part = weights[rows]
         if decay:
             part.mul_(1 - decay)
-        part.add_(direction.view(part.shape), alpha=-step_size * scale)
+        part.add_(direction.view(part.shape), alpha=-step_size)
         if weights.data_ptr() != slot.param.data_ptr():  # by_rows had to copy
             slot.param.copy_(weights.reshape(slot.param.shape))

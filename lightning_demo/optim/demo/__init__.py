@@ -1,0 +1,1 @@
+"""DeMo: a few coefficients of the momentum cross the wire each step."""
