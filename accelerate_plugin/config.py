@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from lightning_demo.options import OPTION_NAMES, DeMoOptions, check_choice, did_you_mean
+from lightning_demo.options import DeMoOptions, check_choice, did_you_mean
 
 BLOCK = "demo_config"
 METHODS = ("demo",)
@@ -88,7 +88,7 @@ def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> d
     tidy = {key: value for key, value in config.items() if key != BLOCK}
     for key, value in tidy.items():
         if key not in known:
-            misplaced = key in (*OPTION_NAMES, "method")
+            misplaced = key in (*DeMoOptions.names(), "method")
             hint = f" Indent it under {BLOCK}." if misplaced else did_you_mean(key, [*known, BLOCK])
             raise ValueError(f"Unknown key {key!r}.{hint}")
         if key in (*_UPPER_CASE, *_LOWER_CASE) and value is not None:

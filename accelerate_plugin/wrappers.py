@@ -73,5 +73,4 @@ class PreparedOptimizer(AcceleratedOptimizer):
     @property
     def step_was_skipped(self) -> bool:
         """The weights move unless every rank overflowed. Schedulers follow this, so it is the same on all ranks."""
-        engine = self.optimizer._engine
-        return bool(engine.overflows == engine.link.workers)
+        return bool(self.optimizer._engine.step_was_skipped)

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 
 from lightning_demo.comm.link import Link
 from lightning_demo.comm.traffic import FIELDS
-from lightning_demo.optim.demo.optimizer import DeMo
+from lightning_demo.optim.base import WorkerOptimizer
 
 _LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wait_seconds")
 
@@ -32,7 +32,7 @@ class Savings(Metric):
     def collect(self, optimizers: Iterable[object]) -> None:
         """Add what the DeMo optimizers among these have counted since the last call."""
         for optimizer in optimizers:
-            if isinstance(optimizer, DeMo):
+            if isinstance(optimizer, WorkerOptimizer):
                 self.update(optimizer._engine.traffic.take())
 
     def totals(self) -> dict[str, float]:
@@ -82,7 +82,7 @@ class ClosingReport:
 
     def __init__(self, savings: Savings) -> None:
         link = Link()  # read now, as the process group may be gone by then
-        self._savings, self._workers, self._is_first = savings, link.workers, link.worker == 0
+        self._savings, self._workers, self._is_first = savings, link.size, link.rank == 0
         self._shown_steps = 0.0
         # Unlike atexit, this also runs in a spawned or forked worker, and not in the children that it forks.
         Finalize(None, self.show, exitpriority=0)

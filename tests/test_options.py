@@ -5,7 +5,7 @@ import torch
 from accelerate_plugin import DeMoPlugin
 from lightning_demo import DeMoStrategy
 from lightning_demo.optim import DeMo
-from lightning_demo.options import OPTION_NAMES, DeMoKeywords, DeMoOptions
+from lightning_demo.options import DeMoKeywords, DeMoOptions
 
 
 def optimizer(**options):
@@ -49,11 +49,11 @@ def test_bad_start_method():
 
 
 def test_keywords_and_options_are_one_list():
-    assert tuple(DeMoKeywords.__annotations__) == OPTION_NAMES
+    assert tuple(DeMoKeywords.__annotations__) == DeMoOptions.names()
 
 
 def test_none_is_the_default():
-    assert DeMoOptions.from_keywords(dict.fromkeys(OPTION_NAMES)) == DeMoOptions()
+    assert DeMoOptions.from_keywords(dict.fromkeys(DeMoOptions.names())) == DeMoOptions()
 
 
 def test_numpy_numbers_become_plain_ones():

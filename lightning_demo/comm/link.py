@@ -1,7 +1,9 @@
-"""Collectives among the workers."""
+"""Collectives among a group of ranks."""
 
 import io
-from collections.abc import Iterable
+import pickle
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,74 +14,122 @@ _GATHER_CHUNK_BYTES = 16 << 20
 _CHECKSUM_CHUNK = 1 << 18
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+Pending = Callable[[], Tensor]  # call it once, to wait for the result
+
 
 class Link:
-    """The workers of a process group, or a lone worker while there is no group."""
+    """The ranks of a process group. By default that is all ranks, or this process alone while there is no group."""
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
-        self._group = group
+        # Weakly: a gloo group that outlives destroy_process_group() aborts the interpreter's exit.
+        self._group_ref = None if group is None else weakref.ref(group)
+        self._place = None if group is None else (dist.get_rank(group), dist.get_world_size(group))
+
+    @classmethod
+    def alone(cls) -> "Link":
+        link = cls()
+        link._place = (0, 1)
+        return link
 
     @property
-    def workers(self) -> int:
-        return dist.get_world_size(self._group) if _has_process_group() else 1
+    def size(self) -> int:
+        if self._place is not None:
+            return self._place[1]
+        return dist.get_world_size() if _has_process_group() else 1
 
     @property
-    def worker(self) -> int:
-        return dist.get_rank(self._group) if _has_process_group() else 0
+    def rank(self) -> int:
+        if self._place is not None:
+            return self._place[0]
+        return dist.get_rank() if _has_process_group() else 0
+
+    @property
+    def group(self) -> "dist.ProcessGroup | None":
+        if self._group_ref is None:
+            return None
+        if (group := self._group_ref()) is None:
+            raise RuntimeError("This optimizer's process group has been destroyed. Build a new optimizer.")
+        return group
+
+    def start_all_gather(self, tensor: Tensor) -> Pending:
+        """Every rank's tensor, stacked in rank order. All must have the same shape."""
+        if self.size == 1:
+            return lambda: tensor.unsqueeze(0)
+        staged = self._stage(tensor)
+        stacked = staged.new_empty(self.size, *tensor.shape)
+        work = dist.all_gather(list(stacked), staged, group=self.group, async_op=True)
+
+        def result() -> Tensor:
+            self._wait(work)
+            return stacked.to(tensor.device)
+
+        return result
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every worker's tensor, stacked in rank order. All must have the same shape."""
-        if self.workers == 1:
-            return tensor.unsqueeze(0)
+        return self.start_all_gather(tensor)()
+
+    def start_sum_(self, tensor: Tensor) -> Pending:
+        """Overwrite a contiguous tensor with the ranks' sum. All get the same bits."""
+        if self.size == 1:
+            return lambda: tensor
         staged = self._stage(tensor)
-        stacked = staged.new_empty(self.workers, *tensor.shape)
-        dist.all_gather(list(stacked), staged, group=self._group)
-        return stacked.to(tensor.device)
+        work = dist.all_reduce(staged, group=self.group, async_op=True)
+
+        def result() -> Tensor:
+            self._wait(work)
+            return tensor if staged is tensor else tensor.copy_(staged)
+
+        return result
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        return self.start_sum_(tensor)()
 
     def all_gather_object(self, item: Any) -> list[Any]:
-        items = [item] * self.workers
-        if self.workers > 1:
-            dist.all_gather_object(items, item, group=self._group)
-        return items
+        if self.size == 1:
+            return [item]
+        data = pickle.dumps(item)
+        longest = int(self.all_gather(torch.tensor(len(data), device="cpu")).max())
+        padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
+        return [pickle.loads(row.numpy().data) for row in self.all_gather(padded)]
 
-    def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite the tensors with worker 0's."""
-        if self.workers == 1:
+    def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
+        """Overwrite the tensors with those of the link's rank ``source``."""
+        if self.size == 1:
             return
         for tensor in tensors:
             if tensor.numel():
                 staged = self._stage(tensor.detach()).contiguous()
-                # As bytes, since no backend takes every dtype.
-                dist.broadcast(staged.view(-1).view(torch.uint8), self._first_rank, group=self._group)
-                if self.worker and staged.data_ptr() != tensor.data_ptr():
+                as_bytes = staged.view(-1).view(torch.uint8)  # no backend takes every dtype
+                self._wait(dist.broadcast(as_bytes, self._global_rank(source), group=self.group, async_op=True))
+                if self.rank != source and staged.data_ptr() != tensor.data_ptr():
                     tensor.detach().copy_(staged)
 
     def broadcast_changed(self, tensors: Iterable[Tensor]) -> None:
         """Like :meth:`broadcast`, at the cost of a checksum for each tensor that is already the same."""
         tensors = list(tensors)
-        if tensors and self.workers > 1:
+        if tensors and self.size > 1:
             sums = self.all_gather(torch.stack([self._stage(checksum(tensor)) for tensor in tensors]))
             differs = (sums != sums[0]).any(dim=0).tolist()
             self.broadcast(tensor for tensor, stale in zip(tensors, differs, strict=True) if stale)
 
     def gather_state(self, state: Any) -> list[Any]:
-        """Every worker's tensors and plain containers, in worker 0's CPU memory. Others get an empty list.
+        """Every rank's tensors and plain containers, in rank 0's CPU memory. Others get an empty list.
 
-        ``gather_object`` would hold all of it on worker 0's GPU at once.
+        ``gather_object`` would hold all of it on rank 0's GPU at once.
         """
-        if self.workers == 1:
+        if self.size == 1:
             return [state]
         own = io.BytesIO()
         torch.save(state, own)
         data = torch.frombuffer(own.getbuffer(), dtype=torch.uint8)
         sizes = self.all_gather(torch.tensor(len(data), device="cpu")).tolist()
-        files = [io.BytesIO() for _ in sizes] if self.worker == 0 else []
+        files = [io.BytesIO() for _ in sizes] if self.rank == 0 else []
         chunk = self._stage(data.new_zeros(min(max(sizes), _GATHER_CHUNK_BYTES)))
         parts = [torch.empty_like(chunk) for _ in files]
         for start in range(0, max(sizes), len(chunk)):
             piece = data[start : start + len(chunk)]
             chunk[: len(piece)] = piece
-            dist.gather(chunk, parts or None, self._first_rank, group=self._group)
+            self._wait(dist.gather(chunk, parts or None, self._global_rank(0), group=self.group, async_op=True))
             for file, part, size in zip(files, parts, sizes, strict=False):
                 file.write(part[: max(size - start, 0)].cpu().numpy().data)
         states = []
@@ -89,13 +139,15 @@ class Link:
                 states.append(torch.load(file, map_location="cpu", weights_only=True))
         return states
 
-    @property
-    def _first_rank(self) -> int:
-        return 0 if self._group is None else dist.get_global_rank(self._group, 0)
+    def _wait(self, work: Any) -> None:
+        work.wait()
+
+    def _global_rank(self, rank: int) -> int:
+        return rank if (group := self.group) is None else dist.get_global_rank(group, rank)
 
     def _stage(self, tensor: Tensor) -> Tensor:
         """The tensor on a device that the backend can send from."""
-        backend = dist.get_backend(self._group)
+        backend = dist.get_backend(self.group)
         if backend == "gloo":
             return tensor.cpu()
         return tensor.cuda() if backend == "nccl" and not tensor.is_cuda else tensor

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+# Bytes are a whole worker's on the slow link, except node_bytes: what one rank sends within its worker.
 FIELDS = (
     "steps",
     "sent_bytes",
     "received_bytes",
     "ddp_bytes",
+    "node_bytes",
     "packet_bytes",
     "bf16_bytes",
     "compress_seconds",

@@ -1,15 +1,12 @@
-"""DeMo's entry in an optimizer's ``state_dict``. docs/checkpoints.md describes the format."""
+"""The part of a checkpoint entry that both methods share. docs/checkpoints.md describes the format."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_demo.compression.tiling import Tiling
-from lightning_demo.optim.demo.engine import Engine
-from lightning_demo.optim.demo.state import OptimizerState, buffer_names
+from lightning_demo.optim.engine import Engine, OptimizerState
 
 KEY = "demo"
 VERSION = 1
@@ -18,105 +15,81 @@ MARK = "saved_by_demo"
 
 
 def save(engine: Engine, params: Sequence[Tensor], state: OptimizerState) -> dict[str, Any]:
-    """The entry with this worker's state alone. As in torch's own state dicts, the tensors are not copies."""
-    engine.settle()
-    entries = {index: state[param] for index, param in enumerate(params) if state.get(param)}
-    names = buffer_names(engine.rule)
-    own = {
-        index: {"step": entry["step"], "tiles": {0: {name: entry[name] for name in names}}}
-        for index, entry in entries.items()
-    }
+    """The entry with this rank's state alone. As in torch's own state dicts, the tensors are not copies."""
     return {
         "version": VERSION,
+        "method": engine.options.method,
         "step": engine.steps,
-        "settings": engine.rule.settings(),
-        "shapes": {index: list(params[index].shape) for index in entries},
-        "num_workers": engine.link.workers,
-        "workers": {engine.link.worker: own},
+        "settings": engine.settings(),
+        "num_workers": engine.team.workers,
+        **engine.save(params, state),
     }
 
 
-def load(state_dict: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]) -> tuple[int, dict[Tensor, Any]]:
-    """The step and this worker's ``optimizer.state``. Changes nothing, so a refusal leaves the optimizer whole."""
+def merge(entries: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """Several ranks' entries as one. Where they have the same key, the first one's value is kept.
+
+    >>> merge([{"step": 3, "workers": {0: "a"}}, {"step": 3, "workers": {1: "b"}}])
+    {'step': 3, 'workers': {0: 'a', 1: 'b'}}
+    """
+    values: dict[Any, list[Any]] = {}
+    for entry in entries:
+        for key, value in entry.items():
+            values.setdefault(key, []).append(value)
+    return {key: merge(each) if isinstance(each[0], Mapping) else each[0] for key, each in values.items()}
+
+
+def load(state_dict: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]) -> dict[Tensor, Any]:
+    """This rank's ``optimizer.state``. Changes nothing, so a refusal leaves the optimizer whole."""
     if (saved := state_dict.get(KEY)) is None:
-        if state_dict["state"]:
-            warnings.warn(
-                "This optimizer state was not saved by DeMo. Its learning rates are restored, and DeMo's momentum"
-                " starts from zero.",
-                stacklevel=2,
-            )
-        return 0, {}
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        foreign = state_dict["state"]
+        return engine.adopt({param: foreign[key] for key, param in zip(keys, params, strict=False) if key in foreign})
     _check_compatible(saved, engine, params)
-    sources = _choose_sources(saved, engine) if saved["shapes"] else []
-    state = {}
-    for index in saved["shapes"]:
-        param, entries = params[index], [source[index] for source in sources]
-        state[param] = {"step": max((entry["step"] for entry in entries), default=0)}
-        tiling = Tiling.of(param.shape, engine.rule.options.chunk)
-        for name in buffer_names(engine.rule):
-            # On the CPU: the next step copies it into buffers on the parameters' device.
-            mean = torch.zeros(tiling.tiles, tiling.height, tiling.width, dtype=torch.float32, device="cpu")
-            for entry in entries:
-                mean += _join_runs(entry["tiles"], name, tiling, index).cpu()
-            state[param][name] = mean.div_(max(len(entries), 1))
-    return saved["step"], state
+    return engine.load(saved, params)
 
 
-def _join_runs(runs: Mapping[int, Mapping[str, Tensor]], name: str, tiling: Tiling, index: int) -> Tensor:
-    parts, next_tile = [], 0
-    for first_tile in sorted(runs):
-        if first_tile == next_tile:
-            parts.append(runs[first_tile][name])
-            next_tile += len(parts[-1])
-    if next_tile != tiling.tiles:
-        raise ValueError(
-            f"The DeMo checkpoint is incomplete: it has tiles up to {next_tile} of parameter {index}'s"
-            f" {tiling.tiles}. Resume from another checkpoint."
-        )
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int, Any]]:
+def choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int, Any]]:
     """The saved workers whose mean this worker starts from."""
-    workers, link = saved["workers"], engine.link
-    if saved["num_workers"] != link.workers:
+    workers, team, title = saved["workers"], engine.team, engine.options.title
+    if saved["num_workers"] != team.workers:
         warnings.warn(
-            f"The DeMo checkpoint comes from {saved['num_workers']} workers and this run has {link.workers}. Each"
+            f"The {title} checkpoint comes from {saved['num_workers']} workers and this run has {team.workers}. Each"
             f" starts from the mean momentum of the {len(workers)} that were saved.",
             stacklevel=2,
         )
         return [workers[worker] for worker in sorted(workers)]
-    if link.worker not in workers:
-        warnings.warn(
-            f"The DeMo checkpoint has no momentum for rank {link.worker}, which starts from zero: training goes on,"
-            " but not bit-exactly. To keep it, save on every rank (with a plain DeMo optimizer, call"
-            " consolidate_state_dict() on every rank before state_dict()).",
-            stacklevel=2,
-        )
+    if team.worker not in workers:
+        warn_of_partial(engine)
         return []
-    return [workers[link.worker]]
+    return [workers[team.worker]]
+
+
+def warn_of_partial(engine: Engine) -> None:
+    warnings.warn(
+        f"The {engine.options.title} checkpoint is partial: it has no momentum for rank {engine.team.everyone.rank}."
+        " Training goes on, but not bit-exactly. To keep it, save on every rank (with a plain optimizer, call"
+        " consolidate_state_dict() on every rank before state_dict()).",
+        stacklevel=2,
+    )
 
 
 def _check_compatible(saved: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]) -> None:
+    title = engine.options.title
     if saved["version"] > VERSION:
         raise ValueError(
-            f"The DeMo checkpoint has format version {saved['version']}, and this release reads up to {VERSION}."
+            f"The {title} checkpoint has format version {saved['version']}, and this release reads up to {VERSION}."
             " Upgrade lightning-demo."
         )
-    then, now = saved["settings"], engine.rule.settings()
-    changed = [name for name in ("chunk", "transform") if then[name] != now[name]]
-    if (then["update"] == "adam") != engine.rule.has_second_moment:
-        changed.append("update")
-    if changed:
-        needed, given = (", ".join(f"{name}={side[name]!r}" for name in changed) for side in (then, now))
+    if (method := saved.get("method", "demo")) != engine.options.method:
         raise ValueError(
-            f"The DeMo checkpoint's momentum only makes sense with {needed}, but this run has {given}."
-            " Use the checkpoint's settings, or load its weights alone."
+            f"The checkpoint's optimizer state is for the method {method!r}, and this run uses"
+            f" {engine.options.method!r}. Use the checkpoint's method, or load its weights alone."
         )
     for index, shape in saved["shapes"].items():
         found = list(params[index].shape) if index < len(params) else "absent"
         if found != list(shape):
             raise ValueError(
-                f"Parameter {index} is {list(shape)} in the DeMo checkpoint but {found} in this optimizer."
+                f"Parameter {index} is {list(shape)} in the {title} checkpoint but {found} in this optimizer."
                 " Build the same model, and give the optimizer its parameters in the same order."
             )

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_demo.comm.link import Link
 from lightning_demo.differences import describe_differences
-from lightning_demo.optim.demo.optimizer import DeMo
+from lightning_demo.optim.base import WorkerOptimizer
 
 _replicas: "WeakSet[Module]" = WeakSet()
 _guard: list[Any] = []
@@ -44,7 +44,7 @@ def release(module: Module) -> None:
 
 def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Under DDP any optimizer keeps the replicas equal. Here one that we never saw would let them drift apart."""
-    if isinstance(optimizer, DeMo) or not _replicas or Link().workers == 1:
+    if isinstance(optimizer, WorkerOptimizer) or not _replicas or Link().size == 1:
         return
     shared = {id(param) for module in _replicas for param in module.parameters()}
     if any(id(param) in shared for group in optimizer.param_groups for param in group["params"]):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from lightning_demo.optim import torch_private
-from lightning_demo.optim.demo.optimizer import DeMo
+from lightning_demo.optim.base import WorkerOptimizer
 
 
 @contextmanager
@@ -17,14 +17,14 @@ def scaled_step(optimizer: object, scaler: "torch.amp.GradScaler | None") -> Ite
     joins the step without a gradient. All scalers then back off together, as under DDP, so the one that a
     checkpoint holds is right for every rank.
     """
-    if not isinstance(optimizer, DeMo) or scaler is None or not scaler.is_enabled():
+    if not isinstance(optimizer, WorkerOptimizer) or scaler is None or not scaler.is_enabled():
         yield
         return
     engine = optimizer._engine
     steps_before, scale_before = engine.steps, scaler.get_scale()
     yield
     if engine.steps == steps_before:
-        engine.step(optimizer.param_groups, optimizer.state, overflowed=True)
+        engine.step(optimizer.param_groups, optimizer.state, overflowed=True, scaled=True)
         torch_private.mark_stepped(optimizer)
-    if engine.overflows:
+    if engine.overflowed_elsewhere:
         torch_private.back_off(scaler, scale_before)

@@ -1,19 +1,16 @@
-"""Turning a user's optimizer into DeMo."""
+"""Turning a user's optimizer into one of ours."""
 
 import inspect
-import warnings
 from typing import cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.traffic import ring_all_reduce_bytes
-from lightning_demo.optim import checkpoint, torch_private
-from lightning_demo.optim.demo.engine import Engine
-from lightning_demo.optim.demo.optimizer import DeMo
-from lightning_demo.optim.demo.rules import Family, Rule
-from lightning_demo.options import DeMoOptions
+from lightning_demo.comm.team import Team
+from lightning_demo.optim import checkpoint, methods, torch_private
+from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.optim.engine import Engine, Family, Source
+from lightning_demo.options import Options
 
 # By name, so that other packages' versions are recognised without importing them. Whole names only: the
 # learning rate of a DAdaptAdam or an AdamWScheduleFree means something else.
@@ -28,60 +25,57 @@ _FAMILIES: dict[str, Family] = {
 }
 _IMPOSSIBLE = {
     "LBFGS": "its line search has no fixed step",
-    "ZeroRedundancyOptimizer": "it shards the state, and each DeMo worker needs its own whole momentum",
+    "ZeroRedundancyOptimizer": "it shards the state, and each worker needs its own whole momentum",
     "PostLocalSGDOptimizer": "it averages the weights itself",
 }
 
 
-def take_over(optimizer: Optimizer, options: DeMoOptions) -> str:
-    """Make the optimizer a :class:`DeMo` and return the start-up line. Call it on every rank.
+def take_over(optimizer: Optimizer, options: Options, team: Team | None = None) -> str:
+    """Make the optimizer one of the options' method, and return the start-up line. Call it on every rank.
 
     The change is made in place, as schedulers and scripts hold on to the object. The front end has already made
     the ranks' weights equal.
     """
-    source = type(optimizer).__name__
-    if isinstance(optimizer, DeMo):
-        if options not in (DeMoOptions(), optimizer._engine.rule.options):
-            raise ValueError(
-                "DeMo options were given twice, to the DeMo optimizer and to the strategy or plugin, and they"
-                " differ. Set them in one place."
-            )
+    name, team = type(optimizer).__name__, team or Team.of_group()
+    if isinstance(optimizer, WorkerOptimizer):
         engine = optimizer._engine
+        if options not in (type(engine.options)(), engine.options):
+            raise ValueError(
+                f"Options were given twice, to the {name} optimizer and to the {options.title} strategy or plugin, and"
+                " they differ. Use one method, and set its options in one place."
+            )
+        engine.team = team
         engine.connect(optimizer.param_groups, optimizer.state, broadcast=False)
     else:
-        engine = Engine(rule_for(optimizer, options), Link())
-        _check_state(optimizer)
+        cls = methods.OPTIMIZERS[options.method]
+        engine = cls._engine_for(source_of(optimizer, options.title), options, team)
+        _refuse_dropped_checkpoint(optimizer)
         engine.connect(optimizer.param_groups, {}, broadcast=False)
+        adopted = engine.adopt(optimizer.state)
         optimizer.state.clear()
+        optimizer.state.update(adopted)
         optimizer.param_groups[0].pop(checkpoint.MARK, None)
-        torch_private.change_class(optimizer, DeMo)
-        cast(DeMo, optimizer)._engine = engine
-    engine.framework_handles_scaler = True
-    return _start_up_line(source, engine)
+        torch_private.change_class(optimizer, cls)
+        cast(WorkerOptimizer, optimizer)._engine = engine
+    engine.is_managed = True
+    return _start_up_line(name, engine)
 
 
-def rule_for(optimizer: Optimizer, options: DeMoOptions) -> Rule:
+def source_of(optimizer: Optimizer, title: str) -> Source:
     name = type(optimizer).__name__
     for cls in type(optimizer).__mro__:
         if cls.__name__ in _IMPOSSIBLE:
             raise TypeError(
-                f"DeMo cannot take over {name} with any `update` option: {_IMPOSSIBLE[cls.__name__]}."
+                f"{title} cannot take over {name}, whatever the options: {_IMPOSSIBLE[cls.__name__]}."
                 " Use a plain optimizer such as AdamW or SGD."
             )
-    known = _known_class(type(optimizer))
-    if known is None and options.update == "auto":
-        raise TypeError(
-            f"DeMo replaces the optimizer's step, and does not know which update rule matches {name}. Pick one with"
-            " the `update` option: 'adam', 'sign', 'identity' (SGD) or 'muon', as in DeMoStrategy(update='adam') or"
-            " `update: adam` under demo_config. The Adam family, SGD, Lion and Muon need no option."
-        )
     if not all(isinstance(group.get("lr"), int | float | Tensor) for group in optimizer.param_groups):
-        raise TypeError(f"DeMo needs a learning rate in every parameter group of {name}. Pass it `lr`.")
-    if known is None:
-        return Rule(options)
+        raise TypeError(f"{title} needs a learning rate in every parameter group of {name}. Pass it `lr`.")
+    if (known := _known_class(type(optimizer))) is None:
+        return Source(name, None)
     # apex's and DeepSpeed's FusedAdam keep the kind of decay in an attribute.
     coupled = known in _COUPLED_ADAMS.split() or not getattr(optimizer, "adam_w_mode", True)
-    return Rule(options, _FAMILIES[known], coupled)
+    return Source(name, _FAMILIES[known], coupled)
 
 
 def _known_class(cls: type[Optimizer]) -> str | None:
@@ -93,27 +87,21 @@ def _known_class(cls: type[Optimizer]) -> str | None:
     return None
 
 
-def _check_state(optimizer: Optimizer) -> None:
-    has_state = any(optimizer.state.values())
-    if checkpoint.MARK in optimizer.param_groups[0] and not has_state:
+def _refuse_dropped_checkpoint(optimizer: Optimizer) -> None:
+    if checkpoint.MARK in optimizer.param_groups[0] and not any(optimizer.state.values()):
         raise RuntimeError(
-            f"A DeMo checkpoint was loaded into {type(optimizer).__name__}, which dropped its momentum. Load the"
-            " optimizer's state after fabric.setup() or accelerator.prepare()."
-        )
-    if has_state:
-        warnings.warn(
-            f"DeMo cannot use the state that {type(optimizer).__name__} already has; its momentum starts from zero.",
-            stacklevel=3,
+            f"A lightning-demo checkpoint was loaded into {type(optimizer).__name__}, which dropped its momentum. Load"
+            " the optimizer's state after fabric.setup() or accelerator.prepare()."
         )
 
 
 def _start_up_line(source: str, engine: Engine) -> str:
-    settings = ", ".join(f"{name}={value}" for name, value in engine.rule.settings().items() if value is not None)
-    workers = engine.link.workers
+    settings = ", ".join(f"{name}={value}" for name, value in engine.settings().items() if value is not None)
+    workers, ranks = engine.team.workers, engine.team.node.size
+    ours, ddp = engine.expected_bytes()
     if workers == 1:
         saving = "There is 1 worker, so nothing crosses a network and nothing is saved."
     else:
-        ours = (workers - 1) * engine.packet_bytes
-        ddp = ring_all_reduce_bytes(engine.layout.gradient_bytes, workers)
-        saving = f"Each of {workers} workers sends {ours:,} bytes a step: a saving of {ddp / ours:.1f}x over DDP."
-    return f"DeMo takes over {source} ({settings}). {saving}"
+        who = f"{workers} workers" + f" ({ranks} ranks each)" * (ranks > 1)
+        saving = f"Each of {who} sends {ours:,.0f} bytes a step: a saving of {ddp / max(ours, 1):.1f}x over DDP."
+    return f"{engine.options.title} takes over {source} ({settings}). {saving}"

@@ -19,7 +19,11 @@ class ScalerAware:
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # Lightning will not clip for an optimizer that says yes, so the front ends use `scaled_step` instead.
-        return self._engine.link.workers > 1 and not self._engine.framework_handles_scaler
+        return self._engine.team.everyone.size > 1 and not self._engine.is_managed
+
+    @property
+    def _is_scaled(self) -> bool:
+        return hasattr(self, "found_inf")
 
     def _unscale_and_find_overflow(self) -> bool:
         if getattr(self, "found_inf", False):

@@ -53,7 +53,7 @@ class TrainerHooks(_Base):
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         # Here rather than in setup_optimizers, as a callback may also replace them.
         for optimizer in optimizers:
-            is_ours = isinstance(optimizer, DeMo) and optimizer._engine.framework_handles_scaler
+            is_ours = isinstance(optimizer, DeMo) and optimizer._engine.is_managed
             # With no optimizer configured, Lightning puts in one that has no groups.
             if optimizer.param_groups and not is_ours:
                 take_over_and_tell(optimizer, self._options)

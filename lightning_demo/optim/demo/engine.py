@@ -1,26 +1,27 @@
 """One worker's side of a DeMo step: compress, exchange, check, update."""
 
 import warnings
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from lightning_demo import __version__
-from lightning_demo.comm.link import HostCopy, Link, checksum
-from lightning_demo.comm.traffic import Traffic, ring_all_reduce_bytes
+from lightning_demo.comm.link import HostCopy, checksum
+from lightning_demo.comm.team import Team
+from lightning_demo.comm.traffic import ring_all_reduce_bytes
 from lightning_demo.differences import describe_differences
+from lightning_demo.optim.checkpoint import choose_sources
+from lightning_demo.optim.demo import checkpoint
 from lightning_demo.optim.demo.compress import Recipe
 from lightning_demo.optim.demo.fused import choose_stages
 from lightning_demo.optim.demo.header import Header, HeaderFormat
 from lightning_demo.optim.demo.layout import Layout, Slot, members
 from lightning_demo.optim.demo.rules import Rule
 from lightning_demo.optim.demo.stages import Stages
-from lightning_demo.optim.demo.state import Buffers, OptimizerState
-
-Groups = Sequence[Mapping[str, Any]]
+from lightning_demo.optim.demo.state import Buffers
+from lightning_demo.optim.engine import Engine, Groups, OptimizerState, fingerprint
 
 
 class _Unread(NamedTuple):
@@ -29,18 +30,10 @@ class _Unread(NamedTuple):
     counted: list[dict[str, Any]]  # the state of the parameters whose gradients were counted
 
 
-class Engine:
-    """All that an optimizer changes as it runs.
-
-    It is an object of its own because the frameworks wrap optimizers in proxies, which keep any attribute that
-    is set through them.
-    """
-
-    def __init__(self, rule: Rule, link: Link, steps: int = 0) -> None:
-        self.rule, self.link, self.steps = rule, link, steps
-        self.traffic = Traffic()
-        self.gathered: dict[int, Any] = {}  # the workers' state, from consolidation until it is saved or stale
-        self.framework_handles_scaler = False
+class DeMoEngine(Engine):
+    def __init__(self, rule: Rule, team: Team, steps: int = 0) -> None:
+        super().__init__(rule.options, team, steps)
+        self.rule = rule
         self.layout = Layout([], rule.options)
         self._stages = Stages(self.layout, rule)
         self._format = HeaderFormat(0, [], self.layout.device)
@@ -52,42 +45,50 @@ class Engine:
         self._fingerprint = 0
         self._group_count = 0
         self._connected_workers = 1
-        self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self.rule, Link(), self.steps)  # a process group cannot be pickled
+        return DeMoEngine, (self.rule, Team.of_group(), self.steps)  # a process group cannot be pickled
 
     @property
     def packet_bytes(self) -> int:
         return self._format.size + self.layout.body_bytes
 
+    @override
+    def settings(self) -> dict[str, Any]:
+        return self.rule.settings()
+
+    @override
+    def expected_bytes(self) -> tuple[float, float]:
+        workers = self.team.workers
+        return (workers - 1) * self.packet_bytes, ring_all_reduce_bytes(self.layout.gradient_bytes, workers)
+
+    @override
     def release_buffers(self) -> None:
-        """Leave ``optimizer.state`` as the only owner of the state, before it is moved or replaced."""
         self._buffers = None
 
+    @override
     def connect(self, groups: Groups, state: OptimizerState, broadcast: bool = True) -> None:
         """Follow any change in the parameters, and check that all workers made the same one."""
         current = members(groups, state)
-        is_new_group = self.link.workers != self._connected_workers
+        is_new_group = self.team.workers != self._connected_workers
         if not is_new_group and len(groups) == self._group_count and self.layout.describes(current):
             return
         layout = Layout(current, self.rule.options)
-        description = _describe(layout, self.rule, len(groups))
+        description = self._describe_layout(layout, len(groups))
         if is_new_group:
             self._raise_if_different(description)
             if broadcast:
-                self.link.broadcast(param for group in groups for param in group["params"])
+                self.team.everyone.broadcast(param for group in groups for param in group["params"])
         elif description != self._description:
             self._announce(description)
         self.layout, self._group_count, self._buffers = layout, len(groups), None
-        self._description, self._fingerprint = description, _fingerprint(description)
-        self._connected_workers = self.link.workers
+        self._description, self._fingerprint = description, fingerprint(description)
+        self._connected_workers = self.team.workers
         self._format = HeaderFormat(len(groups), [slot.group for slot in layout.slots], layout.device)
-        self._stages = choose_stages(layout, self.rule, self.link.all_gather_object)
+        self._stages = choose_stages(layout, self.rule, self.team.everyone.all_gather_object)
 
-    @torch.compiler.disable
-    @torch.no_grad()
-    def step(self, groups: Groups, state: OptimizerState, overflowed: bool = False, scaled: bool = False) -> None:
+    @override
+    def _step(self, groups: Groups, state: OptimizerState, overflowed: bool, scaled: bool) -> None:
         self._act_on_headers()
         self.connect(groups, state)
         layout, stages = self.layout, self._stages
@@ -104,7 +105,7 @@ class Engine:
                 finite = stages.all_finite(recipes)
                 stages.compress(packet[body], self._buffers, recipes, finite, self.steps)
                 self._format.stamp_finite(packet, finite)
-            if self.link.workers > 1 and layout.slots:
+            if self.team.workers > 1 and layout.slots:
                 self._format.stamp_checksum(packet, checksum(self._slot_to_check(self.steps).param))
 
         packets = self._exchange(packet)
@@ -116,27 +117,45 @@ class Engine:
         with self.traffic.timing("compress_seconds", layout.device):
             stages.update(packets[:, body], self._rates_to_apply(packets, groups), self.steps)
 
-        self.steps += 1
-        self.gathered = {}
         self.traffic.add(
-            steps=1,
-            ddp_bytes=ring_all_reduce_bytes(layout.gradient_bytes, self.link.workers),
-            packet_bytes=self.packet_bytes,
-            bf16_bytes=2 * layout.elements,
+            ddp_bytes=self.expected_bytes()[1], packet_bytes=self.packet_bytes, bf16_bytes=2 * layout.elements
         )
 
     @property
-    def overflows(self) -> int:
-        """How many workers sat the last step out."""
+    @override
+    def overflowed_elsewhere(self) -> bool:
         self.settle()
-        return sum(not header.finite for header in self._headers)
+        return not all(header.finite for header in self._headers)
+
+    @property
+    @override
+    def step_was_skipped(self) -> bool:
+        self.settle()
+        return bool(self._headers) and not any(header.finite for header in self._headers)
+
+    @override
+    def save(self, params: Sequence[Tensor], state: OptimizerState) -> dict[str, Any]:
+        self.settle()
+        return checkpoint.save(self.rule, self.team.worker, params, state)
+
+    @override
+    def load(self, saved: Mapping[str, Any], params: Sequence[Tensor]) -> dict[Tensor, Any]:
+        checkpoint.check_settings(saved["settings"], self.rule)
+        sources = choose_sources(saved, self) if saved["shapes"] else []
+        return checkpoint.load(self.rule, list(saved["shapes"]), sources, params)
+
+    @override
+    def adopt(self, foreign: Mapping[Tensor, Mapping[str, Any]]) -> dict[Tensor, Any]:
+        if any(foreign.values()):
+            warnings.warn("This optimizer state was not saved by DeMo, whose momentum starts from zero.", stacklevel=2)
+        return {}
 
     def settle(self) -> None:
         """Read the last step's headers. A GPU's are left until they are needed, so that its host can run ahead."""
         if (unread := self._unread) is not None:
             self._headers, self._unread = self._format.read(unread.headers.wait()), None
             self._unchecked_step = unread.step
-            if not self._headers[self.link.worker].finite:
+            if not self._headers[self.team.worker].finite:
                 for entry in unread.counted:
                     entry["step"] -= 1
 
@@ -160,7 +179,7 @@ class Engine:
 
     def _exchange(self, packet: Tensor) -> Tensor:
         with self.traffic.timing("wait_seconds", packet.device):
-            packets = self.link.all_gather(packet)
+            packets = self.team.lane.all_gather(packet)
         # In a ring all-gather each worker passes on every packet but the last one to reach it.
         moved = (len(packets) - 1) * len(packet)
         self.traffic.add(sent_bytes=moved, received_bytes=moved)
@@ -180,18 +199,11 @@ class Engine:
 
     def _announce(self, description: dict[str, Any]) -> None:
         """Tell of a new layout in a packet of the old size, which a worker that kept its layout can pair with."""
-        if self.link.workers > 1:
+        if self.team.workers > 1:
             rates, absent = [(0.0, 0.0)] * self._group_count, [False] * len(self.layout.slots)
-            packets = self._exchange(self._new_packet(Header(_fingerprint(description), 0, False, rates, absent)))
+            packets = self._exchange(self._new_packet(Header(fingerprint(description), 0, False, rates, absent)))
             if len({header.fingerprint for header in self._format.read(packets)}) > 1:
                 self._raise_if_different(description)
-
-    def _raise_if_different(self, description: dict[str, Any]) -> None:
-        if differences := describe_differences(self.link.all_gather_object(description)):
-            raise RuntimeError(
-                f"DeMo's ranks disagree: {differences}. Every rank needs the same version and options, and must"
-                " add, freeze and unfreeze the same parameters at the same step."
-            )
 
     def _act_on_headers(self) -> None:
         """Every worker reads the same headers, so all take the same branch. Out of step, no weight has changed."""
@@ -206,6 +218,8 @@ class Engine:
                 f"DeMo's ranks are out of step: {differences}. Every rank must load the same checkpoint, and call"
                 " optimizer.step() equally often."
             )
+        dropped = [worker for worker, header in enumerate(headers) if not header.finite]
+        self._note_dropped(dropped, step, any(header.scaled for header in headers))
         if any(header.rates != headers[0].rates for header in headers):
             self._warn_once(
                 "rates",
@@ -226,28 +240,15 @@ class Engine:
             " ranks run on different hardware or builds of torch.",
         )
         with self.traffic.timing("wait_seconds", self.layout.device):
-            self.link.broadcast([slot.param])
+            self.team.everyone.broadcast([slot.param])
         nbytes = slot.param.numel() * slot.param.element_size()
         self.traffic.add(sent_bytes=nbytes, received_bytes=nbytes)
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, stacklevel=2)
-
-
-def _describe(layout: Layout, rule: Rule, groups: int) -> dict[str, Any]:
-    return {
-        "the lightning-demo version": __version__,
-        **rule.settings(),
-        "the optimizer family": rule.family,
-        "the number of parameter groups": groups,
-        **{
+    def _describe_layout(self, layout: Layout, groups: int) -> dict[str, Any]:
+        slots = {
             f"trainable parameter {slot.index}": f"{list(slot.param.shape)} {slot.param.dtype} in group {slot.group}"
             for slot in layout.slots
-        },
-    }
-
-
-def _fingerprint(description: dict[str, Any]) -> int:
-    return zlib.crc32(repr(description).encode())
+        }
+        return self._describe(
+            {"the optimizer family": self.rule.family, "the number of parameter groups": groups, **slots}
+        )

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import pi, sqrt
-from typing import Any, Literal
+from typing import Any
 
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.optim.engine import Family, Source
 from lightning_demo.options import DeMoOptions, Update
-
-# Whose parameter groups we read. "other" is our own optimizer, or one for which the user chose the rule.
-Family = Literal["adam", "sgd", "sign", "muon", "other"]
 
 _UPDATES: dict[Family, Update] = {
     "adam": "adam",
@@ -40,6 +38,17 @@ class Rule:
     options: DeMoOptions
     family: Family = "other"
     coupled_decay: bool = False  # weight decay is an L2 term in the gradient, as in torch.optim.Adam
+
+    @classmethod
+    def following(cls, source: Source, options: DeMoOptions) -> "Rule":
+        if source.family is None and options.update == "auto":
+            raise TypeError(
+                f"DeMo replaces the optimizer's step, and does not know which update rule matches {source.name}. Pick"
+                " one with the `update` option: 'adam', 'sign', 'identity' (SGD) or 'muon', as in"
+                " DeMoStrategy(update='adam') or `update: adam` under demo_config. The Adam family, SGD, Lion and Muon"
+                " need no option."
+            )
+        return cls(options, source.family or "other", source.coupled_decay)
 
     @property
     def update(self) -> Update:

@@ -1,15 +1,11 @@
 """A worker's momentum: one tensor a bucket for speed, seen through ``optimizer.state`` a parameter at a time."""
 
-from collections.abc import MutableMapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from lightning_demo.optim.demo.layout import Bucket, Layout
 from lightning_demo.optim.demo.rules import Rule
-
-OptimizerState = MutableMapping[Tensor, Any]
+from lightning_demo.optim.engine import OptimizerState
 
 
 def buffer_names(rule: Rule) -> tuple[str, ...]:

@@ -1,18 +1,14 @@
-"""DeMo's options, shared by the optimizer, the strategy, the plugin and the YAML block."""
+"""DeMo's options."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from difflib import get_close_matches
-from numbers import Integral, Real
-from typing import Any, Literal, TypedDict, get_args
+from dataclasses import dataclass
+from typing import Literal, TypedDict, get_args
+
+from lightning_demo.options.base import Options, check_choice
 
 Update = Literal["auto", "adam", "sign", "identity", "muon"]
 Transform = Literal["dct", "random", "identity"]
 
 MAX_CHUNK = 512
-_PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"topk": 8, "beta": 0.999, "alpha": 0.2, "update": "sign", "value_bits": 32},
-}
 
 
 class DeMoKeywords(TypedDict, total=False):
@@ -30,7 +26,7 @@ class DeMoKeywords(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class DeMoOptions:
+class DeMoOptions(Options):
     """Validated options.
 
     Attributes:
@@ -48,6 +44,9 @@ class DeMoOptions:
     >>> options.topk, options.alpha
     (16, 0.2)
     """
+
+    method, title = "demo", "DeMo"
+    presets = {"paper": {"topk": 8, "beta": 0.999, "alpha": 0.2, "update": "sign", "value_bits": 32}}
 
     topk: int = 64
     chunk: int = 64
@@ -67,26 +66,13 @@ class DeMoOptions:
             self._check_number("alpha", float, 0, 1)
         check_choice("value_bits", self.value_bits, (1, 32))
         object.__setattr__(self, "value_bits", int(self.value_bits))
-        if not isinstance(self.fused, bool):
-            raise ValueError(f"fused must be true or false, got {self.fused!r}.")
+        self._check_flag("fused")
         check_choice("update", self.update, get_args(Update))
         check_choice("transform", self.transform, get_args(Transform))
         if self.preset is not None:
-            check_choice("preset", self.preset, tuple(_PRESETS))
+            check_choice("preset", self.preset, tuple(self.presets))
         if self.beta == 1 and self.alpha == 0:
             raise ValueError("With beta=1 and alpha=0 the momentum grows for ever. Lower beta or raise alpha.")
-
-    @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any], also_valid: Iterable[str] = ()) -> "DeMoOptions":
-        """Lay the user's keywords over their preset. ``also_valid`` names the caller's own arguments."""
-        for name in keywords:
-            if name not in OPTION_NAMES:
-                valid = [*OPTION_NAMES, *also_valid]
-                raise TypeError(
-                    f"Unknown DeMo option {name!r}.{did_you_mean(name, valid)} Valid options: {', '.join(valid)}."
-                )
-        given = {name: value for name, value in keywords.items() if value is not None}
-        return cls(**{**_PRESETS.get(str(given.get("preset")), {}), **given})
 
     @property
     def vector_topk(self) -> int:
@@ -97,31 +83,3 @@ class DeMoOptions:
         """
         wanted = self.topk if self.preset == "paper" else round(8 * self.topk / self.chunk)
         return min(max(wanted, 1), self.chunk)
-
-    def _check_number(self, name: str, kind: type, low: int, high: int, why: str = "") -> None:
-        value = getattr(self, name)
-        is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
-        if not (is_number and low <= value <= high):
-            expected = "a whole number" if kind is int else "a number"
-            raise ValueError(f"{name} must be {expected} from {low} to {high}{why}, got {value!r}.")
-        object.__setattr__(self, name, kind(value))  # a numpy scalar would not load with weights_only=True
-
-
-OPTION_NAMES = tuple(field.name for field in fields(DeMoOptions))
-
-
-def check_choice(name: str, value: object, choices: tuple[Any, ...]) -> None:
-    if isinstance(value, bool) or value not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"{name} must be one of {listed}, got {value!r}.{did_you_mean(value, choices)}")
-
-
-def did_you_mean(word: object, known: Iterable[object]) -> str:
-    """A sentence to append to an error, or nothing.
-
-    >>> did_you_mean("top_k", ["topk", "chunk"])
-    " Did you mean 'topk'?"
-    """
-    names = {name.lower(): name for name in known if isinstance(name, str)}
-    close = get_close_matches(str(word).lower(), names, n=1)
-    return f" Did you mean {names[close[0]]!r}?" if close else ""

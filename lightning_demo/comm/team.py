@@ -1,0 +1,58 @@
+"""Which ranks act as one worker, and the links within and between workers."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from lightning_demo.comm.link import Link
+
+
+@dataclass(frozen=True)
+class Team:
+    """A worker is a run of consecutive ranks, usually a node's, whose gradients are already averaged.
+
+    With two ranks a worker, rank 3 has ``node`` = ranks 2 and 3, and ``lane`` = ranks 1, 3, 5, ...
+    """
+
+    everyone: Link
+    node: Link  # this worker's ranks, on the fast link
+    lane: Link  # the rank in the same place of every worker, across the slow link
+
+    @classmethod
+    def of_group(cls, group: "dist.ProcessGroup | None" = None) -> "Team":
+        """Each rank of the group is a worker. By default that is all ranks, or this process alone."""
+        link = Link(group)
+        return cls(link, Link.alone(), link)
+
+    @classmethod
+    def form(cls, ranks_per_worker: int) -> "Team":
+        """Make process groups of our own, so that an exchange is never paired with a script's collective.
+
+        Call it on every rank.
+        """
+        size = Link().size
+        if size == 1:
+            return cls.of_group()
+        everyone = Link(dist.new_group())
+
+        def link(groups: list[list[int]]) -> Link:
+            if len(groups) == 1:
+                return everyone
+            return Link.alone() if len(groups) == size else Link(dist.new_subgroups_by_enumeration(groups)[0])
+
+        ranks = list(range(size))
+        nodes = [ranks[first : first + ranks_per_worker] for first in ranks[::ranks_per_worker]]
+        return cls(everyone, link(nodes), link([ranks[place::ranks_per_worker] for place in range(ranks_per_worker)]))
+
+    @property
+    def workers(self) -> int:
+        return self.lane.size
+
+    @property
+    def worker(self) -> int:
+        return self.lane.rank
+
+    def name(self, worker: int) -> str:
+        """A worker in the words of a message."""
+        first, count = worker * self.node.size, self.node.size
+        return f"rank {first}" if count == 1 else f"ranks {first} to {first + count - 1}"

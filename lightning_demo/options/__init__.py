@@ -1,0 +1,6 @@
+"""Options, validated once and shared by the optimizers, the strategies, the plugins and the YAML block."""
+
+from lightning_demo.options.base import Options, check_choice, did_you_mean
+from lightning_demo.options.demo import DeMoKeywords, DeMoOptions, Transform, Update
+
+__all__ = ["DeMoKeywords", "DeMoOptions", "Options", "Transform", "Update", "check_choice", "did_you_mean"]
