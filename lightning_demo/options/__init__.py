@@ -2,5 +2,16 @@
 
 from lightning_demo.options.base import Options, check_choice, did_you_mean
 from lightning_demo.options.demo import DeMoKeywords, DeMoOptions, Transform, Update
+from lightning_demo.options.mtdao import MTDAOKeywords, MTDAOOptions
 
-__all__ = ["DeMoKeywords", "DeMoOptions", "Options", "Transform", "Update", "check_choice", "did_you_mean"]
+__all__ = [
+    "DeMoKeywords",
+    "DeMoOptions",
+    "MTDAOKeywords",
+    "MTDAOOptions",
+    "Options",
+    "Transform",
+    "Update",
+    "check_choice",
+    "did_you_mean",
+]

@@ -1,0 +1,1 @@
+"""MT-DAO: local steps with slow momentum, and rare averagings."""

@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from mtdao_runs import as_on_a_large_gpu_model, assert_matches_reference, train
+from ranks import identical
+from reference_mtdao import Settings
+
+TWO = {"betas": (0.5, 0.99), "omegas": (0.3, 0.6), "momenta_every": (2, "never")}
+VARIANTS = {
+    "adam": Settings(),
+    "adam, warm-up and gain": Settings(momentum_warmup=0.6, gain=3.0, betas=(0.8,)),
+    "adam, two momenta, clipped": Settings(**TWO, clip=20.0),
+    "adam, no momentum": Settings(betas=(), omegas=(), momenta_every=()),
+    "adopt": Settings("adopt", betas=(0.9,), beta2=0.9),
+    "adopt, two momenta, warm-up": Settings("adopt", **TWO, momentum_warmup=0.5, second_moment_every="never"),
+    "sgdm": Settings("sgdm", betas=(0.9,), omegas=(1.0,), clip=5.0),
+    "sgdm, two momenta": Settings("sgdm", **TWO, weights_every=4),
+    "nesterov": Settings(outer="nesterov", outer_lr=0.7, outer_momentum=0.6),
+    "every step": Settings(weights_every=1, momenta_every=(1,), second_moment_every=1),
+    "overlap": Settings(overlap=True, betas=(0.8,), outer="nesterov", outer_lr=0.7),
+    "overlap by two steps": Settings(overlap=True, weights_every=8, momenta_every=(8,), second_moment_every=8),
+}
+
+
+def train_both_ways(settings):
+    with as_on_a_large_gpu_model():
+        masked = train(vars(settings))
+    return train(vars(settings)), masked
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
+def test_variant_matches_the_equations(ranks, workers, settings):
+    for histories in zip(*ranks(workers).run(train_both_ways, settings), strict=True):
+        assert_matches_reference(histories, settings)
+        if not settings.overlap:
+            for after_averaging in list(zip(*histories, strict=True))[
+                settings.weights_every - 1 :: settings.weights_every
+            ]:
+                assert identical(*after_averaging)
+
+
+def test_the_harness_notices_a_wrong_period(ranks):
+    with pytest.raises(AssertionError, match="not close"):
+        assert_matches_reference(ranks(2).run(train, vars(Settings())), replace(Settings(), second_moment_every=4))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
+def test_variant_matches_the_equations_on_cuda(ranks, settings):
+    assert_matches_reference(ranks(2).run(train, vars(settings), device="cuda"), settings)
