@@ -7,9 +7,12 @@ import torch
 from ranks import identical, rank, snapshot
 from test_optimizer import noise, take_steps
 from torch import nn
+from toys import loss_of, network
 
 from lightning_demo.comm import link
 from lightning_demo.optim import DeMo
+from lightning_demo.optim.takeover import take_over
+from lightning_demo.options import DeMoOptions
 
 VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1.pt"
 
@@ -120,13 +123,46 @@ def test_checkpoints_cross_between_demo_and_adamw():
     params, optimizer = build()
     adamw = torch.optim.AdamW(params, lr=0.5)
     take_steps(adamw, 1)
-    with pytest.warns(UserWarning, match="not saved by DeMo"):
+    with pytest.warns(UserWarning, match="carries on from Adam's state"):
         optimizer.load_state_dict(adamw.state_dict())
     take_steps(optimizer, 1)
     optimizer.param_groups[0]["lr"] /= 2
     adamw.load_state_dict(optimizer.state_dict())
     take_steps(adamw, 1)
     assert adamw.param_groups[0]["lr"] == 0.25
+
+
+def test_no_loss_spike_from_adamw_to_demo_and_back():
+    model, batches = network(), iter(noise(200, 32, 20, seed=0))
+    held_out = noise(512, 20, seed=1)
+
+    def train(optimizer, steps):
+        losses = []
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss_of(model, next(batches)).backward()
+            optimizer.step()
+            losses.append(loss_of(model, held_out).item())
+        return losses
+
+    first, ours, last = (torch.optim.AdamW(model.parameters(), lr=1e-3) for _ in range(3))
+    take_over(ours, DeMoOptions())
+    before = train(first, 150)[-1]
+    with pytest.warns(UserWarning, match="carries on from Adam's state at step 150"):
+        ours.load_state_dict(first.state_dict())
+    between = train(ours, 25)
+    last.load_state_dict(ours.state_dict())
+    after = train(last, 25)
+    for start, losses in ((before, between), (between[-1], after)):
+        assert max(losses) < 1.02 * start
+        assert losses[-1] < start
+
+
+def test_foreign_state_of_another_shape_is_refused():
+    adamw = torch.optim.AdamW(build()[0][::-1])
+    take_steps(adamw, 1)
+    with pytest.raises(ValueError, match=r"second moment of \[4, 3, 3, 3\] for a parameter of \[20, 13\]"):
+        build()[1].load_state_dict(adamw.state_dict())
 
 
 def test_version_1_still_resumes(ranks):

@@ -244,23 +244,35 @@ def test_disagreement_is_named_on_every_rank(ranks, about):
 
 
 def meet_bad_gradient(value, update):
-    param = nn.Parameter(torch.zeros(70, 70))
-    optimizer = DeMo([param], update=update)
-    take_steps(optimizer, 1)
-    before = snapshot([param])
-    if rank() == 1:
-        param.grad[69, 3] = value
-    with pytest.raises(FloatingPointError, match="on rank 1 hold inf or NaN at step 1"):
+    param, twin = (nn.Parameter(torch.zeros(70, 70)) for _ in range(2))
+    optimizer, without = DeMo([param], update=update), DeMo([twin], update=update)
+
+    def bad_step():
+        param.grad = noise(70, 70, seed=rank())
+        if rank() == 1:
+            param.grad[69, 3] = value
         optimizer.step()
-    assert identical([param], before)
-    take_steps(optimizer, 1)
+
+    with pytest.warns(UserWarning, match="on rank 1 is not finite at step 0"):
+        bad_step()
+    twin.grad = None if rank() == 1 else param.grad
+    without.step()
+    for each in (optimizer, without):
+        take_steps(each, 1)
+    assert torch.equal(param, twin)
+
+    with pytest.warns(UserWarning, match="on rank 1 is not finite at step 2"):
+        bad_step()
+    for _ in range(8):
+        bad_step()
+    with pytest.raises(FloatingPointError, match="on rank 1 has not been finite for 10 steps in a row"):
+        bad_step()
     assert param.isfinite().all()
-    assert not identical([param], before)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("update", ["adam", "sign"])
-def test_non_finite_gradient_stops_every_rank_before_the_weights_change(ranks, value, update):
+def test_non_finite_gradient_is_left_out_and_stops_every_rank_if_it_lasts(ranks, value, update):
     ranks(2).run(meet_bad_gradient, value, update)
 
 

@@ -29,6 +29,7 @@ def optimizer(**options):
         ({"update": "sing"}, ValueError, "'auto', 'adam', 'sign', 'identity', 'muon'.*Did you mean 'sign'"),
         ({"transform": "fft"}, ValueError, "'dct', 'random', 'identity'"),
         ({"value_bits": 8}, ValueError, "one of 1, 32"),
+        ({"overlap": "yes"}, ValueError, "overlap must be true or false"),
         ({"preset": "papers"}, ValueError, "one of 'paper'"),
     ],
 )

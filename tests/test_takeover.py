@@ -171,11 +171,26 @@ def test_fused_optimizer_does_not_get_scaled_gradients():
     torch.testing.assert_close(param, weight() - 1)
 
 
-def test_existing_state_is_not_dropped_silently():
-    optimizer = AdamW([weight()])
+@pytest.mark.parametrize(("cls", "settings", "update"), [(SGD, {"momentum": 0.9}, "auto"), (AdamW, {}, "sign")])
+def test_existing_state_is_not_dropped_silently(cls, settings, update):
+    optimizer = cls([weight()], lr=0.1, **settings)
     run(optimizer, gradients(1))
-    with pytest.warns(UserWarning, match="cannot use the state that AdamW already has"):
-        taken_over(optimizer)
+    with pytest.warns(UserWarning, match="not saved by DeMo, whose momentum starts from zero"):
+        taken_over(optimizer, update=update)
+
+
+@pytest.mark.parametrize("shape", [(), (70,), (41, 23), (9, 4, 3, 3)])
+def test_adams_second_moment_carries_on(shape):
+    history = torch.randn(6, *shape, generator=torch.Generator().manual_seed(1))
+    ours, theirs = (AdamW([nn.Parameter(torch.zeros(shape))]) for _ in range(2))
+    run(taken_over(ours, chunk=8), history)
+    run(theirs, history[:5])
+    with pytest.warns(UserWarning, match="carries on from Adam's state at step 5: it keeps the second moment of 1 "):
+        taken_over(theirs, chunk=8)
+    run(theirs, history[5:])
+    (expected,), (adopted,) = ours.state.values(), theirs.state.values()
+    assert adopted["step"] == 6
+    torch.testing.assert_close(adopted["second_moment"], expected["second_moment"])
 
 
 def test_checkpoint_loaded_too_early_is_refused():

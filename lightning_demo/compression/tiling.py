@@ -4,7 +4,7 @@ Checkpoints store momentum by tile, so a change to these rules needs a new check
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from torch import Tensor
@@ -45,7 +45,7 @@ class Tiling:
 
     @property
     def is_vector(self) -> bool:
-        return self.rows == 1
+        return self.height == 1
 
     @property
     def bands(self) -> int:
@@ -58,6 +58,15 @@ class Tiling:
     @property
     def tiles(self) -> int:
         return self.bands * self.tiles_per_band
+
+    def part(self, tiles: range) -> tuple[slice, "Tiling"]:
+        """For a run of whole bands: its slice of :meth:`by_rows`, and the tiling of that slice.
+
+        >>> Tiling.of((20, 16), chunk=8).part(range(2, 6))
+        (slice(7, 20, None), Tiling(rows=13, cols=16, height=7, width=8, row_dims=1))
+        """
+        start, stop = (min(tile // self.tiles_per_band * self.height, self.rows) for tile in (tiles.start, tiles.stop))
+        return slice(start, stop), replace(self, rows=stop - start, row_dims=1)
 
     def by_rows(self, tensor: Tensor) -> Tensor:
         """The tensor with the matrix's rows as its first dimension: a view, unless the strides forbid it."""

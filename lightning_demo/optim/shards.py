@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_demo.comm.link import Link
+from lightning_demo.comm.team import Team
+
 # The second is its name in torch 2.4. A program that has imported neither has no DTensor, and is spared the import.
 _MODULES = ("torch.distributed.tensor", "torch.distributed._tensor")
 
@@ -26,8 +29,7 @@ def local(tensor: Tensor) -> Tensor:
     if not is_dtensor(tensor):
         return tensor
     dtensor: Any = tensor
-    with torch.no_grad():
-        shard: Tensor = dtensor.to_local()
+    shard: Tensor = dtensor._local_tensor  # to_local() takes many times as long, for each parameter of each step
     return shard.detach() if shard.requires_grad else shard
 
 
@@ -43,3 +45,50 @@ def first_row(tensor: Tensor) -> int:
             skipped = min(most * mesh.get_local_rank(dim), rows)
             start, rows = start + skipped, min(most, rows - skipped)
     return start
+
+
+def shard_shapes(tensor: Tensor) -> list[tuple[int, ...]]:
+    """The shape on each rank of a DTensor that passes :func:`check_sharding`. Any other tensor's own shape."""
+    if not is_dtensor(tensor):
+        return [tuple(tensor.shape)]
+    dtensor: Any = tensor
+    (rows, *rest), count = tensor.shape, dtensor.device_mesh.size()
+    most = -(-rows // count)
+    return [(min(max(rows - most * place, 0), most), *rest) for place in range(count)]
+
+
+def shard_number(tensor: Tensor) -> int:
+    """This rank's place in :func:`shard_shapes`."""
+    dtensor: Any = tensor
+    return int(dtensor.device_mesh.get_local_rank()) if is_dtensor(tensor) else 0
+
+
+def check_sharding(tensor: Tensor, name: str, team: Team) -> None:
+    """Refuse a tensor unless it is whole, or cut into rows among the ranks of one worker."""
+    fix = "Use FSDP2 with a mesh of one node's ranks, as in fully_shard(model, mesh=mesh['shard'])"
+    if type(tensor).__name__ == "FlatParameter":
+        raise TypeError(f"{name} is a FlatParameter of FSDP1, which hides the weights' shapes. {fix}.")
+    if not is_dtensor(tensor):
+        return
+    dtensor: Any = tensor
+    placements, ranks = dtensor.placements, dtensor.device_mesh.mesh.flatten().tolist()
+    if [(type(placement).__name__, placement.is_shard(0)) for placement in placements] != [("Shard", True)]:
+        raise TypeError(
+            f"{name} has the placements {placements}, and only (Shard(dim=0),) is supported. {fix}, without tensor"
+            " parallelism, a replicate dimension or shard_placement_fn."
+        )
+    if len(set(ranks) & set(_ranks_of(team.lane))) > 1:
+        raise ValueError(
+            f"{name} is sharded over ranks {ranks}, which belong to different workers. {fix}, and make each node one"
+            " worker: a plain optimizer needs process_group=mesh['replicate'].get_group()."
+        )
+    if team.node.size > 1 and ranks != _ranks_of(team.node):
+        raise ValueError(
+            f"{name} is sharded over ranks {ranks}, but its worker is ranks {_ranks_of(team.node)}. {fix}."
+        )
+
+
+def _ranks_of(link: Link) -> list[int]:
+    if link.size == 1:
+        return []
+    return list(range(link.size)) if link.group is None else torch.distributed.get_process_group_ranks(link.group)

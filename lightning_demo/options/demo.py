@@ -22,6 +22,7 @@ class DeMoKeywords(TypedDict, total=False):
     transform: Transform | None
     value_bits: int | None
     fused: bool | None
+    overlap: bool | None
     preset: Literal["paper"] | None
 
 
@@ -38,6 +39,7 @@ class DeMoOptions(Options):
         transform: The basis in which coefficients are chosen.
         value_bits: 1 sends a sign a coefficient and a scale a tile; 32 sends floats.
         fused: Use the Triton kernels on a GPU.
+        overlap: Apply a step's packets one step late, so that they travel during the next forward and backward.
         preset: ``"paper"`` starts from the paper's settings instead of ours.
 
     >>> options = DeMoOptions.from_keywords({"preset": "paper", "topk": 16})
@@ -56,6 +58,7 @@ class DeMoOptions(Options):
     transform: Transform = "dct"
     value_bits: int = 1
     fused: bool = True
+    overlap: bool = False
     preset: Literal["paper"] | None = None
 
     def __post_init__(self) -> None:
@@ -67,6 +70,7 @@ class DeMoOptions(Options):
         check_choice("value_bits", self.value_bits, (1, 32))
         object.__setattr__(self, "value_bits", int(self.value_bits))
         self._check_flag("fused")
+        self._check_flag("overlap")
         check_choice("update", self.update, get_args(Update))
         check_choice("transform", self.transform, get_args(Transform))
         if self.preset is not None:

@@ -1,6 +1,5 @@
-"""One worker's side of a DeMo step: compress, exchange, check, update."""
+"""One rank's side of a DeMo step: compress, exchange, check, update."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,46 +11,61 @@ from lightning_demo.comm.link import HostCopy, checksum
 from lightning_demo.comm.team import Team
 from lightning_demo.comm.traffic import ring_all_reduce_bytes
 from lightning_demo.differences import describe_differences
-from lightning_demo.optim.checkpoint import choose_sources
-from lightning_demo.optim.demo import checkpoint
+from lightning_demo.optim.checkpoint import choose_sources, warn_of_partial
+from lightning_demo.optim.demo import adoption, checkpoint, in_flight
 from lightning_demo.optim.demo.compress import Recipe
-from lightning_demo.optim.demo.fused import choose_stages
-from lightning_demo.optim.demo.header import Header, HeaderFormat
-from lightning_demo.optim.demo.layout import Layout, Slot, members
+from lightning_demo.optim.demo.exchange import Exchange, copy_from_first
+from lightning_demo.optim.demo.header import Header
+from lightning_demo.optim.demo.in_flight import Flight
+from lightning_demo.optim.demo.members import Member, Roster
+from lightning_demo.optim.demo.overflow import Overflow
+from lightning_demo.optim.demo.plan import Bodies, Plan
 from lightning_demo.optim.demo.rules import Rule
-from lightning_demo.optim.demo.stages import Stages
-from lightning_demo.optim.demo.state import Buffers
+from lightning_demo.optim.demo.state import Buffers, redistribute
 from lightning_demo.optim.engine import Engine, Groups, OptimizerState, fingerprint
+from lightning_demo.optim.shards import is_dtensor, local
+
+# On these devices a step's headers are read at the start of the next, so that the host can run ahead.
+READS_LATE = ("cuda",)
 
 
 class _Unread(NamedTuple):
     headers: HostCopy
     step: int
-    counted: list[dict[str, Any]]  # the state of the parameters whose gradients were counted
+    scaled: bool  # on this rank
 
 
 class DeMoEngine(Engine):
     def __init__(self, rule: Rule, team: Team, steps: int = 0) -> None:
         super().__init__(rule.options, team, steps)
         self.rule = rule
-        self.layout = Layout([], rule.options)
-        self._stages = Stages(self.layout, rule)
-        self._format = HeaderFormat(0, [], self.layout.device)
-        self._buffers: Buffers | None = None
-        self._unread: _Unread | None = None
-        self._headers: list[Header] = []
-        self._unchecked_step: int | None = None
+        self._plan = Plan(Roster([], {}), rule, team)
+        self._topology = (1, 1)  # workers and ranks in each, when last connected
         self._description: dict[str, Any] = {}
         self._fingerprint = 0
-        self._group_count = 0
-        self._connected_workers = 1
+        self._buffers: Buffers | None = None
+        self._forget_past_steps()
+
+    def _forget_past_steps(self) -> None:
+        self._flight: Flight | None = None
+        self._loaded_flight: in_flight.Saved | None = None
+        self._counted: tuple[HostCopy, list[dict[str, Any]]] | None = None  # the finite flag, and whose gradients
+        self._unread: _Unread | None = None
+        self._unchecked: tuple[int, list[Header]] | None = None
+        self._overflow = Overflow()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DeMoEngine, (self.rule, Team.of_group(), self.steps)  # a process group cannot be pickled
+        # A process group cannot be pickled.
+        return DeMoEngine, (self.rule, Team.of_group(), self.steps), {"_loaded_flight": self._save_flight()}
+
+    @property
+    def _exchange(self) -> Exchange:
+        return Exchange(self._plan, self.team, self.traffic)
 
     @property
     def packet_bytes(self) -> int:
-        return self._format.size + self.layout.body_bytes
+        """A worker's: the sum over its ranks."""
+        return self._plan.worker_bytes
 
     @override
     def settings(self) -> dict[str, Any]:
@@ -60,7 +74,7 @@ class DeMoEngine(Engine):
     @override
     def expected_bytes(self) -> tuple[float, float]:
         workers = self.team.workers
-        return (workers - 1) * self.packet_bytes, ring_all_reduce_bytes(self.layout.gradient_bytes, workers)
+        return (workers - 1) * self.packet_bytes, ring_all_reduce_bytes(self._plan.gradient_bytes, workers)
 
     @override
     def release_buffers(self) -> None:
@@ -68,149 +82,199 @@ class DeMoEngine(Engine):
 
     @override
     def connect(self, groups: Groups, state: OptimizerState, broadcast: bool = True) -> None:
-        """Follow any change in the parameters, and check that all workers made the same one."""
-        current = members(groups, state)
-        is_new_group = self.team.workers != self._connected_workers
-        if not is_new_group and len(groups) == self._group_count and self.layout.describes(current):
+        """Follow any change in the parameters, and check that all ranks made the same one."""
+        team, roster = self.team, Roster(groups, state)
+        is_new_team = (team.workers, team.node.size) != self._topology
+        if not is_new_team and roster.signature == self._plan.roster.signature:
             return
-        layout = Layout(current, self.rule.options)
-        description = self._describe_layout(layout, len(groups))
-        if is_new_group:
+        roster.check_supported(self.rule, team)
+        description = self._describe({"the optimizer family": self.rule.family, **roster.describe(team)})
+        if is_new_team:
             self._raise_if_different(description)
-            if broadcast:
-                self.team.everyone.broadcast(param for group in groups for param in group["params"])
-        elif description != self._description:
-            self._announce(description)
-        self.layout, self._group_count, self._buffers = layout, len(groups), None
+            for _, _, param in roster.members + roster.frozen if broadcast else ():
+                copy_from_first(param, team)
+        else:
+            self._land(groups)
+            self._act_on_headers()
+            if description != self._description and team.everyone.size > 1:
+                self._announce(description)
         self._description, self._fingerprint = description, fingerprint(description)
-        self._connected_workers = self.team.workers
-        self._format = HeaderFormat(len(groups), [slot.group for slot in layout.slots], layout.device)
-        self._stages = choose_stages(layout, self.rule, self.team.everyone.all_gather_object)
+        self._topology, self._buffers = (team.workers, team.node.size), None
+        self._plan = Plan(roster, self.rule, team)
 
     @override
     def _step(self, groups: Groups, state: OptimizerState, overflowed: bool, scaled: bool) -> None:
         self._act_on_headers()
+        self._land(groups)
         self.connect(groups, state)
-        layout, stages = self.layout, self._stages
-        if self._buffers is None or not self._buffers.back(state):
-            self._buffers = Buffers(layout, self.rule, state)
-
-        body = slice(self._format.size, None)
-        with self.traffic.timing("compress_seconds", layout.device):
-            recipes = [None] * len(layout.slots) if overflowed else self._take_recipes(groups, state)
-            rates = [self.rule.rates(group) for group in groups]
-            has_gradient = [recipe is not None for recipe in recipes]
-            packet = self._new_packet(Header(self._fingerprint, self.steps, scaled, rates, has_gradient))
-            if not overflowed:
-                finite = stages.all_finite(recipes)
-                stages.compress(packet[body], self._buffers, recipes, finite, self.steps)
-                self._format.stamp_finite(packet, finite)
-            if self.team.workers > 1 and layout.slots:
-                self._format.stamp_checksum(packet, checksum(self._slot_to_check(self.steps).param))
-
-        packets = self._exchange(packet)
-        counted = [state[slot.param] for slot, recipe in zip(layout.slots, recipes, strict=True) if recipe]
-        self._unread = _Unread(HostCopy(packets[:, : self._format.size]), self.steps, counted)
-        if layout.device.type != "cuda":
-            self._act_on_headers()
-
-        with self.traffic.timing("compress_seconds", layout.device):
-            stages.update(packets[:, body], self._rates_to_apply(packets, groups), self.steps)
-
+        self._land_loaded(groups)
+        plan = self._plan
+        packet = self._compress(groups, state, overflowed, scaled)
+        self._flight = Flight(self._exchange.send(packet, self.rule.options.overlap), self.steps, scaled)
+        if not self.rule.options.overlap:
+            self._land(groups)
         self.traffic.add(
-            ddp_bytes=self.expected_bytes()[1], packet_bytes=self.packet_bytes, bf16_bytes=2 * layout.elements
+            ddp_bytes=self.expected_bytes()[1], packet_bytes=plan.worker_bytes, bf16_bytes=2 * plan.elements
         )
+
+    @override
+    def finish(self, groups: Groups, state: OptimizerState) -> None:
+        """Apply the packets in flight. Nothing crosses the slow link, but a worker's ranks must all call it."""
+        self._land(groups, check=False)
+        if self._loaded_flight is not None:
+            self.connect(groups, state)
+            self._land_loaded(groups)
 
     @property
     @override
     def overflowed_elsewhere(self) -> bool:
-        self.settle()
-        return not all(header.finite for header in self._headers)
+        self._read_headers()
+        return self.team.everyone.rank in self._overflow.backing_off
 
     @property
     @override
     def step_was_skipped(self) -> bool:
-        self.settle()
-        return bool(self._headers) and not any(header.finite for header in self._headers)
+        if self._unread is not None and not self._unread.scaled:
+            return False  # known without waiting for the device
+        self._read_headers()
+        return self._overflow.everywhere
 
     @override
     def save(self, params: Sequence[Tensor], state: OptimizerState) -> dict[str, Any]:
-        self.settle()
-        return checkpoint.save(self.rule, self.team.worker, params, state)
+        self._settle_counts()
+        saved, flight = checkpoint.save(self.rule, self.team, params, state), self._save_flight()
+        return saved if flight is None else {**saved, "in_flight": flight}
 
     @override
     def load(self, saved: Mapping[str, Any], params: Sequence[Tensor]) -> dict[Tensor, Any]:
-        checkpoint.check_settings(saved["settings"], self.rule)
+        checkpoint.check_compatible(saved, self.rule, params)
         sources = choose_sources(saved, self) if saved["shapes"] else []
-        return checkpoint.load(self.rule, list(saved["shapes"]), sources, params)
+        state, is_whole = checkpoint.load(saved, sources, self.rule, self.team.node, params)
+        if not is_whole:
+            warn_of_partial(self)
+        return state
 
     @override
     def adopt(self, foreign: Mapping[Tensor, Mapping[str, Any]]) -> dict[Tensor, Any]:
-        if any(foreign.values()):
-            warnings.warn("This optimizer state was not saved by DeMo, whose momentum starts from zero.", stacklevel=2)
-        return {}
+        return adoption.adopt(foreign, self.rule)
 
-    def settle(self) -> None:
-        """Read the last step's headers. A GPU's are left until they are needed, so that its host can run ahead."""
-        if (unread := self._unread) is not None:
-            self._headers, self._unread = self._format.read(unread.headers.wait()), None
-            self._unchecked_step = unread.step
-            if not self._headers[self.team.worker].finite:
-                for entry in unread.counted:
-                    entry["step"] -= 1
+    @override
+    def loaded(self, saved: Mapping[str, Any] | None, groups: Groups, state: OptimizerState) -> None:
+        super().loaded(saved, groups, state)
+        if self._flight is not None:
+            self._flight.packets()
+        self._forget_past_steps()
+        if saved and "in_flight" in saved:
+            params, chunk = [param for group in groups for param in group["params"]], self.rule.options.chunk
+            self._loaded_flight = in_flight.load(saved["in_flight"], params, state, chunk, self.team.node)
 
-    def _take_recipes(self, groups: Groups, state: OptimizerState) -> list[Recipe | None]:
-        conditioning = [self.rule.conditioning(group) for group in groups]
-        recipes: list[Recipe | None] = []
-        for slot in self.layout.slots:
-            if (gradient := slot.param.grad) is None:
-                recipes.append(None)
-            else:
-                entry = state[slot.param]
-                entry["step"] += 1
-                dense = gradient.to_dense() if gradient.is_sparse else gradient
-                recipes.append(Recipe(dense, conditioning[slot.group], entry["step"]))
-        return recipes
+    def _save_flight(self) -> in_flight.Saved | None:
+        if self._flight is None:
+            return self._loaded_flight
+        return in_flight.save(self._flight, self._plan, self.team.node)
 
-    def _new_packet(self, header: Header) -> Tensor:
-        packet = torch.zeros(self.packet_bytes, dtype=torch.uint8, device=self.layout.device)
-        self._format.write(header, packet)
+    def _compress(self, groups: Groups, state: OptimizerState, overflowed: bool, scaled: bool) -> Tensor:
+        plan, members = self._plan, self._plan.roster.members
+        self._settle_counts()
+        if self._buffers is None or not self._buffers.back(state):
+            redistribute(members, plan.shares.cuts, self.rule, state, self.team.node)
+            self._buffers = Buffers(plan.own, self.rule, state)
+            self._buffers.add(plan.share, self.rule, state)
+
+        with self.traffic.timing("compress_seconds", plan.device):
+            plan.follow_storage()
+            by_index = {} if overflowed else self._take_recipes(groups, state)
+            recipes, rates = plan.recipes(by_index), [self.rule.rates(group) for group in groups]
+            has_gradient = [index in by_index for index, _, _ in members]
+            packet = self._new_packet(Header(self._fingerprint, self.steps, scaled, rates, has_gradient))
+            # Each rank sees its own part of the gradient, and a worker sits a step out as a whole.
+            finite = self._exchange.true_across_node(plan.all_finite(recipes) & (not overflowed))
+            plan.compress(packet, self._buffers, recipes, finite, self.steps)
+            plan.format.stamp_finite(packet, finite)
+            if self.team.everyone.size > 1 and plan.watched:
+                plan.format.stamp_checksum(packet, checksum(local(self._watched_at(self.steps)[2])))
+        self._counted = HostCopy(finite), [state[param] for index, _, param in members if index in by_index]
+        if plan.device.type not in READS_LATE:
+            self._settle_counts()
         return packet
 
-    def _exchange(self, packet: Tensor) -> Tensor:
-        with self.traffic.timing("wait_seconds", packet.device):
-            packets = self.team.lane.all_gather(packet)
-        # In a ring all-gather each worker passes on every packet but the last one to reach it.
-        moved = (len(packets) - 1) * len(packet)
-        self.traffic.add(sent_bytes=moved, received_bytes=moved)
-        return packets
+    def _take_recipes(self, groups: Groups, state: OptimizerState) -> dict[int, Recipe]:
+        conditioning = [self.rule.conditioning(group) for group in groups]
+        recipes = {}
+        for index, group, param in self._plan.roster.members:
+            if (gradient := param.grad) is not None:
+                entry = state[param]
+                entry["step"] += 1
+                dense = gradient.to_dense() if gradient.is_sparse else local(gradient)
+                recipes[index] = Recipe(dense, conditioning[group], entry["step"])
+        return recipes
 
-    def _rates_to_apply(self, packets: Tensor, groups: Groups) -> Tensor:
-        rates = self._format.rates_to_apply(packets, packets[0])
-        if self.rule.update == "identity":
-            rates[:, 0] /= len(packets)
-        elif self.rule.update == "muon":
-            scales = [
-                1.0 if slot.tiling.is_vector else self.rule.muon_scale(groups[slot.group], slot.tiling)
-                for slot in self.layout.slots
-            ]
-            rates[:, 0] *= rates.new_tensor(scales)
-        return rates
+    def _settle_counts(self) -> None:
+        """Take back the last gradients from the counts, if the device found them not finite."""
+        if self._counted is not None:
+            (finite, entries), self._counted = self._counted, None
+            for entry in () if finite.wait() else entries:
+                entry["step"] -= 1
+
+    def _new_packet(self, header: Header) -> Tensor:
+        packet = torch.zeros(self._plan.packet_bytes, dtype=torch.uint8, device=self._plan.device)
+        self._plan.format.write(header, packet)
+        return packet
+
+    def _land(self, groups: Groups, check: bool = True) -> None:
+        if (flight := self._flight) is None:
+            return
+        plan, self._flight = self._plan, None
+        headers, bodies = self._exchange.relay(flight.packets())
+        self._unread = _Unread(HostCopy(headers), flight.step, flight.scaled)
+        self._update(plan, bodies, plan.format.rates_to_apply(headers, headers[0]), groups, flight.step)
+        if check and plan.device.type not in READS_LATE:
+            self._act_on_headers()
+
+    def _land_loaded(self, groups: Groups) -> None:
+        if (saved := self._loaded_flight) is None:
+            return
+        rule, self._loaded_flight = in_flight.rule_for(saved, self.rule), None
+        plan = self._plan if rule is self.rule else Plan(self._plan.roster, rule, self.team)
+        self._update(plan, *in_flight.unpack(saved, plan, self.team.node), groups, saved["step"])
+        self._overflow = Overflow(everywhere=saved["skipped"])
+
+    @torch.no_grad()
+    def _update(self, plan: Plan, bodies: Bodies, rates: Tensor, groups: Groups, step: int) -> None:
+        with self.traffic.timing("compress_seconds", plan.device):
+            plan.follow_storage()
+            plan.update(bodies, rates, groups, step)
+        Exchange(plan, self.team, self.traffic).hand_out_matrices()
 
     def _announce(self, description: dict[str, Any]) -> None:
-        """Tell of a new layout in a packet of the old size, which a worker that kept its layout can pair with."""
-        if self.team.workers > 1:
-            rates, absent = [(0.0, 0.0)] * self._group_count, [False] * len(self.layout.slots)
-            packets = self._exchange(self._new_packet(Header(fingerprint(description), 0, False, rates, absent)))
-            if len({header.fingerprint for header in self._format.read(packets)}) > 1:
-                self._raise_if_different(description)
+        """Tell of a new roster in a packet of the old size, which a rank that kept its roster can pair with."""
+        plan, exchange = self._plan, self._exchange
+        rates, absent = [(0.0, 0.0)] * plan.roster.groups, [False] * len(plan.roster.members)
+
+        def send() -> Tensor:
+            exchange.true_across_node(torch.zeros((), dtype=torch.bool, device=plan.device))
+            return exchange.send(self._new_packet(Header(fingerprint(description), 0, False, rates, absent)))()
+
+        headers, _ = exchange.relay(send())
+        if len({header.fingerprint for header in plan.format.read(headers)}) > 1:
+            # Go through what the others do before they read these headers.
+            exchange.hand_out_matrices()
+            if self.rule.options.overlap and plan.device.type in READS_LATE:
+                send()
+            self._raise_if_different(description)
+
+    def _read_headers(self) -> None:
+        if (unread := self._unread) is not None:
+            headers, self._unread = self._plan.format.read(unread.headers.wait()), None
+            self._unchecked = unread.step, headers
+            self._overflow = self._overflow.after(headers, late=self.rule.options.overlap)
 
     def _act_on_headers(self) -> None:
-        """Every worker reads the same headers, so all take the same branch. Out of step, no weight has changed."""
-        self.settle()
-        headers, step, self._unchecked_step = self._headers, self._unchecked_step, None
-        if step is None:
+        """Every rank reads the same headers, so all take the same branch. Out of step, no weight has changed."""
+        self._read_headers()
+        if self._unchecked is None:
             return
+        (step, headers), self._unchecked, ranks = self._unchecked, None, self.team.node.size
         if len({header.fingerprint for header in headers}) > 1:
             self._raise_if_different(self._description)
         if differences := describe_differences([{"the step": header.step} for header in headers]):
@@ -218,7 +282,7 @@ class DeMoEngine(Engine):
                 f"DeMo's ranks are out of step: {differences}. Every rank must load the same checkpoint, and call"
                 " optimizer.step() equally often."
             )
-        dropped = [worker for worker, header in enumerate(headers) if not header.finite]
+        dropped = [worker for worker, header in enumerate(headers[::ranks]) if not header.finite]
         self._note_dropped(dropped, step, any(header.scaled for header in headers))
         if any(header.rates != headers[0].rates for header in headers):
             self._warn_once(
@@ -226,29 +290,20 @@ class DeMoEngine(Engine):
                 "The ranks' learning rates or weight decays differ, so DeMo uses rank 0's on all of them. If a"
                 " scheduler follows a metric, reduce that metric across ranks (sync_dist=True).",
             )
-        if len({header.checksum for header in headers}) > 1:
-            self._repair(self._slot_to_check(step))
+        if self._plan.watched:
+            self._repair_if_different(self._watched_at(step), step, [header.checksum for header in headers])
 
-    def _slot_to_check(self, step: int) -> Slot:
-        return self.layout.slots[step % len(self.layout.slots)]
+    def _watched_at(self, step: int) -> Member:
+        return self._plan.watched[step % len(self._plan.watched)]
 
-    def _repair(self, slot: Slot) -> None:
-        self._warn_once(
-            "weights",
-            f"Parameter {slot.index} differs between ranks at step {self.steps}. DeMo copies rank 0's whenever it"
-            " finds this, which costs bandwidth. Something other than the optimizer writes to the weights, or the"
-            " ranks run on different hardware or builds of torch.",
-        )
-        with self.traffic.timing("wait_seconds", self.layout.device):
-            self.team.everyone.broadcast([slot.param])
-        nbytes = slot.param.numel() * slot.param.element_size()
-        self.traffic.add(sent_bytes=nbytes, received_bytes=nbytes)
-
-    def _describe_layout(self, layout: Layout, groups: int) -> dict[str, Any]:
-        slots = {
-            f"trainable parameter {slot.index}": f"{list(slot.param.shape)} {slot.param.dtype} in group {slot.group}"
-            for slot in layout.slots
-        }
-        return self._describe(
-            {"the optimizer family": self.rule.family, "the number of parameter groups": groups, **slots}
-        )
+    def _repair_if_different(self, member: Member, step: int, checksums: list[int]) -> None:
+        index, _, param = member
+        parts = self.team.node.size if is_dtensor(param) else 1  # a shard is only like those of its lane
+        if differing := [rank for rank, value in enumerate(checksums) if value != checksums[rank % parts]]:
+            self._warn_once(
+                "weights",
+                f"Parameter {index} differs between ranks {differing[0] % parts} and {differing[0]} at step {step}."
+                " DeMo copies the first one's whenever it finds this, which costs bandwidth. Something other than the"
+                " optimizer writes to the weights, or the ranks run on different hardware or builds of torch.",
+            )
+            self._exchange.copy_from_first(param)

@@ -1,10 +1,11 @@
-"""The start of a packet: what keeps the workers in step, at no extra round trip."""
+"""The start of a packet: what keeps the ranks in step, at no extra round trip."""
 
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ class Header:
     step: int
     scaled: bool  # a loss scaler is in use, so an overflow now and then is no surprise
     rates: list[tuple[float, float]]  # (step size, decay) of each group
-    has_gradient: list[bool]  # of each parameter in the layout
+    has_gradient: list[bool]  # of each parameter that has a place in the packets
     checksum: int = 0  # of one parameter; they take turns
     finite: bool = False  # otherwise the worker sits this step out, and its body is zeros
 
@@ -55,11 +56,11 @@ class HeaderFormat:
         packet[_FINITE] = finite
 
     def read(self, packets: Tensor) -> list[Header]:
-        data = packets[:, : self.size].cpu().numpy().tobytes()
+        data = packets[:, : self.size].cpu().numpy()
+        bitmaps = np.unpackbits(data[:, self._bitmap_at :], axis=1, count=self._slots, bitorder="little").view(bool)
         headers = []
-        for checksum, fingerprint, step, finite, scaled, *rates, bitmap in self._struct.iter_unpack(data):
-            bits = int.from_bytes(bitmap, "little")
-            has_gradient = [bool(bits >> at & 1) for at in range(self._slots)]
+        for fields, has_gradient in zip(self._struct.iter_unpack(data.tobytes()), bitmaps.tolist(), strict=True):
+            checksum, fingerprint, step, finite, scaled, *rates, _ = fields
             pairs = list(zip(rates[::2], rates[1::2], strict=True))
             headers.append(Header(fingerprint, step, scaled, pairs, has_gradient, checksum, finite))
         return headers

@@ -1,14 +1,16 @@
 """Where each parameter's tiles lie in the state, in the scratch space and in the packet."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_demo.compression.codec import TileCodec
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.optim.demo.members import Member
+from lightning_demo.optim.shards import is_dtensor, local
 from lightning_demo.options import DeMoOptions
 
 # Elements worked on at once. A CPU wants them in its cache, and a GPU wants few kernel launches.
@@ -18,12 +20,13 @@ GPU_SLAB = 1 << 25
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A parameter in the packet."""
+    """A parameter in the packet, or this rank's part of one."""
 
-    param: Tensor
+    param: Tensor  # a plain tensor: the owner, its shard, or some of its rows
     index: int  # among all of the optimizer's parameters, as in its state_dict
     group: int
     tiling: Tiling
+    owner: Tensor  # the optimizer's parameter
 
 
 @dataclass(frozen=True)
@@ -82,43 +85,39 @@ class Bucket:
         return (slab_size // self.codec.size - self.slabs[-1].tiles) // tiling.tiles_per_band
 
 
-Member = tuple[int, int, Tensor]  # index, group, parameter
-
-
-def members(groups: Sequence[Mapping[str, Any]], state: Mapping[Tensor, Any]) -> list[Member]:
-    """The parameters that have a place in the packet.
-
-    One that has trained keeps its place when frozen, so that toggling ``requires_grad`` costs nothing.
-    """
-    flat = [(number, param) for number, group in enumerate(groups) for param in group["params"]]
-    found = {
-        id(param): (index, number, param)  # a tied weight may be listed twice
-        for index, (number, param) in enumerate(flat)
-        if param.numel() and (param.requires_grad or param.grad is not None or state.get(param))
-    }
-    return list(found.values())
-
-
 class Layout:
-    def __init__(self, members: list[Member], options: DeMoOptions) -> None:
-        _check_supported(members)
-        self._signature = _signature(members)
+    """The members' tensors on this rank: whole parameters, and those shards that are not empty."""
+
+    def __init__(self, members: Sequence[Member], options: DeMoOptions) -> None:
+        self.options = options
         self.device = members[0][2].device if members else torch.device("cpu")
-        self.slots = [Slot(p, index, group, Tiling.of(p.shape, options.chunk)) for index, group, p in members]
         self.slab_size = CPU_SLAB if self.device.type == "cpu" else GPU_SLAB
+        slots = []
+        for index, group, owner in members:
+            param = local(owner).detach() if is_dtensor(owner) else owner
+            if param.numel():
+                slots.append(Slot(param, index, group, Tiling.of(param.shape, options.chunk), owner))
+        self._arrange(slots)
+
+    def with_slots(self, slots: Iterable[Slot]) -> "Layout":
+        other = copy(self)
+        other._arrange(list(slots))
+        return other
+
+    def _arrange(self, slots: list[Slot]) -> None:
         buckets: dict[tuple[int, int], Bucket] = {}
-        for slot in self.slots:
+        for slot in slots:
             shape = (slot.tiling.height, slot.tiling.width)
             if shape not in buckets:
-                buckets[shape] = Bucket(*shape, _codec(slot.tiling, options))
+                buckets[shape] = Bucket(*shape, codec_for(slot.tiling, self.options))
             buckets[shape].add(slot, self.slab_size)
-        self.buckets = list(buckets.values())
-        self.body_bytes = sum(bucket.tiles * bucket.codec.tile_bytes for bucket in self.buckets)
-        self.elements = sum(slot.param.numel() for slot in self.slots)
-        self.gradient_bytes = sum(slot.param.numel() * slot.param.element_size() for slot in self.slots)
-
-    def describes(self, members: list[Member]) -> bool:
-        return _signature(members) == self._signature
+        self.slots, self.buckets = slots, list(buckets.values())
+        self.spans: dict[Slot, slice] = {}  # each slot's bytes, in the order of the body
+        self.body_bytes = 0
+        for bucket in self.buckets:
+            for slot in bucket.slots:
+                start, self.body_bytes = self.body_bytes, self.body_bytes + slot.tiling.tiles * bucket.codec.tile_bytes
+                self.spans[slot] = slice(start, self.body_bytes)
 
     def new_scratch(self) -> tuple[Tensor, Tensor]:
         """A slab, and its twin for results that cannot be computed in place."""
@@ -136,30 +135,7 @@ class Layout:
                 start = stop
 
 
-def _codec(tiling: Tiling, options: DeMoOptions) -> TileCodec:
+def codec_for(tiling: Tiling, options: DeMoOptions) -> TileCodec:
     size = tiling.height * tiling.width
     share = options.vector_topk / options.chunk if tiling.is_vector else options.topk / options.chunk**2
     return TileCodec(size, max(round(share * size), 1), options.value_bits)
-
-
-def _signature(members: list[Member]) -> list[Any]:
-    return [(index, group, id(p), p.shape, p.dtype, p.device) for index, group, p in members]
-
-
-def _check_supported(members: list[Member]) -> None:
-    for index, _, param in members:
-        if not param.is_floating_point():
-            raise TypeError(
-                f"DeMo trains real floating-point parameters, but parameter {index} is {param.dtype}."
-                " Store a complex weight with torch.view_as_real."
-            )
-        if type(param).__name__ in ("DTensor", "FlatParameter"):
-            raise TypeError(
-                f"DeMo needs whole weights on every rank, but parameter {index} is sharded."
-                " Turn off FSDP and tensor parallelism."
-            )
-        if param.device != members[0][2].device:
-            raise ValueError(
-                f"DeMo needs an optimizer's parameters on one device, but found {members[0][2].device} and"
-                f" {param.device}. Move the model to one device, or use one optimizer for each."
-            )
