@@ -18,20 +18,28 @@ if TYPE_CHECKING:
 LAUNCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH"
 
 _LAUNCHER = "accelerate.commands.launch"
-_START_METHODS = {"demo": "popen", "demo_spawn": "spawn", "demo_fork": "fork", "demo_notebook": "fork"}
+_METHODS = {"demo": "DeMo", "mtdao": "MT-DAO"}
+# The endings that "ddp" takes.
+_VARIANTS: "dict[str, dict[str, Any]]" = {
+    "": {},
+    "_spawn": {"start_method": "spawn"},
+    "_fork": {"start_method": "fork"},
+    "_notebook": {"start_method": "fork"},
+    "_find_unused_parameters_true": {"find_unused_parameters": True},
+}
 
 
 def _register_strategies(module: "ModuleType") -> None:
-    def build(start_method: str) -> object:
-        from lightning_demo.strategies.namespaces import STRATEGIES
+    def build(**keywords: "Any") -> object:
+        from lightning_demo.strategies import namespaces
 
-        return STRATEGIES[module.__name__](start_method=start_method)
+        return namespaces.build(module.__name__, **keywords)
 
     registry = module.STRATEGY_REGISTRY if "fabric" in module.__name__ else module.StrategyRegistry
-    for name, start_method in _START_METHODS.items():
-        if name not in registry:
-            description = f"DeMo strategy with `start_method={start_method!r}`"
-            registry.register(name, build, description=description, start_method=start_method)
+    for method, title in _METHODS.items():
+        for ending, keywords in _VARIANTS.items():
+            if method + ending not in registry:
+                registry.register(method + ending, build, description=f"{title} strategy", method=method, **keywords)
 
 
 def _extend_launcher(module: "ModuleType") -> None:

@@ -1,8 +1,9 @@
-"""The ``Accelerator`` methods that DeMo changes. An instance without the plugin goes straight to the original."""
+"""The ``Accelerator`` methods that the plugin changes. An instance without the plugin goes straight to the original."""
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,14 +12,12 @@ from accelerate.local_sgd import LocalSGD
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from accelerate_plugin import private
-from accelerate_plugin.checkpoints import loading_workers, save_workers
+from accelerate_plugin import checkpoints, private
 from accelerate_plugin.contract import refusal
 from accelerate_plugin.patching import wrap
-from accelerate_plugin.session import require_session, session_of
+from accelerate_plugin.session import job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
-from lightning_demo.optim.replicas import replicate
-from lightning_demo.optim.takeover import take_over
+from lightning_demo.job.node_replica import NodeReplica
 
 Original = Callable[..., Any]
 
@@ -46,7 +45,7 @@ def _prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> Module:
-    is_wrapped = isinstance(private.uncompiled(model), Replica)
+    is_wrapped = isinstance(private.uncompiled(model), Replica | NodeReplica)
     if is_wrapped:
         private.set_prepared(model, True)
     trains = any(param.requires_grad for param in model.parameters())
@@ -61,8 +60,12 @@ def _prepare_model(
     with _compiling_postponed(accelerator) as compile_model:
         inner = original(accelerator, model, device_placement, evaluation_mode=True)
     private.set_prepared(inner, False)
-    replicate(inner)
-    prepared = compile_model(Replica(inner, next(inner.parameters()).device))
+    job, arguments = require_session(accelerator).job, {} if handler is None else handler.to_kwargs()
+    job.add_model(inner, share_buffers=arguments.get("broadcast_buffers", True))
+    if job.team.node.size > 1:
+        prepared = compile_model(NodeReplica(inner, job.team.node, **arguments))
+    else:
+        prepared = compile_model(Replica(inner, next(inner.parameters()).device))
     private.set_prepared(prepared, True)
     return prepared
 
@@ -89,26 +92,52 @@ def _prepare_optimizer(original: Original, accelerator: Any, optimizer: Optimize
         private.set_prepared(optimizer, True)
         return original(accelerator, optimizer, device_placement)
     session = require_session(accelerator)
-    accelerator.print(take_over(optimizer, session.options))
-    # DeMo keeps its state with the parameters itself, and placing it would take a round trip through state_dict.
+    accelerator.print(session.job.take_over(optimizer))
+    # Our state follows the parameters by itself, and placing it would take a round trip through state_dict.
     prepared = original(accelerator, optimizer, device_placement=False)
-    prepared.__class__, prepared.savings = PreparedOptimizer, session.savings
+    prepared.__class__, prepared.session = PreparedOptimizer, session
     return prepared
 
 
-def _save_state(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    folder = original(accelerator, *args, **kwargs)
-    save_workers(accelerator, folder)
+def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if job_of(accelerator) is None:
+        return original(accelerator, output_dir, *args, **kwargs)
+    project = accelerator.project_configuration
+    save = checkpoints.Save(accelerator, project.save_on_each_node)
+    staging = None if project.automatic_checkpoint_naming or output_dir is None else save.staging_folder(output_dir)
+    # In a hook, since Accelerate may choose the folder.
+    with accelerator.register_save_state_pre_hook(
+        lambda _, __, to: save.write_rank_files(output_dir if staging else to)
+    ):
+        folder = original(accelerator, str(staging) if staging else output_dir, *args, **kwargs)
+    folder = Path(output_dir) if staging else folder
+    save.finish(folder, staging)
     return folder
 
 
-def _load_state(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    folders: list[str] = []  # Accelerate may choose it
+def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if input_dir is not None:
+        checkpoints.complete_interrupted_save(input_dir)
+    elif accelerator.project_configuration.automatic_checkpoint_naming:
+        input_dir = checkpoints.newest_completed(accelerator.project_dir)
+    folders: list[str] = []
     with (
         accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder)),
-        loading_workers(accelerator, lambda: folders[0]),
+        checkpoints.loading(accelerator, lambda: folders[0]),
     ):
-        return original(accelerator, *args, **kwargs)
+        return original(accelerator, input_dir, *args, **kwargs)
+
+
+def _backward(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    original(accelerator, *args, **kwargs)
+    if job := job_of(accelerator):
+        job.after_backward()
+
+
+def _wait_for_everyone(original: Original, accelerator: Any) -> Any:
+    if job := job_of(accelerator):
+        job.before_barrier()
+    return original(accelerator)
 
 
 def _log(
@@ -130,6 +159,9 @@ def _end_training(original: Original, accelerator: Any) -> Any:
     steps = int(session.savings.totals()["steps"])
     if steps != session.logged_steps:
         accelerator.log({}, step=steps if session.last_log_step is None else session.last_log_step)
+    if job := job_of(accelerator):
+        job.finish()
+        job.release()
     session.report.show()
     return original(accelerator)
 
@@ -153,6 +185,8 @@ _METHODS = {
         _prepare_optimizer,
         _save_state,
         _load_state,
+        _backward,
+        _wait_for_everyone,
         _log,
         _end_training,
         _join_uneven_inputs,

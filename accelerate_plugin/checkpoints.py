@@ -1,14 +1,13 @@
-"""Each rank's momentum in a checkpoint folder.
+"""A checkpoint folder.
 
-Accelerate and the Trainer write rank 0's optimizer alone. Every other rank adds a file beside it, with no
-collective, so a script that saves on the main process only does not hang.
+Accelerate and the Trainer write rank 0's optimizer alone. Every other rank adds a file under ``demo_ranks``.
 """
 
 import os
-import warnings
+import re
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,59 +15,90 @@ import torch
 
 from accelerate_plugin.private import prepared_optimizers
 from accelerate_plugin.session import require_session
+from lightning_demo.job.rank_files import RankFiles, loading_rank_files, write_atomically
 from lightning_demo.optim import checkpoint
 
-_TOTALS_FILE = "demo_savings.pt"
+_RANK_FOLDER = "demo_ranks"
+_TOTALS_FILE = "demo_savings.pt"  # written last, so it also shows that a save was completed
 
 
-def _worker_file(folder: str | Path, number: int, worker: int | str) -> Path:
-    return Path(folder, f"demo_optimizer_{number}_worker_{worker}.pt")
+class Save:
+    """Build it before the framework saves. ``on_each_node``: every node's first rank writes the framework's files."""
+
+    def __init__(self, accelerator: Any, on_each_node: bool) -> None:
+        self._accelerator, self._job = accelerator, require_session(accelerator).job
+        self._is_together = self._job.begin_save()
+        self._optimizers = prepared_optimizers(accelerator)
+        self._has_rank_file = self._is_together and (accelerator.process_index > 0 or on_each_node)
+        self._entries: list[Any] = []
+        for optimizer in self._optimizers:
+            optimizer._engine.has_rank_files = self._is_together
+        if self._optimizers and not self._is_together:
+            self._job.warn_of_partial_save()
+
+    def write_rank_files(self, folder: str | Path) -> None:
+        Path(folder, _RANK_FOLDER).mkdir(parents=True, exist_ok=True)
+        if self._has_rank_file:
+            self._entries = [optimizer.state_dict()[checkpoint.KEY] for optimizer in self._optimizers]
+            RankFiles(Path(folder, _RANK_FOLDER), self._job.team).write(self._entries)
+
+    def staging_folder(self, folder: str | Path) -> Path | None:
+        """Where this rank writes first, if the folder holds a checkpoint that must survive a kill."""
+        if not any(Path(folder).glob("optimizer*")):
+            return None
+        staging = Path(folder, f".saving_{self._accelerator.process_index}")
+        shutil.rmtree(staging, ignore_errors=True)
+        return staging
+
+    def finish(self, folder: str | Path, staging: Path | None = None) -> None:
+        self._wait_for_the_others()
+        if staging is not None:
+            _move_in(staging.rename(staging.with_name(f".saved_{os.urandom(4).hex()}")))
+        if self._accelerator.is_local_main_process:
+            totals = require_session(self._accelerator).savings.totals()
+            write_atomically(Path(folder, _TOTALS_FILE), lambda path: torch.save(totals, path))
+        self._wait_for_the_others()
+        if self._is_together:
+            RankFiles(Path(folder, _RANK_FOLDER), self._job.team).remove_older(self._entries)
+        for optimizer in self._optimizers:
+            optimizer._engine.has_rank_files = False
+
+    def _wait_for_the_others(self) -> None:
+        if self._is_together:
+            self._job.require("the end of a save")
 
 
-def save_workers(accelerator: Any, folder: str | Path) -> None:
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    if accelerator.is_local_main_process:
-        _write(require_session(accelerator).savings.totals(), Path(folder, _TOTALS_FILE), accelerator)
-    if accelerator.process_index:
-        for number, optimizer in enumerate(prepared_optimizers(accelerator)):
-            path = _worker_file(folder, number, accelerator.process_index)
-            _write(optimizer.state_dict()[checkpoint.KEY], path, accelerator)
+def complete_interrupted_save(folder: str | Path) -> None:
+    for saved in Path(folder).expanduser().glob(".saved_*"):
+        _move_in(saved)
 
 
-def _write(item: Any, path: Path, accelerator: Any) -> None:
-    # A job that is killed while saving must not leave half a file under the real name.
-    partial_path = path.with_name(f".{path.name}.{accelerator.process_index}.partial")
-    torch.save(item, partial_path)
-    os.replace(partial_path, path)
+def _move_in(saved: Path) -> None:
+    """Every file here is whole. Several ranks may do this at once, and a load does it if the save could not."""
+    for parent, _, names in os.walk(saved):
+        target = saved.parent / Path(parent).relative_to(saved)
+        target.mkdir(exist_ok=True)
+        for name in names:
+            with suppress(FileNotFoundError):
+                os.replace(Path(parent, name), target / name)
+    shutil.rmtree(saved, ignore_errors=True)
+
+
+def newest_completed(project_dir: str) -> str | None:
+    """Among automatically named checkpoints. Accelerate would take the newest, even if its save was cut short."""
+    numbered = {
+        int(match[1]): folder
+        for folder in Path(project_dir, "checkpoints").glob("*")
+        if (match := re.fullmatch(r"checkpoint_(\d+)", folder.name))
+        and ((folder / _TOTALS_FILE).exists() or not (folder / _RANK_FOLDER).exists())
+    }
+    return str(numbered[max(numbered)]) if numbered else None
 
 
 @contextmanager
-def loading_workers(accelerator: Any, folder: Callable[[], str | Path]) -> Iterator[None]:
+def loading(accelerator: Any, folder: Callable[[], str | Path]) -> Iterator[None]:
     """While the framework loads the optimizers, add the ranks' files to what it read."""
-
-    def add_files(number: int, optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
-        if (saved := state_dict.get(checkpoint.KEY)) is None:
-            return state_dict
-        # With another number of workers, each starts from the mean of them all.
-        is_resized = saved["num_workers"] != accelerator.num_processes
-        workers = dict(saved["workers"])
-        for worker in range(saved["num_workers"]) if is_resized else [accelerator.process_index]:
-            path = _worker_file(folder(), number, worker)
-            if worker not in workers and path.exists():
-                own = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-                if (own["step"], own["num_workers"]) == (saved["step"], saved["num_workers"]):
-                    workers |= own["workers"]
-                else:
-                    warnings.warn(
-                        f"{path} is left over from another save (step {own['step']}, not {saved['step']}), and is"
-                        " ignored. Call save_state on every rank.",
-                        stacklevel=2,
-                    )
-        return {**state_dict, checkpoint.KEY: {**saved, "workers": workers}}
-
-    with ExitStack() as hooks:
-        for number, optimizer in enumerate(prepared_optimizers(accelerator)):
-            hooks.enter_context(optimizer.register_load_state_dict_pre_hook(partial(add_files, number)))
+    with loading_rank_files(prepared_optimizers(accelerator), lambda: Path(folder(), _RANK_FOLDER)):
         yield
     if (totals := Path(folder(), _TOTALS_FILE)).exists():
         require_session(accelerator).savings.restore(torch.load(totals, weights_only=True))

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from lightning_demo.options import DeMoOptions, check_choice, did_you_mean
+from lightning_demo.options import Options, check_choice, did_you_mean
+from lightning_demo.options.job import METHODS, JobOptions, split_options
 
 BLOCK = "demo_config"
-METHODS = ("demo",)
 
 # Accelerate's own keys that it reads in only one spelling.
 _UPPER_CASE = ("compute_environment", "distributed_type")
@@ -66,10 +66,10 @@ def _refuse_near_miss(config: Mapping[Any, Any], known: Collection[str]) -> None
             raise ValueError(f"{BLOCK} is indented under {key}. Move it to the start of its line.")
 
 
-def parse_block(block: Any) -> DeMoOptions:
+def parse_block(block: Any) -> tuple[Options, JobOptions]:
     """The options in a ``demo_config`` block.
 
-    >>> options = parse_block({"method": "DeMo", "topk": "32", "alpha": "5e-1", "transform": "DCT"})
+    >>> options, _ = parse_block({"method": "DeMo", "topk": "32", "alpha": "5e-1", "transform": "DCT"})
     >>> options.topk, options.alpha, options.transform
     (32, 0.5, 'dct')
     """
@@ -79,8 +79,13 @@ def parse_block(block: Any) -> DeMoOptions:
         raise ValueError(f"{BLOCK} must hold `key: value` lines, such as `method: demo`, but it is {block!r}.")
     keywords = {key: _as_meant(value) for key, value in block.items()}
     method = keywords.pop("method", None)
-    check_choice("method", "demo" if method is None else method, METHODS)
-    return DeMoOptions.from_keywords(keywords, also_valid=("method",))
+    method = "demo" if method is None else "mtdao" if method in ("mt-dao", "mt_dao") else method
+    check_choice("method", method, tuple(METHODS))
+    for key in keywords:
+        owners = [other for other, options in METHODS.items() if key in options.names()]
+        if owners and method not in owners:
+            raise TypeError(f"{key} is an option of `method: {owners[0]}`, but the method is {method}.")
+    return split_options(METHODS[method], keywords, also_valid=("method",))
 
 
 def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -88,7 +93,7 @@ def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> d
     tidy = {key: value for key, value in config.items() if key != BLOCK}
     for key, value in tidy.items():
         if key not in known:
-            misplaced = key in (*DeMoOptions.names(), "method")
+            misplaced = key == "method" or any(key in options.names() for options in (*METHODS.values(), JobOptions))
             hint = f" Indent it under {BLOCK}." if misplaced else did_you_mean(key, [*known, BLOCK])
             raise ValueError(f"Unknown key {key!r}.{hint}")
         if key in (*_UPPER_CASE, *_LOWER_CASE) and value is not None:
@@ -104,6 +109,8 @@ def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> d
 
 def _as_meant(value: Any) -> Any:
     """Undo quotes and letter case, and read ``1e-3``, which is a string in YAML 1.1."""
+    if isinstance(value, list):
+        return [_as_meant(item) for item in value]
     if isinstance(value, str):
         value = value.strip().lower()
         if value in _WORDS:

@@ -18,14 +18,15 @@ REFUSED = (
 
 
 def refusal(name: str) -> str:
-    return f"DeMo cannot be combined with {name}, which has its own way of keeping the ranks in step."
+    return f"lightning-demo cannot be combined with {name}, which has its own way of keeping the ranks in step."
 
 
 @dataclass(frozen=True)
 class Launch:
     """Passed to the workers as JSON, in one environment variable."""
 
-    options: dict[str, Any]
+    method: str
+    options: dict[str, Any]  # the method's and the job's
     processes: int
     on_cpu: bool
     device: str | None  # the user's own value of the tripwire's variable

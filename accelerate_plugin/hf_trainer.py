@@ -4,10 +4,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from accelerate_plugin import private
-from accelerate_plugin.checkpoints import loading_workers, save_workers
+from accelerate_plugin import checkpoints, private
 from accelerate_plugin.patching import wrap
-from accelerate_plugin.session import session_of
+from accelerate_plugin.session import job_of, session_of
 
 Original = Callable[..., Any]
 
@@ -16,6 +15,8 @@ def extend_trainer(module: ModuleType) -> None:
     for name, around in (
         (private.TRAINER_SAVE, _save),
         (private.TRAINER_LOAD, _load),
+        ("save_model", _agree_first),
+        ("evaluate", _agree_first),
         ("log", _log),
         ("train", _train),
     ):
@@ -23,16 +24,26 @@ def extend_trainer(module: ModuleType) -> None:
 
 
 def _save(original: Original, trainer: Any, output_dir: str) -> None:
+    if job_of(trainer.accelerator) is None:
+        original(trainer, output_dir)
+        return
+    save = checkpoints.Save(trainer.accelerator, trainer.args.save_on_each_node)
+    save.write_rank_files(output_dir)
     original(trainer, output_dir)
-    if session_of(trainer.accelerator) is not None:
-        save_workers(trainer.accelerator, output_dir)
+    save.finish(output_dir)
+
+
+def _agree_first(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if job := job_of(trainer.accelerator):
+        job.agree()
+    return original(trainer, *args, **kwargs)
 
 
 def _load(original: Original, trainer: Any, checkpoint: str | None) -> None:
     if checkpoint is None or session_of(trainer.accelerator) is None:
         original(trainer, checkpoint)
         return
-    with loading_workers(trainer.accelerator, lambda: checkpoint):
+    with checkpoints.loading(trainer.accelerator, lambda: checkpoint):
         original(trainer, checkpoint)
 
 
@@ -43,7 +54,13 @@ def _log(original: Original, trainer: Any, logs: dict[str, float], *args: Any, *
 
 
 def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if (session := session_of(trainer.accelerator)) is None:
+        return original(trainer, *args, **kwargs)
+    if session.options.method == "mtdao":
+        # It gathers token counts on every step, to weigh the ranks in an all-reduce that no longer happens.
+        trainer.args.average_tokens_across_devices = False
     result = original(trainer, *args, **kwargs)
-    if (session := session_of(trainer.accelerator)) is not None:
-        session.report.show()
+    if job := job_of(trainer.accelerator):
+        job.finish("the end of training")
+    session.report.show()
     return result

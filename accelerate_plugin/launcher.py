@@ -41,7 +41,7 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
     try:
         config = config_file.read_if_ours(path, _accelerate_keys())
         if config is not None:
-            options = config_file.parse_block(config[config_file.BLOCK])
+            options, job_options = config_file.parse_block(config[config_file.BLOCK])
             config = config_file.tidy_accelerate_keys(config, _accelerate_keys())
             processes, on_cpu = _plan(config, args)
     except (TypeError, ValueError) as error:
@@ -49,7 +49,9 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
     if config is None:
         return original(args)
 
-    launch = Launch(vars(options), processes, on_cpu, os.environ.get(TRIPWIRE_VARIABLE))
+    launch = Launch(
+        options.method, vars(options) | vars(job_options), processes, on_cpu, os.environ.get(TRIPWIRE_VARIABLE)
+    )
     environment = {LAUNCH_VARIABLE: json.dumps(vars(launch)), TRIPWIRE_VARIABLE: TRIPWIRE}
     if on_cpu:
         environment["ACCELERATE_USE_CPU"] = "true"
@@ -57,7 +59,16 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
     with TemporaryDirectory() as folder, patch_environment(**environment):
         args.config_file = str(Path(folder, "config.yaml"))
         Path(args.config_file).write_text(yaml.safe_dump(config), encoding="utf-8")
-        return original(args)
+        if "timeout" not in args.rdzv_conf:
+            args.rdzv_conf = ",".join(filter(None, (args.rdzv_conf, f"timeout={job_options.timeout:.0f}")))
+        try:
+            return original(args)
+        except (torch.distributed.DistStoreError, torch.distributed.DistNetworkError) as error:
+            raise SystemExit(
+                f"accelerate launch: the machines did not all connect (timeout: {job_options.timeout:g} s). Check that"
+                " each was started, with its own machine_rank, and can reach main_process_ip on main_process_port."
+                f" torch says: {error}"
+            ) from None
 
 
 def _accelerate_keys() -> list[str]:

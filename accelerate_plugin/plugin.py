@@ -1,8 +1,9 @@
-"""The plugin."""
+"""The plugins."""
 
 import os
 import sys
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from accelerate import Accelerator
 from typing_extensions import Unpack
@@ -13,12 +14,50 @@ from accelerate_plugin.hf_trainer import extend_trainer
 from accelerate_plugin.private import has_prepared
 from accelerate_plugin.roll_call import call_roll_in_group
 from accelerate_plugin.session import Session, session_of
-from lightning_demo.options import DeMoKeywords, DeMoOptions
+from lightning_demo.options import DeMoKeywords, MTDAOKeywords
+from lightning_demo.options.job import METHODS, JobKeywords, split_options
 
 _Accelerator = TypeVar("_Accelerator", bound=Accelerator)
 
 
-class DeMoPlugin:
+class _DeMoKeywords(DeMoKeywords, JobKeywords, total=False):
+    pass
+
+
+class _MTDAOKeywords(MTDAOKeywords, JobKeywords, total=False):
+    pass
+
+
+class Plugin:
+    def __init__(self, method: str, keywords: Mapping[str, Any]) -> None:
+        self._options, self._job_options = split_options(METHODS[method], keywords)
+
+    def __repr__(self) -> str:
+        settings = vars(self._options) | vars(self._job_options)
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+
+    def attach(self, accelerator: _Accelerator) -> _Accelerator:
+        """Have the accelerator train with this method, and return it. Call this on every rank, before ``prepare``.
+
+        For a transformers ``Trainer``, attach to ``trainer.accelerator``.
+        """
+        if (session := session_of(accelerator)) is not None:
+            if (session.options, session.job_options) != (self._options, self._job_options):
+                raise ValueError(
+                    f"This Accelerator already has {session.options.title} with other options, from a demo_config"
+                    " block or another plugin. Set them in one place."
+                )
+            return accelerator
+        _check_usable(accelerator)
+        extend_accelerator()
+        if "transformers.trainer" in sys.modules:
+            extend_trainer(sys.modules["transformers.trainer"])
+        call_roll_in_group(self._options, on_cpu=accelerator.device.type == "cpu")
+        Session(accelerator, self._options, self._job_options)
+        return accelerator
+
+
+class DeMoPlugin(Plugin):
     """What a ``demo_config`` block does, said in code. It needs no import hook and no particular launcher.
 
     .. code-block:: python
@@ -27,34 +66,24 @@ class DeMoPlugin:
         model, optimizer = accelerator.prepare(model, optimizer)
 
     Args:
-        **options: See :class:`~lightning_demo.options.DeMoOptions`.
+        **options: See :class:`~lightning_demo.options.DeMoOptions` and
+            :class:`~lightning_demo.options.job.JobOptions`.
     """
 
-    def __init__(self, **options: Unpack[DeMoKeywords]) -> None:
-        self._options = DeMoOptions.from_keywords(options)
+    def __init__(self, **options: Unpack[_DeMoKeywords]) -> None:
+        super().__init__("demo", options)
 
-    def __repr__(self) -> str:
-        return f"DeMoPlugin({', '.join(f'{name}={value!r}' for name, value in vars(self._options).items())})"
 
-    def attach(self, accelerator: _Accelerator) -> _Accelerator:
-        """Have the accelerator train with DeMo, and return it. Call this on every rank, before ``prepare``.
+class MTDAOPlugin(Plugin):
+    """Like :class:`DeMoPlugin`, for ``method: mtdao``.
 
-        For a transformers ``Trainer``, attach to ``trainer.accelerator``.
-        """
-        if (session := session_of(accelerator)) is not None:
-            if session.options != self._options:
-                raise ValueError(
-                    "This Accelerator already has DeMo with other options, from a demo_config block or another"
-                    " DeMoPlugin. Set them in one place."
-                )
-            return accelerator
-        _check_usable(accelerator)
-        extend_accelerator()
-        if "transformers.trainer" in sys.modules:
-            extend_trainer(sys.modules["transformers.trainer"])
-        call_roll_in_group(self._options, on_cpu=accelerator.device.type == "cpu")
-        Session(self._options).attach(accelerator)
-        return accelerator
+    Args:
+        **options: See :class:`~lightning_demo.options.MTDAOOptions` and
+            :class:`~lightning_demo.options.job.JobOptions`.
+    """
+
+    def __init__(self, **options: Unpack[_MTDAOKeywords]) -> None:
+        super().__init__("mtdao", options)
 
 
 def _check_usable(accelerator: Accelerator) -> None:
@@ -71,4 +100,4 @@ def _check_usable(accelerator: Accelerator) -> None:
             " On a machine without GPUs, use Accelerator(cpu=True) or set ACCELERATE_USE_CPU=true."
         )
     if has_prepared(accelerator):
-        raise RuntimeError("This Accelerator has already prepared a model or an optimizer. Attach DeMoPlugin first.")
+        raise RuntimeError("This Accelerator has already prepared a model or an optimizer. Attach the plugin first.")

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from torch.nn import Module
 
 # They run on every rank and get the checkpoint's folder; no public hook does both, on saving and on loading.
@@ -29,7 +28,3 @@ def set_prepared(item: object, prepared: bool) -> None:
 
 def uncompiled(module: Module) -> Module:
     return getattr(module, "_orig_mod", module)
-
-
-def process_group_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()

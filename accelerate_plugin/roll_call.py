@@ -12,10 +12,10 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from accelerate_plugin.private import process_group_store
 from lightning_demo import __version__
+from lightning_demo.comm.private import default_store
 from lightning_demo.differences import describe_differences
-from lightning_demo.options import DeMoOptions
+from lightning_demo.options import Options
 
 # Launched workers start together, so they differ only by their time to import; GPU clusters' file systems can be slow.
 _CPU_IMPORT_SECONDS, _GPU_IMPORT_SECONDS = 30, 180
@@ -27,27 +27,31 @@ _NOTICE_SECONDS = 20
 _called = False  # once is enough: the optimizers compare any later plugin's options
 
 
-def call_roll_at_launch(options: DeMoOptions, on_cpu: bool) -> None:
+def call_roll_at_launch(options: Options, on_cpu: bool) -> None:
     if (store := _launcher_store()) is not None:
         patience = _CPU_IMPORT_SECONDS if on_cpu else _GPU_IMPORT_SECONDS
         _call_roll(store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), options, on_cpu, patience)
 
 
-def call_roll_in_group(options: DeMoOptions, on_cpu: bool) -> None:
+def call_roll_in_group(options: Options, on_cpu: bool) -> None:
     if dist.is_initialized() and not _called:
-        store = _launcher_store() or process_group_store()
+        store = _launcher_store() or default_store()
         _call_roll(store, dist.get_rank(), dist.get_world_size(), options, on_cpu, _SCRIPT_SECONDS)
 
 
-def _call_roll(store: dist.Store, rank: int, size: int, options: DeMoOptions, on_cpu: bool, patience: float) -> None:
+def _call_roll(store: dist.Store, rank: int, size: int, options: Options, on_cpu: bool, patience: float) -> None:
     global _called
     _called = True
     store = dist.PrefixStore(f"lightning-demo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    card = {"the lightning-demo version": __version__, "the device": "a CPU" if on_cpu else "a GPU", "method": "demo"}
+    card = {
+        "the lightning-demo version": __version__,
+        "the device": "a CPU" if on_cpu else "a GPU",
+        "method": options.method,
+    }
     store.set(f"card/{rank}", json.dumps(card | vars(options)))
     if absent := _wait_for(store, "card", list(range(size)), patience):
         problem = (
-            f"rank {', '.join(map(str, absent))} did not start DeMo within {patience} s. That machine's config file has"
+            f"rank {', '.join(map(str, absent))} did not start {options.title} within {patience} s. That machine's config file has"
             " no demo_config block, or lightning-demo is not installed there"
         )
     else:
@@ -56,7 +60,9 @@ def _call_roll(store: dist.Store, rank: int, size: int, options: DeMoOptions, on
         # The store goes down with the first machine, so let the others read it first.
         store.set(f"read/{rank}", "")
         _wait_for(store, "read", [peer for peer in range(size) if peer not in absent], _FAREWELL_SECONDS)
-        raise RuntimeError(f"DeMo's ranks disagree: {problem}. Use the same version and settings on every machine.")
+        raise RuntimeError(
+            f"{options.title}'s ranks disagree: {problem}. Use the same version and settings on every machine."
+        )
 
 
 def _wait_for(store: dist.Store, topic: str, ranks: list[int], seconds: float) -> list[int]:
@@ -68,7 +74,9 @@ def _wait_for(store: dist.Store, topic: str, ranks: list[int], seconds: float) -
             break
         if waited > notices * _NOTICE_SECONDS:
             notices += 1
-            print(f"lightning-demo: waiting for rank {', '.join(map(str, ranks))} to start DeMo.", file=sys.stderr)
+            print(
+                f"lightning-demo: waiting for rank {', '.join(map(str, ranks))} to start the plugin.", file=sys.stderr
+            )
         time.sleep(0.1)
     return ranks
 

@@ -1,27 +1,45 @@
-"""What DeMo keeps for one ``Accelerator``."""
+"""What the plugin keeps for one ``Accelerator``."""
 
+from functools import cached_property
 from typing import Any
 
-from lightning_demo.options import DeMoOptions
+from lightning_demo.job.loop import LoopJob
+from lightning_demo.options import Options
+from lightning_demo.options.job import JobOptions
 from lightning_demo.savings import ClosingReport, Savings
 
 _ATTRIBUTE = "_demo_session"
 
 
 class Session:
-    def __init__(self, options: DeMoOptions) -> None:
-        self.options = options
+    def __init__(self, accelerator: Any, options: Options, job_options: JobOptions) -> None:
+        self.options, self.job_options = options, job_options
         self.savings = Savings()
         self.report = ClosingReport(self.savings)
         self.logged_steps = 0.0
         self.last_log_step: int | None = None
-
-    def attach(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
         setattr(accelerator, _ATTRIBUTE, self)
+
+    @cached_property
+    def job(self) -> LoopJob:
+        """It starts with the first thing that is prepared for training, as making an Accelerator is no collective."""
+        accelerator = self._accelerator
+        return LoopJob(self.options, self.job_options, accelerator.local_process_index, lambda: accelerator.scaler)
+
+    @property
+    def has_job(self) -> bool:
+        return vars(self).get("job") is not None
 
 
 def session_of(accelerator: Any) -> Session | None:
     return getattr(accelerator, _ATTRIBUTE, None)
+
+
+def job_of(accelerator: Any) -> LoopJob | None:
+    """The job, if the accelerator has the plugin and has prepared something for training."""
+    session = session_of(accelerator)
+    return session.job if session is not None and session.has_job else None
 
 
 def require_session(accelerator: Any) -> Session:

@@ -16,16 +16,15 @@ from accelerate import Accelerator, PartialState
 from _lightning_demo_hook import LAUNCH_VARIABLE
 from accelerate_plugin.contract import TRIPWIRE, TRIPWIRE_VARIABLE, Launch
 from accelerate_plugin.patching import wrap
-from accelerate_plugin.plugin import DeMoPlugin
+from accelerate_plugin.plugin import Plugin
 from accelerate_plugin.roll_call import call_roll_at_launch
 from accelerate_plugin.session import require_session
-from lightning_demo.options import DeMoOptions
 from lightning_demo.savings import Savings
 
 
 def start_worker() -> None:
     launch = Launch(**json.loads(os.environ[LAUNCH_VARIABLE]))
-    plugin = DeMoPlugin(**launch.options)
+    plugin = Plugin(launch.method, launch.options)
     savings: list[Savings] = []
 
     def make_state(original: Callable[..., None], state: Any, cpu: bool = False, **kwargs: Any) -> None:
@@ -50,7 +49,7 @@ def start_worker() -> None:
         del os.environ[TRIPWIRE_VARIABLE]
         if launch.device is not None:
             os.environ[TRIPWIRE_VARIABLE] = launch.device
-        call_roll_at_launch(DeMoOptions(**launch.options), launch.on_cpu)
+        call_roll_at_launch(plugin._options, launch.on_cpu)
         atexit.register(_finish, savings)
 
 
@@ -58,7 +57,7 @@ def _finish(savings: list[Savings]) -> None:
     has_stepped, has_crashed = any(each.totals()["steps"] for each in savings), hasattr(sys, "last_value")
     if not (has_stepped or has_crashed) and os.environ.get("RANK", "0") == "0":
         print(
-            "lightning-demo: the config has a demo_config block, but no DeMo step was taken. DeMo takes over the"
+            "lightning-demo: the config has a demo_config block, but no step was taken with it. It takes over the"
             " optimizers that pass through accelerator.prepare().",
             file=sys.stderr,
         )

@@ -10,10 +10,10 @@ from accelerate.utils import send_to_device
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from accelerate_plugin.session import Session
 from lightning_demo.optim.scaling import scaled_step
-from lightning_demo.savings import Savings
 
-UNEVEN_INPUTS = "DeMo needs every rank to take every step, so it cannot join uneven inputs. Keep even_batches=True."
+UNEVEN_INPUTS = "Every rank must take every step, so lightning-demo cannot join uneven inputs. Keep even_batches=True."
 
 
 class _NoReducer:
@@ -45,7 +45,7 @@ class Replica(DistributedDataParallel):
         return self
 
     def register_comm_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError("DeMo replaces the gradient all-reduce, so a DDP communication hook cannot run. Remove it.")
+        raise RuntimeError("There is no gradient all-reduce for a DDP communication hook to change. Remove it.")
 
     def join(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(UNEVEN_INPUTS)
@@ -60,7 +60,7 @@ class Replica(DistributedDataParallel):
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
-    savings: Savings
+    session: Session
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         if not self.gradient_state.sync_gradients:
@@ -68,7 +68,8 @@ class PreparedOptimizer(AcceleratedOptimizer):
             return
         with scaled_step(self.optimizer, self.scaler):
             super().step(closure)
-        self.savings.collect([self.optimizer])
+        self.session.job.stepped(self.optimizer)
+        self.session.savings.collect([self.optimizer])
 
     @property
     def step_was_skipped(self) -> bool:

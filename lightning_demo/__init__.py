@@ -1,7 +1,7 @@
 """Train across a slow network by changing one flag: ``Trainer(strategy="demo")``.
 
-The public names are :class:`DeMoStrategy`, :class:`CommSavings` and :class:`optim.DeMo`. They load on first
-use, so that an Accelerate script never imports Lightning.
+The public names are :class:`DeMoStrategy`, :class:`MTDAOStrategy`, :class:`CommSavings`, :class:`optim.DeMo` and
+:class:`optim.MTDAO`. They load on first use, so that an Accelerate script never imports Lightning.
 """
 
 from importlib import import_module
@@ -12,12 +12,12 @@ import _lightning_demo_hook
 if TYPE_CHECKING:
     from lightning_demo import optim
     from lightning_demo.callbacks import CommSavings
-    from lightning_demo.strategies.namespaces import DeMoStrategy
+    from lightning_demo.strategies.namespaces import DeMoStrategy, MTDAOStrategy
 
 __version__ = "0.1.0"
-__all__ = ["CommSavings", "DeMoStrategy", "optim"]
+__all__ = ["CommSavings", "DeMoStrategy", "MTDAOStrategy", "optim"]
 
-_HOMES = {"CommSavings": "callbacks", "DeMoStrategy": "strategies.namespaces"}
+_HOMES = {"CommSavings": "callbacks", "DeMoStrategy": "strategies.namespaces", "MTDAOStrategy": "strategies.namespaces"}
 
 # For interpreters that did not run our .pth file: `python -S`, PYTHONPATH, a kernel older than the install.
 _lightning_demo_hook.install()

@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from lightning_utilities.core import rank_zero
 
@@ -18,4 +19,12 @@ import pytorch_lightning as standalone_pl  # noqa: E402
 if _script_has_chosen and _chosen_log is not None:
     rank_zero.log = _chosen_log
 
-__all__ = ["fabric", "pl", "standalone_fabric", "standalone_pl"]
+if TYPE_CHECKING:
+    Callback = pl.Callback
+else:
+
+    class Callback(pl.Callback, standalone_pl.Callback):
+        """A Trainer only takes callbacks of its own package."""
+
+
+__all__ = ["Callback", "fabric", "pl", "standalone_fabric", "standalone_pl"]

@@ -1,24 +1,17 @@
 """The savings report, as a Lightning callback."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from typing_extensions import override
 
-from lightning_demo._lightning import pl, standalone_pl
+from lightning_demo._lightning import Callback, pl
 from lightning_demo.savings import Savings
 
-if TYPE_CHECKING:
-    _Callback = pl.Callback
-else:
 
-    class _Callback(pl.Callback, standalone_pl.Callback):
-        """A Trainer only takes callbacks of its own package."""
+class CommSavings(Callback):
+    """Logs the bytes and seconds that DeMo or MT-DAO spends, and what DDP would have sent.
 
-
-class CommSavings(_Callback):
-    """Logs the bytes and seconds that DeMo spends, and what DDP would have sent.
-
-    The strategy attaches one unless you did. It adds no collective. The ``comm/*`` figures are one rank's totals
+    The strategy attaches one unless you did. It adds no collective. The ``comm/*`` figures are one worker's totals
     since the start of training, and carry on from a checkpoint. Under Fabric, pass it in ``callbacks``.
 
     Args:
@@ -43,7 +36,7 @@ class CommSavings(_Callback):
     @override
     def on_fit_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         # Not on_train_end, where the progress bar is still open.
-        if self._table and trainer.is_global_zero and (table := self._savings.table(trainer.world_size)):
+        if self._table and trainer.is_global_zero and (table := self._savings.table()):
             print(table, flush=True)
 
     @override

@@ -1,4 +1,4 @@
-"""What DeMo saved: the figures and the table that every front end reports."""
+"""What a method saved: the figures and the table that every front end reports."""
 
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.util import Finalize
@@ -15,7 +15,7 @@ _LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wai
 
 
 class Savings(Metric):
-    """One rank's running totals. It never synchronises: all ranks move the same bytes."""
+    """One worker's running totals. It never synchronises: all workers move the same bytes."""
 
     full_state_update = False
     higher_is_better = True
@@ -24,16 +24,21 @@ class Savings(Metric):
     def __init__(self) -> None:
         super().__init__(sync_on_compute=False, compute_with_cache=False)
         self.add_state("sums", torch.zeros(len(FIELDS), dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
+        self._title, self._workers = "", 1
+        self._diagnostics: dict[str, float] = {}
 
     def update(self, figures: Mapping[str, float]) -> None:
         # Not in place: spawning puts a tensor in memory that all ranks share.
         self.sums = self.sums + self.sums.new_tensor([figures.get(name, 0.0) for name in FIELDS])
 
     def collect(self, optimizers: Iterable[object]) -> None:
-        """Add what the DeMo optimizers among these have counted since the last call."""
+        """Add what our optimizers among these have counted since the last call."""
         for optimizer in optimizers:
             if isinstance(optimizer, WorkerOptimizer):
-                self.update(optimizer._engine.traffic.take())
+                engine = optimizer._engine
+                self.update(engine.traffic.take())
+                self._title, self._workers = engine.options.title, engine.team.workers
+                self._diagnostics |= getattr(engine, "diagnostics", {})
 
     def totals(self) -> dict[str, float]:
         return dict(zip(FIELDS, self.sums.tolist(), strict=True))
@@ -45,53 +50,56 @@ class Savings(Metric):
     def compute(self) -> dict[str, float]:
         totals = self.totals()
         ratio = totals["ddp_bytes"] / totals["sent_bytes"] if totals["sent_bytes"] else 1.0
-        return {**{f"comm/{name}": totals[name] for name in _LOGGED}, "comm/savings": ratio}
+        names = [*_LOGGED, "node_bytes"] if totals["node_bytes"] else _LOGGED
+        return {**{f"comm/{name}": totals[name] for name in names}, "comm/savings": ratio}
 
     def figures(self) -> dict[str, float]:
         """What to log: nothing before the first step."""
-        return self.compute() if self.totals()["steps"] else {}
+        return self.compute() | self._diagnostics if self.totals()["steps"] else {}
 
-    def table(self, workers: int) -> str:
+    def table(self) -> str:
         """The closing report, or nothing if no step was taken."""
         totals = self.totals()
-        steps = int(totals["steps"])
-        if not steps:
+        steps, workers = int(totals["steps"]), self._workers
+        if not (steps and self._title):
             return ""
 
         def row(label: str, name: str, show: Callable[[float], str]) -> tuple[str, str, str]:
             return label, show(totals[name]), show(totals[name] / steps)
 
         rows = [
-            (f"DeMo: {steps} steps, {workers} worker{'s' * (workers > 1)}, for each", "total", "a step"),
+            (f"{self._title}: {steps} steps, {workers} worker{'s' * (workers > 1)}, for each", "total", "a step"),
             row("sent", "sent_bytes", _show_bytes),
             row("received", "received_bytes", _show_bytes),
             row("DDP would send", "ddp_bytes", _show_bytes),
-            row("compressing", "compress_seconds", _show_seconds),
+            *[row("within a node, each rank sent", "node_bytes", _show_bytes)] * (totals["node_bytes"] > 0),
+            row("computing", "compress_seconds", _show_seconds),
             row("waiting", "wait_seconds", _show_seconds),
             ("savings (DDP's bytes / ours)", f"{self.compute()['comm/savings']:.1f}x", ""),
         ]
         lines = [f"{label:<42}{total:>11}{each:>11}".rstrip() for label, total, each in rows]
         rule = "-" * len(lines[0])
-        payload = totals["bf16_bytes"] / totals["packet_bytes"]
-        note = f"The papers' payload ratio (bf16 gradient / one packet): {payload:.1f}x"
-        return "\n".join([lines[0], rule, *lines[1:], rule, note])
+        lines = [lines[0], rule, *lines[1:], rule]
+        if totals["packet_bytes"]:
+            payload = totals["bf16_bytes"] / totals["packet_bytes"]
+            lines.append(f"The papers' payload ratio (bf16 gradient / one packet): {payload:.1f}x")
+        return "\n".join(lines)
 
 
 class ClosingReport:
     """Prints the table on rank 0: when asked, or else as the process ends, for loops that have no end hook."""
 
     def __init__(self, savings: Savings) -> None:
-        link = Link()  # read now, as the process group may be gone by then
-        self._savings, self._workers, self._is_first = savings, link.size, link.rank == 0
+        self._savings, self._is_first = savings, Link().rank == 0  # the process group may be gone by then
         self._shown_steps = 0.0
         # Unlike atexit, this also runs in a spawned or forked worker, and not in the children that it forks.
         Finalize(None, self.show, exitpriority=0)
 
     def show(self) -> None:
         steps = self._savings.totals()["steps"]
-        if self._is_first and steps != self._shown_steps:
+        if self._is_first and steps != self._shown_steps and (table := self._savings.table()):
             self._shown_steps = steps
-            print(self._savings.table(self._workers), flush=True)
+            print(table, flush=True)
 
 
 def _show_bytes(count: float) -> str:

@@ -4,11 +4,14 @@ import io
 import pickle
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from lightning_demo.comm.watch import Watch
 
 _GATHER_CHUNK_BYTES = 16 << 20
 _CHECKSUM_CHUNK = 1 << 18
@@ -24,6 +27,7 @@ class Link:
         # Weakly: a gloo group that outlives destroy_process_group() aborts the interpreter's exit.
         self._group_ref = None if group is None else weakref.ref(group)
         self._place = None if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        self.watch: Watch | None = None
 
     @classmethod
     def alone(cls) -> "Link":
@@ -140,7 +144,10 @@ class Link:
         return states
 
     def _wait(self, work: Any) -> None:
-        work.wait()
+        if self.watch is None:
+            work.wait()
+        else:
+            self.watch.wait(work, blocks_host=dist.get_backend(self.group) == "gloo")
 
     def _global_rank(self, rank: int) -> int:
         return rank if (group := self.group) is None else dist.get_global_rank(group, rank)

@@ -1,10 +1,12 @@
 """Which ranks act as one worker, and the links within and between workers."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch.distributed as dist
 
 from lightning_demo.comm.link import Link
+from lightning_demo.comm.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Team:
         return cls(link, Link.alone(), link)
 
     @classmethod
-    def form(cls, ranks_per_worker: int) -> "Team":
+    def form(cls, ranks_per_worker: int, timeout: float = 1800) -> "Team":
         """Make process groups of our own, so that an exchange is never paired with a script's collective.
 
         Call it on every rank.
@@ -33,16 +35,21 @@ class Team:
         size = Link().size
         if size == 1:
             return cls.of_group()
-        everyone = Link(dist.new_group())
+        limit = timedelta(seconds=timeout)
+        everyone = Link(dist.new_group(timeout=limit))
 
         def link(groups: list[list[int]]) -> Link:
             if len(groups) == 1:
                 return everyone
-            return Link.alone() if len(groups) == size else Link(dist.new_subgroups_by_enumeration(groups)[0])
+            return Link.alone() if len(groups) == size else Link(dist.new_subgroups_by_enumeration(groups, limit)[0])
 
         ranks = list(range(size))
         nodes = [ranks[first : first + ranks_per_worker] for first in ranks[::ranks_per_worker]]
         return cls(everyone, link(nodes), link([ranks[place::ranks_per_worker] for place in range(ranks_per_worker)]))
+
+    def supervise(self, watch: Watch) -> None:
+        for link in (self.everyone, self.node, self.lane):
+            link.watch = watch
 
     @property
     def workers(self) -> int:

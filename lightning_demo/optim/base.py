@@ -57,6 +57,7 @@ class WorkerOptimizer(torch_private.ScalerAware, Optimizer):
         """The groups and this worker's state; everyone's after :meth:`consolidate_state_dict`."""
         engine = self._engine
         saved = checkpoint.merge([checkpoint.save(engine, self._all_params(), self.state), engine.gathered])
+        saved["partial"] = len(saved["ranks"]) < saved["num_ranks"] and not engine.has_rank_files
         engine.gathered = {}
         # Ours is kept out of "state", which torch would cast to each parameter's dtype when loading.
         state_dict = {**super().state_dict(), "state": {}, checkpoint.KEY: saved}

@@ -22,6 +22,8 @@ def save(engine: Engine, params: Sequence[Tensor], state: OptimizerState) -> dic
         "step": engine.steps,
         "settings": engine.settings(),
         "num_workers": engine.team.workers,
+        "num_ranks": engine.team.everyone.size,
+        "ranks": {engine.team.everyone.rank: engine.extras_to_save},
         **engine.save(params, state),
     }
 

@@ -47,6 +47,10 @@ class Engine(ABC):
         self.traffic = Traffic()
         self.gathered: dict[str, Any] = {}  # all ranks' checkpoint entry, until it is saved or stale
         self.is_managed = False  # by a front end, which also handles the loss scaler
+        self.has_rank_files = False  # during a save in which the other ranks write their state beside ours
+        # What a front end keeps for each rank in a checkpoint.
+        self.extras_to_save: dict[str, Any] = {}
+        self.extras_loaded: dict[str, Any] | None = None
         self._dropped_in_a_row: dict[int, int] = {}
         self._warned: set[str] = set()
 
@@ -66,9 +70,11 @@ class Engine(ABC):
     @torch.no_grad()
     def step(self, groups: Groups, state: OptimizerState, overflowed: bool = False, scaled: bool = False) -> None:
         """``scaled``: a loss scaler is in use. ``overflowed``: it found this rank's gradients unusable."""
+        if (watch := self.team.everyone.watch) is not None:
+            watch.begin_step()
         self._step(groups, state, overflowed, scaled)
         self.steps += 1
-        self.gathered = {}
+        self.gathered, self.extras_to_save = {}, {}
         self.traffic.add(steps=1)
 
     @abstractmethod
@@ -116,6 +122,8 @@ class Engine(ABC):
     def loaded(self, saved: Mapping[str, Any] | None, groups: Groups, state: OptimizerState) -> None:
         """Called once the result of :meth:`load`, or of :meth:`adopt` with ``saved=None``, is in ``state``."""
         self.steps, self.gathered, self._dropped_in_a_row = saved["step"] if saved else 0, {}, {}
+        ranks = self.team.everyone
+        self.extras_loaded = saved["ranks"].get(ranks.rank) if saved and saved.get("num_ranks") == ranks.size else None
 
     def _describe(self, details: Mapping[str, Any]) -> dict[str, Any]:
         return {"the lightning-demo version": __version__, "method": self.options.method, **self.settings(), **details}

@@ -3,15 +3,19 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from lightning_utilities.core.rank_zero import rank_zero_info
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_demo.optim import replicas
-from lightning_demo.optim.demo.optimizer import DeMo
+from lightning_demo.job.loop import LoopJob
+from lightning_demo.job.rank_files import loading_rank_files
 from lightning_demo.optim.scaling import scaled_step
 from lightning_demo.savings import ClosingReport, Savings
-from lightning_demo.strategies.common import check_device, split_arguments, take_over_and_tell
+from lightning_demo.strategies import private
+from lightning_demo.strategies.common import Arguments
+from lightning_demo.strategies.saving import Save, rank_folder
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import DDPStrategy as _Base
@@ -19,51 +23,91 @@ else:
     _Base = object
 
 
-class _NothingToSkip:
-    """For ``fabric.no_backward_sync``: a backward pass never communicates."""
+class _SyncControl:
+    """For ``fabric.no_backward_sync``: a backward pass communicates only within a node."""
 
-    def no_backward_sync(self, module: Module, enabled: bool) -> AbstractContextManager[None]:
-        return nullcontext()
+    def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[None]:
+        return module.no_sync() if enabled and hasattr(module, "no_sync") else nullcontext()
 
 
 class FabricHooks(_Base):
-    def __init__(self, **keywords: Any) -> None:
-        self._options, launch = split_arguments(keywords, "precision")
-        super().__init__(**launch)
-        self._backward_sync_control = _NothingToSkip()  # type: ignore[assignment]
+    def __init__(self, method: str, /, **keywords: Any) -> None:
+        self._arguments = Arguments.of(method, keywords, "precision")
+        super().__init__(**self._arguments.launch)
+        self._backward_sync_control = _SyncControl()  # type: ignore[assignment]
         self._savings = Savings()
+        self._job: LoopJob | None = None
+        self._save: Save | None = None
+        self._skips_barrier = False
 
     @override
     def setup_environment(self) -> None:
-        check_device(self.root_device)
-        super().setup_environment()
+        with self._arguments.connecting(self.root_device):
+            super().setup_environment()
+        self._job = LoopJob(self._arguments.options, self._arguments.job, self.local_rank, self._scaler)
         ClosingReport(self._savings)
 
     @override
     def setup_module(self, module: Module) -> Module:  # type: ignore[override]
-        replicas.replicate(module)
-        return module
+        return self._arguments.set_up_model(self._launched_job, module)
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        take_over_and_tell(optimizer, self._options)
+        rank_zero_info(self._launched_job.take_over(optimizer))
         return optimizer
 
     @override
+    def backward(self, tensor: Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
+        super().backward(tensor, module, *args, **kwargs)
+        self._launched_job.after_backward()
+
+    @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        with scaled_step(optimizer, getattr(self.precision, "scaler", None)):
+        with scaled_step(optimizer, self._scaler()):
             output = super().optimizer_step(optimizer, **kwargs)
+        self._launched_job.stepped(optimizer)
         self._savings.collect([optimizer])
         return output
 
     @override
-    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        # This is also `optimizer.state_dict()`, which scripts call on one rank: it must not be a collective.
-        return optimizer.state_dict()
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        # The one that ends a save would hang if this rank saved alone.
+        skips, self._skips_barrier = self._skips_barrier, False
+        if not skips:
+            if self._job is not None:
+                self._job.before_barrier()
+            super().barrier(*args, **kwargs)
 
     @override
-    def save_checkpoint(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        for item in state.values():
-            if isinstance(item, DeMo):
-                item.consolidate_state_dict()
-        super().save_checkpoint(path, state, *args, **kwargs)
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        # Outside a save this is `optimizer.state_dict()`, which scripts call on one rank: it must not be a collective.
+        return optimizer.state_dict() if self._save is None else self._save.optimizer_state(optimizer)
+
+    @override
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        if self._job is None:
+            super().save_checkpoint(path, state, storage_options, filter)
+            return
+        self._save = save = Save(self._job)
+        try:
+            save.write(self, private.state_dicts(self, state, filter), path, storage_options)
+        finally:
+            self._save = None
+        self._skips_barrier = not save.is_together
+
+    @override
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        items = state.values() if isinstance(state, dict) else [state]
+        with loading_rank_files(items, lambda: rank_folder(path)):
+            return super().load_checkpoint(path, state, *args, **kwargs)
+
+    @property
+    def _launched_job(self) -> LoopJob:
+        if self._job is None:
+            raise RuntimeError("Call fabric.launch() before setting up models and optimizers.")
+        return self._job
+
+    def _scaler(self) -> Any:
+        return getattr(self.precision, "scaler", None)

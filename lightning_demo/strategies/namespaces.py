@@ -1,60 +1,49 @@
-"""One strategy class for each of Lightning's packages, and one public name that serves them all."""
+"""One strategy class for each of Lightning's packages, and a public name for each method that serves them all."""
 
-from datetime import timedelta
 from typing import Any, Literal, cast
 
 import torch
 from typing_extensions import Unpack, override
 
 from lightning_demo._lightning import fabric, pl, standalone_fabric, standalone_pl
-from lightning_demo.options import DeMoKeywords
+from lightning_demo.options import DeMoKeywords, MTDAOKeywords
+from lightning_demo.options.job import JobKeywords
 from lightning_demo.strategies.fabric import FabricHooks
 from lightning_demo.strategies.trainer import TrainerHooks
 from lightning_demo.versions import require
 
 
-class DeMoStrategy(TrainerHooks, pl.strategies.DDPStrategy):
-    """Data-parallel training with DeMo in place of the gradient all-reduce and the optimizer's step.
+class _StrategyKeywords(JobKeywords, total=False):
+    accelerator: pl.accelerators.Accelerator | None
+    parallel_devices: list[torch.device] | None
+    cluster_environment: pl.plugins.ClusterEnvironment | None
+    checkpoint_io: pl.plugins.CheckpointIO | None
+    precision_plugin: pl.plugins.Precision | None
+    process_group_backend: str | None
+    start_method: Literal["popen", "spawn", "fork", "forkserver"] | None
+    find_unused_parameters: bool | None
+    static_graph: bool | None
+    gradient_as_bucket_view: bool | None
+    bucket_cap_mb: float | None
+    broadcast_buffers: bool | None
 
-    ``strategy="demo"`` is this class with its defaults. It serves ``Trainer`` and ``Fabric``, from ``lightning``
-    or from the standalone packages.
 
-    Args:
-        start_method: How the ranks start: ``"spawn"``, or ``"fork"`` in a notebook.
-        process_group_backend: By default NCCL on GPUs, and gloo on CPUs.
-        timeout: How long a collective may wait.
-        **options: See :class:`~lightning_demo.options.DeMoOptions`. The other arguments are ``DDPStrategy``'s.
+class _DeMoKeywords(DeMoKeywords, _StrategyKeywords, total=False):
+    pass
 
-    >>> trainer = pl.Trainer(strategy=DeMoStrategy(topk=32), accelerator="cpu", devices=1, logger=False)
-    """
+
+class _MTDAOKeywords(MTDAOKeywords, _StrategyKeywords, total=False):
+    pass
+
+
+class _PublicStrategy(TrainerHooks, pl.strategies.DDPStrategy):
+    """``lightning.pytorch``'s class, which turns into another package's when that package takes it."""
 
     _precision = None  # Fabric reads this before it sets the accelerator
 
-    def __init__(
-        self,
-        *,
-        accelerator: pl.accelerators.Accelerator | None = None,
-        parallel_devices: list[torch.device] | None = None,
-        cluster_environment: pl.plugins.ClusterEnvironment | None = None,
-        checkpoint_io: pl.plugins.CheckpointIO | None = None,
-        precision_plugin: pl.plugins.Precision | None = None,
-        process_group_backend: str | None = None,
-        timeout: timedelta | None = None,
-        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-        **options: Unpack[DeMoKeywords],
-    ) -> None:
-        self._keywords: dict[str, Any] = {
-            "accelerator": accelerator,
-            "parallel_devices": parallel_devices,
-            "cluster_environment": cluster_environment,
-            "checkpoint_io": checkpoint_io,
-            "precision_plugin": precision_plugin,
-            "process_group_backend": process_group_backend,
-            "timeout": timeout,
-            "start_method": start_method,
-            **options,
-        }
-        super().__init__(**self._keywords)
+    def __init__(self, method: str, /, **keywords: Any) -> None:
+        self._keywords = keywords
+        super().__init__(method, **keywords)
 
     @property
     @override
@@ -68,35 +57,73 @@ class DeMoStrategy(TrainerHooks, pl.strategies.DDPStrategy):
         if host is None:
             pl.strategies.DDPStrategy.accelerator.fset(self, accelerator)  # type: ignore[attr-defined]
             return
-        if type(self) is not DeMoStrategy:
-            raise TypeError(f"{type(self).__name__} subclasses DeMoStrategy, so it needs lightning.pytorch's Trainer.")
-        keywords, strategy = self._keywords, cast(Any, self)
+        if type(self) not in _PUBLIC.values():
+            raise TypeError(f"{type(self).__name__} is a subclass, so it needs lightning.pytorch's Trainer.")
+        method, keywords, strategy = self._arguments.options.method, self._keywords, cast(Any, self)
         if issubclass(host, FabricHooks):
-            keywords["precision"] = keywords.pop("precision_plugin")
+            keywords["precision"] = keywords.pop("precision_plugin", None)
         vars(self).clear()
         strategy.__class__ = host
-        strategy.__init__(**keywords)
+        strategy.__init__(method, **keywords)
         self.accelerator = accelerator
 
 
-class StandaloneDeMoStrategy(TrainerHooks, standalone_pl.strategies.DDPStrategy):  # type: ignore[misc]
+class DeMoStrategy(_PublicStrategy):
+    """Data-parallel training with DeMo in place of the gradient all-reduce and the optimizer's step.
+
+    ``strategy="demo"`` is this class with its defaults. It serves ``Trainer`` and ``Fabric``, from ``lightning``
+    or from the standalone packages.
+
+    Args:
+        **options: See :class:`~lightning_demo.options.DeMoOptions` and
+            :class:`~lightning_demo.options.job.JobOptions`. The other arguments are ``DDPStrategy``'s.
+
+    >>> trainer = pl.Trainer(strategy=DeMoStrategy(topk=32), accelerator="cpu", devices=1, logger=False)
+    """
+
+    def __init__(self, **options: Unpack[_DeMoKeywords]) -> None:
+        super().__init__("demo", **options)
+
+
+class MTDAOStrategy(_PublicStrategy):
+    """Data-parallel training with MT-DAO: local steps with slow momentum, and an averaging now and then.
+
+    ``strategy="mtdao"`` is this class with its defaults. It serves the same packages as :class:`DeMoStrategy`.
+
+    Args:
+        **options: See :class:`~lightning_demo.options.MTDAOOptions` and
+            :class:`~lightning_demo.options.job.JobOptions`. The other arguments are ``DDPStrategy``'s.
+
+    >>> trainer = pl.Trainer(strategy=MTDAOStrategy(sync_every=64), accelerator="cpu", devices=1, logger=False)
+    """
+
+    def __init__(self, **options: Unpack[_MTDAOKeywords]) -> None:
+        super().__init__("mtdao", **options)
+
+
+class StandaloneStrategy(TrainerHooks, standalone_pl.strategies.DDPStrategy):  # type: ignore[misc]
     pass
 
 
-class FabricDeMoStrategy(FabricHooks, fabric.strategies.DDPStrategy):
+class FabricStrategy(FabricHooks, fabric.strategies.DDPStrategy):
     pass
 
 
-class StandaloneFabricDeMoStrategy(FabricHooks, standalone_fabric.strategies.DDPStrategy):  # type: ignore[misc]
+class StandaloneFabricStrategy(FabricHooks, standalone_fabric.strategies.DDPStrategy):  # type: ignore[misc]
     pass
 
 
-STRATEGIES: dict[str, type[Any]] = {
-    "lightning.pytorch.strategies": DeMoStrategy,
-    "pytorch_lightning.strategies": StandaloneDeMoStrategy,
-    "lightning.fabric.strategies": FabricDeMoStrategy,
-    "lightning_fabric.strategies": StandaloneFabricDeMoStrategy,
+_PUBLIC: dict[str, type[Any]] = {"demo": DeMoStrategy, "mtdao": MTDAOStrategy}
+_HOSTS: dict[str, type[Any]] = {
+    "pytorch_lightning.strategies": StandaloneStrategy,
+    "lightning.fabric.strategies": FabricStrategy,
+    "lightning_fabric.strategies": StandaloneFabricStrategy,
 }
+
+
+def build(registry: str, method: str, **keywords: Any) -> Any:
+    """The strategy for a name in the registry of that module."""
+    return _HOSTS[registry](method, **keywords) if registry in _HOSTS else _PUBLIC[method](**keywords)
 
 
 def _host_of(accelerator: object) -> type[Any] | None:
@@ -104,7 +131,7 @@ def _host_of(accelerator: object) -> type[Any] | None:
     # A Trainer's accelerators derive from Fabric's, so they come first.
     for package in (pl, standalone_pl, fabric, standalone_fabric):
         if isinstance(accelerator, package.accelerators.Accelerator):
-            return None if package is pl else STRATEGIES[f"{package.__name__}.strategies"]
+            return None if package is pl else _HOSTS[f"{package.__name__}.strategies"]
     return None
 
 
@@ -115,4 +142,4 @@ require(fabric.strategies.DDPStrategy, "setup_module")
 
 # The other packages check a strategy's type before they hand it their accelerator.
 for _package in (standalone_pl, fabric, standalone_fabric):
-    _package.strategies.Strategy.register(DeMoStrategy)
+    _package.strategies.Strategy.register(_PublicStrategy)

@@ -1,18 +1,25 @@
 """The Trainer's hooks, for either package's ``DDPStrategy``."""
 
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_demo._lightning import pl
 from lightning_demo.callbacks import CommSavings
-from lightning_demo.comm.link import Link
-from lightning_demo.optim import replicas
-from lightning_demo.optim.demo.optimizer import DeMo
+from lightning_demo.job import crew
+from lightning_demo.job.job import Job
+from lightning_demo.job.rank_files import loading_rank_files
+from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.optim.scaling import scaled_step
-from lightning_demo.strategies.common import check_device, split_arguments, take_over_and_tell
+from lightning_demo.strategies.common import Arguments
+from lightning_demo.strategies.saving import Save, rank_folder
+from lightning_demo.strategies.steward import Steward
+from lightning_demo.strategies.stops import Stops
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
@@ -21,28 +28,37 @@ else:
 
 
 class TrainerHooks(_Base):
-    def __init__(self, **keywords: Any) -> None:
-        self._options, launch = split_arguments(keywords, "precision_plugin")
-        super().__init__(**launch)
-        self._trainer: pl.Trainer | None = None
+    def __init__(self, method: str, /, **keywords: Any) -> None:
+        self._arguments = Arguments.of(method, keywords, "precision_plugin")
+        self._job: Job | None = None  # from the start of a fit, and kept for saves after it
+        super().__init__(**self._arguments.launch)
+        self._steward = Steward()
+        self._stops: Stops | None = None
+        self._save: Save | None = None
+        self._skips_barrier = False
+        self._loaded_path: Any = None
 
     @override
     def connect(self, model: "pl.LightningModule") -> None:
         super().connect(model)
-        self._trainer = model.trainer
         callbacks = model.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, CommSavings) for callback in callbacks):
             callbacks.insert(0, CommSavings())  # before the progress bar, which shows what it logs
+        callbacks[:] = [self._steward, *(callback for callback in callbacks if not isinstance(callback, Steward))]
 
     @override
     def setup_environment(self) -> None:
-        check_device(self.root_device)
-        super().setup_environment()
+        with self._arguments.connecting(self.root_device):
+            super().setup_environment()
 
     @override
     def configure_ddp(self) -> None:
+        assert isinstance(self.lightning_module, type(self.model))
         assert self.model is not None
-        replicas.replicate(self.model)
+        self._job = Job(self._arguments.options, self._arguments.job, self.local_rank, self._scaler)
+        if (ours := crew.current()) is not None:
+            self._stops = Stops(self.lightning_module.trainer, ours.watch)
+        self.model = self._arguments.set_up_model(self._job, self.model)
 
     @property
     @override
@@ -52,52 +68,76 @@ class TrainerHooks(_Base):
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         # Here rather than in setup_optimizers, as a callback may also replace them.
-        for optimizer in optimizers:
-            is_ours = isinstance(optimizer, DeMo) and optimizer._engine.is_managed
-            # With no optimizer configured, Lightning puts in one that has no groups.
-            if optimizer.param_groups and not is_ours:
-                take_over_and_tell(optimizer, self._options)
+        if self._job is not None:
+            for optimizer in optimizers:
+                is_ours = isinstance(optimizer, WorkerOptimizer) and optimizer._engine.is_managed
+                # With no optimizer configured, Lightning puts in one that has no groups.
+                if optimizer.param_groups and not (is_ours and optimizer._engine.team is self._job.team):  # type: ignore[attr-defined]
+                    rank_zero_info(self._job.take_over(optimizer))
+            self._job.optimizers = [optimizer for optimizer in optimizers if isinstance(optimizer, WorkerOptimizer)]
         super(TrainerHooks, type(self)).optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with scaled_step(optimizer, getattr(self.precision_plugin, "scaler", None)):
-            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        with scaled_step(optimizer, self._scaler()):
+            output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self._job is not None:
+            self._job.stepped(optimizer)
+        return output
 
     @override
-    def on_validation_start(self) -> None:
-        self._share_buffers()
-
-    @override
-    def on_train_end(self) -> None:
-        self._share_buffers()
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._save = None if self._job is None else Save(self._job)  # this is a save's first call
+        return super().lightning_module_state_dict()
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if isinstance(optimizer, DeMo) and self._is_interrupted:
-            return optimizer.state_dict()
-        return super().optimizer_state(optimizer)  # which calls consolidate_state_dict
+        return optimizer.state_dict() if self._save is None else self._save.optimizer_state(optimizer)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        save, self._save = self._save, None
+        if save is None or self._job is None:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        save.write(self, checkpoint, filepath, storage_options)
+        self._skips_barrier = not save.is_together
+        if self._steward.is_in_batch:
+            self._job.resume()
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not self._is_interrupted:
+        # The one that ends a save would hang if the other ranks are elsewhere, as they are after an exception.
+        skips, self._skips_barrier = self._skips_barrier, False
+        if not skips:
             super().barrier(*args, **kwargs)
 
     @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if not self._arguments.job.rank_files:
+            super().remove_checkpoint(filepath)
+        elif self.local_rank == 0:
+            Path(filepath).unlink(missing_ok=True)  # on a shared disk, another node may have been first
+            shutil.rmtree(rank_folder(filepath), ignore_errors=True)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._loaded_path = checkpoint_path
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        with loading_rank_files(self.optimizers, lambda: rank_folder(self._loaded_path)):
+            super().load_optimizer_state_dict(checkpoint)
+
+    @override
     def teardown(self) -> None:
-        if self.model is not None:
-            replicas.release(self.model)
-        for optimizer in self.optimizers:
-            if isinstance(optimizer, DeMo):
-                optimizer._engine.release_buffers()  # so that moving the state to the CPU frees the device
+        if self._stops is not None:
+            self._stops.remove()
+        self._stops, self._steward.is_in_batch = None, False
+        if self._job is not None:
+            self._job.release()
         super().teardown()
 
-    @property
-    def _is_interrupted(self) -> bool:
-        """After an exception the other ranks may be anywhere, and a collective would hang and hide the error."""
-        return self._trainer is not None and self._trainer.interrupted
-
-    def _share_buffers(self) -> None:
-        """DDP sends rank 0's buffers before every forward pass. Once before they are judged gives the same."""
-        assert self.model is not None
-        Link().broadcast_changed(self.model.buffers())
+    def _scaler(self) -> Any:
+        return getattr(self.precision_plugin, "scaler", None)

@@ -18,17 +18,21 @@ _replicas: "WeakSet[Module]" = WeakSet()
 _guard: list[Any] = []
 
 
-def replicate(module: Module) -> None:
-    """Give every rank rank 0's parameters and buffers, and let only DeMo step them from here on."""
+def replicate(module: Module, link: Link) -> None:
+    """Give every rank rank 0's parameters and buffers, and let only our optimizers step them from here on."""
     if any(isinstance(child, DistributedDataParallel) for child in module.modules()):
         raise TypeError(
             "The model is already wrapped in DistributedDataParallel, which would all-reduce its gradients."
-            " Give DeMo the plain module."
+            " Pass the plain module."
+        )
+    if ignored := getattr(module, "_ddp_params_and_buffers_to_ignore", None):
+        raise ValueError(
+            f"The model tells DDP to ignore {sorted(ignored)[0]}, but here every parameter is shared by all ranks."
+            " Keep a rank's own parameters in another module, with an optimizer that is not handed over."
         )
     tensors = dict(chain(module.named_parameters(), module.named_buffers()))
     if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
-        raise RuntimeError(f"{lazy[0]} is not initialized yet. Run one forward pass before setting up DeMo.")
-    link = Link()
+        raise RuntimeError(f"{lazy[0]} is not initialized yet. Run one forward pass before training is set up.")
     shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
     if differences := describe_differences(link.all_gather_object(shapes)):
         raise RuntimeError(f"The ranks built different models: {differences}. Build the same one on all of them.")
@@ -49,7 +53,7 @@ def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     shared = {id(param) for module in _replicas for param in module.parameters()}
     if any(id(param) in shared for group in optimizer.param_groups for param in group["params"]):
         raise RuntimeError(
-            f"{type(optimizer).__name__} is about to step a model that DeMo trains, but was never handed over, so"
+            f"{type(optimizer).__name__} is about to step a model that lightning-demo trains, but was never handed over, so"
             " each rank would learn alone. Return it from configure_optimizers(), or pass it to fabric.setup() or"
             " accelerator.prepare()."
         )

@@ -1,0 +1,198 @@
+"""One strategy's or one Accelerator's models and optimizers, and the moments at which the ranks meet over them."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from math import inf
+from typing import Any, cast
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from lightning_demo import __version__
+from lightning_demo.comm.link import checksum
+from lightning_demo.comm.team import Team
+from lightning_demo.comm.traffic import ring_all_reduce_bytes
+from lightning_demo.job import crew, replicas
+from lightning_demo.job.buffers import SharedBuffers
+from lightning_demo.job.chatter import Chatter
+from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.optim.shards import local
+from lightning_demo.optim.takeover import take_over
+from lightning_demo.options import Options
+from lightning_demo.options.job import JobOptions
+
+_AGREE = "an evaluation or a save"
+
+
+class Job:
+    """Build it on every rank, once the process group exists. ``scaler`` returns the loss scaler, if there is one."""
+
+    def __init__(self, options: Options, job_options: JobOptions, local_rank: int, scaler: Callable[[], Any]) -> None:
+        self.options, self.job_options, self._scaler = options, job_options, scaler
+        card = {"the lightning-demo version": __version__, "method": options.method, **vars(options)}
+        self.team: Team = crew.gather(local_rank, job_options, card)
+        self.models: list[Module] = []
+        self.optimizers: list[WorkerOptimizer] = []
+        self._with_buffers: list[Module] = []
+        self._buffers, self._has_agreed = SharedBuffers(), True
+        self._chatter = Chatter()
+        if (ours := crew.current()) is not None:
+            ours.last_call.append(self._last_call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # it means nothing in another process
+
+    @property
+    def takes_local_steps(self) -> bool:
+        return self.options.method == "mtdao"
+
+    def add_model(self, module: Module, share_buffers: bool = True) -> None:
+        """Give every rank rank 0's weights. Collective."""
+        replicas.replicate(module, self.team.everyone)
+        self.models.append(module)
+        if share_buffers:
+            self._with_buffers.append(module)
+
+    def take_over(self, optimizer: Optimizer) -> str:
+        """Returns the start-up line. Collective."""
+        params = set(_params(optimizer))
+        if earlier := [each for each in self.optimizers if each._engine.steps and params & set(_params(each))]:
+            # The new one starts from the agreed weights. Should an earlier one step again, it is taken back in.
+            self.agree("a new optimizer")
+            self.optimizers = [each for each in self.optimizers if each not in earlier]
+        line = take_over(optimizer, self.options, self.team)
+        self.optimizers.append(cast(WorkerOptimizer, optimizer))
+        return line
+
+    def expect_steps(self, total: float) -> None:
+        """Tell a method with a period how long the run is."""
+        for optimizer in self.optimizers:
+            if self.takes_local_steps and total < inf:
+                cast(Any, optimizer._engine).expect_steps(int(total))
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        """Call it after each optimizer step."""
+        self._has_agreed = False
+        if not isinstance(optimizer, WorkerOptimizer):
+            return
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+        if self.team.node.size > 1:
+            nbytes = sum(param.numel() * param.element_size() for param in _params(optimizer) if param.requires_grad)
+            optimizer._engine.traffic.add(node_bytes=ring_all_reduce_bytes(nbytes, self.team.node.size))
+        if self.takes_local_steps and self.team.workers > 1:
+            self._chatter.listen()
+
+    def meet(self, topic: str) -> bool:
+        """Whether all ranks are at this point. It never hangs if they are not."""
+        ours = crew.current()
+        return self.team.everyone.size == 1 or (ours is not None and ours.meetings.propose(topic))
+
+    def require(self, occasion: str) -> None:
+        """Stop the job unless all ranks come to this point after the same step."""
+        if (ours := crew.current()) is not None:
+            ours.meetings.require(occasion)
+
+    def agree(self, occasion: str | None = None) -> bool:
+        """Have every rank hold the same weights and buffers until :meth:`resume`. Returns whether they do.
+
+        With an ``occasion``, all ranks must come. Without one, a rank that is here alone keeps its own model.
+        """
+        if occasion is not None:
+            self.require(occasion)
+        elif self.is_agreed:
+            return True
+        elif not self.meet(_AGREE):
+            return False
+        if self._weights_differ():
+            # A rank that ran a forward pass of its own has taken its weights back, so all start from there.
+            self._resume_weights()
+            for optimizer in self.optimizers:
+                optimizer._engine.agree(optimizer.param_groups, optimizer.state)
+        if self._with_buffers and self.team.everyone.size > 1:
+            self._buffers.lend(dict(self._named_buffers()), self.team.everyone)
+        self._has_agreed = True
+        return True
+
+    @property
+    def is_agreed(self) -> bool:
+        has_buffers = next(self._named_buffers(), None) is not None
+        return self._has_agreed or (not has_buffers and all(each._engine.is_agreed for each in self.optimizers))
+
+    def resume(self) -> None:
+        """Call it before each training forward pass. Local."""
+        self._resume_weights()
+        for optimizer in self.optimizers:
+            if (extras := optimizer._engine.extras_loaded) is not None:
+                self._restore(extras)
+                optimizer._engine.extras_loaded = None
+        if self._buffers.own:
+            self._buffers.take_back(dict(self._named_buffers()))
+        self._has_agreed = False
+
+    def begin_save(self) -> bool:
+        """Call it before any ``state_dict`` is taken. Returns whether all ranks take part."""
+        is_together = self.agree() and self.meet("a save")
+        scaler = self._scaler()
+        extras = {"buffers": dict(self._buffers.own), "scaler": scaler.state_dict() if scaler else {}}
+        for optimizer in self.optimizers:
+            optimizer._engine.extras_to_save = optimizer._engine.extras_loaded or extras
+        return is_together
+
+    def finish(self, occasion: str | None = None) -> None:
+        """Training has ended: complete what is under way, and :meth:`agree`."""
+        if occasion is not None:
+            self.require(occasion)
+        for optimizer in self.optimizers:
+            optimizer._engine.finish(optimizer.param_groups, optimizer.state)
+        self.agree()
+
+    def release(self) -> None:
+        """The models are the user's again, and the ranks may part."""
+        for model in self.models:
+            replicas.release(model)
+        for optimizer in self.optimizers:
+            optimizer._engine.release_buffers()  # so that moving the state to the CPU frees the device
+        if (watch := self.team.everyone.watch) is not None:
+            watch.is_armed = False
+
+    def warn_of_partial_save(self) -> None:
+        warnings.warn(
+            f"Rank {self.team.everyone.rank} is saving without the others, so this checkpoint is marked partial: it"
+            " resumes, but not bit-exactly. To get a whole one, save on every rank.",
+            stacklevel=2,
+        )
+
+    def _weights_differ(self) -> bool:
+        """Collective. They may not even in mid-period, if all ranks have just loaded the same ones."""
+        if not self.takes_local_steps or self.team.workers == 1:
+            return False
+        sums = [
+            checksum(local(param)).cpu() for each in self.optimizers for param in _params(each) if local(param).numel()
+        ]
+        totals = self.team.everyone.all_gather_object(hash(tuple(map(int, sums))))
+        return totals != totals[: self.team.node.size] * self.team.workers
+
+    def _resume_weights(self) -> None:
+        for optimizer in reversed(self.optimizers):
+            optimizer._engine.resume(optimizer.param_groups, optimizer.state)
+
+    def _restore(self, extras: dict[str, Any]) -> None:
+        self._buffers.restore(extras.get("buffers", {}))
+        if extras.get("scaler") and (scaler := self._scaler()):
+            scaler.load_state_dict(extras["scaler"])
+
+    def _named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        for number, model in enumerate(self._with_buffers):
+            yield from model.named_buffers(prefix=str(number))
+
+    def _last_call(self) -> None:
+        """A script may export its model on rank 0 after the other ranks have run out of script."""
+        ours = crew.current()
+        if self.takes_local_steps and not self.is_agreed and ours and ours.meetings.is_wanted_before_leaving(_AGREE):
+            self.agree()
+
+
+def _params(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (param for group in optimizer.param_groups for param in group["params"])

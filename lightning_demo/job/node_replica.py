@@ -1,0 +1,57 @@
+"""DDP among one worker's ranks."""
+
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_demo.comm.link import Link
+
+# DDP's own arguments that still mean something. They have no effect where a worker is a single rank.
+DDP_ARGUMENTS = (
+    "find_unused_parameters",
+    "static_graph",
+    "gradient_as_bucket_view",
+    "bucket_cap_mb",
+    "broadcast_buffers",
+)
+
+
+class NodeReplica(DistributedDataParallel):
+    """Averages gradients over the fast link. Unlike DDP, it also does so for parameters that are thawed later."""
+
+    def __init__(self, module: Module, node: Link, **arguments: Any) -> None:
+        device = next(module.parameters()).device
+        self._node = node
+        self._arguments = {
+            **{name: value for name, value in arguments.items() if name in DDP_ARGUMENTS},
+            "broadcast_buffers": False,
+            "device_ids": None if device.type == "cpu" else [device],
+        }
+        self._wrap(module)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._frozen and torch.is_grad_enabled() and any(param.requires_grad for param in self._frozen):
+            self._take_in_thawed()
+        return super().forward(*args, **kwargs)
+
+    def _wrap(self, module: Module) -> None:
+        super().__init__(module, process_group=self._node.group, **self._arguments)
+        self.training = module.training
+        self._frozen = [param for param in module.parameters() if not param.requires_grad]
+
+    @torch.compiler.disable
+    def _take_in_thawed(self) -> None:
+        module, syncs, frozen = self.module, self.require_backward_grad_sync, set(self._frozen)
+        toggled = [param for param in module.parameters() if not param.requires_grad and param not in frozen]
+        del self.reducer  # and with it its hooks on the parameters
+        for param in toggled:
+            param.requires_grad_(True)
+        self._wrap(module)
+        for param in toggled:
+            param.requires_grad_(False)
+        self.require_backward_grad_sync = syncs
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("A model that is wrapped for its node cannot be copied or pickled. Use its `.module`.")

@@ -1,0 +1,56 @@
+"""The options of a job as a whole, which the strategies, the plugins and the YAML block take beside the method's."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from math import inf
+from typing import Any, TypedDict
+
+from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
+
+METHODS: dict[str, type[Options]] = {"demo": DeMoOptions, "mtdao": MTDAOOptions}
+
+
+class JobKeywords(TypedDict, total=False):
+    """The options as keyword arguments. ``None`` stands for the default; see :class:`JobOptions`."""
+
+    ranks_per_worker: int | None
+    timeout: float | timedelta | None
+    rank_files: bool | None
+
+
+@dataclass(frozen=True)
+class JobOptions(Options):
+    """Validated options.
+
+    Attributes:
+        ranks_per_worker: How many consecutive ranks average their gradients densely and act as one worker. By
+            default that is a node's ranks if there are several nodes, and 1 on a single node. 1 turns it off.
+        timeout: The seconds that a rank may wait for another.
+        rank_files: Lightning's checkpoints keep each rank's optimizer state in a file of its own, as Accelerate's
+            always do.
+    """
+
+    title = "job"
+
+    ranks_per_worker: int | None = None
+    timeout: float = 1800.0
+    rank_files: bool = False
+
+    def __post_init__(self) -> None:
+        if self.ranks_per_worker is not None:
+            self._check_number("ranks_per_worker", int, 1, inf)
+        if isinstance(self.timeout, timedelta):
+            object.__setattr__(self, "timeout", self.timeout.total_seconds())
+        self._check_number("timeout", float, 4, 10**7, " (seconds)")
+        self._check_flag("rank_files")
+
+
+def split_options(
+    method: type[Options], keywords: Mapping[str, Any], also_valid: Iterable[str] = ()
+) -> tuple[Options, JobOptions]:
+    """The method's options and the job's, from one set of keywords."""
+    names = JobOptions.names()
+    own = {name: value for name, value in keywords.items() if name not in names}
+    job = {name: value for name, value in keywords.items() if name in names}
+    return method.from_keywords(own, also_valid=(*names, *also_valid)), JobOptions.from_keywords(job)

@@ -1,0 +1,67 @@
+"""The callback that runs before all others. A strategy's own hooks come after the user's, which is too late."""
+
+from typing import Any, cast
+
+from typing_extensions import override
+
+from lightning_demo._lightning import Callback, pl
+from lightning_demo.differences import describe_differences
+from lightning_demo.job import crew
+from lightning_demo.job.job import Job
+
+
+class Steward(Callback):
+    def __init__(self) -> None:
+        self.is_in_batch = False
+
+    @override
+    def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        job = _job(trainer)
+        if _runs_whole_epochs(trainer):
+            counts = job.team.everyone.all_gather_object({"the number of batches": trainer.num_training_batches})
+            if differences := describe_differences(counts):
+                raise RuntimeError(
+                    f"The ranks' epochs would not end together: {differences}. Give every rank the same number, or"
+                    " set limit_train_batches to the smallest."
+                )
+        if job.takes_local_steps and pl_module.automatic_optimization and trainer.estimated_stepping_batches > 0:
+            job.expect_steps(trainer.estimated_stepping_batches)
+
+    @override
+    def on_train_batch_start(self, trainer: "pl.Trainer", *_: Any, **__: Any) -> None:
+        self.is_in_batch = True
+        _job(trainer).resume()
+
+    @override
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.is_in_batch = False
+
+    @override
+    def on_validation_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            _job(trainer).agree("validation")
+
+    @override
+    def on_train_epoch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        if _runs_whole_epochs(trainer):
+            _job(trainer).require("the end of its epoch")
+
+    @override
+    def on_train_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        _job(trainer).finish("the end of training")
+
+    @override
+    def on_exception(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", exception: BaseException) -> None:
+        stops = cast(Any, trainer.strategy)._stops
+        if stops is not None and not stops.is_exiting and (ours := crew.current()) is not None:
+            ours.watch.report(exception)
+
+
+def _job(trainer: "pl.Trainer") -> Job:
+    job: Job = cast(Any, trainer.strategy)._job
+    return job
+
+
+def _runs_whole_epochs(trainer: "pl.Trainer") -> bool:
+    """With a step limit, the ranks' steps pair up even if their epochs do not, as under DDP."""
+    return trainer.max_steps < 0
