@@ -93,7 +93,9 @@ def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> d
     tidy = {key: value for key, value in config.items() if key != BLOCK}
     for key, value in tidy.items():
         if key not in known:
-            misplaced = key == "method" or any(key in options.names() for options in (*METHODS.values(), JobOptions))
+            misplaced = key in ("method", *JobOptions.names()) or any(
+                key in options.names() for options in METHODS.values()
+            )
             hint = f" Indent it under {BLOCK}." if misplaced else did_you_mean(key, [*known, BLOCK])
             raise ValueError(f"Unknown key {key!r}.{hint}")
         if key in (*_UPPER_CASE, *_LOWER_CASE) and value is not None:

@@ -51,8 +51,8 @@ def _call_roll(store: dist.Store, rank: int, size: int, options: Options, on_cpu
     store.set(f"card/{rank}", json.dumps(card | vars(options)))
     if absent := _wait_for(store, "card", list(range(size)), patience):
         problem = (
-            f"rank {', '.join(map(str, absent))} did not start {options.title} within {patience} s. That machine's config file has"
-            " no demo_config block, or lightning-demo is not installed there"
+            f"rank {', '.join(map(str, absent))} did not start {options.title} within {patience} s. That machine's"
+            " config file has no demo_config block, or lightning-demo is not installed there"
         )
     else:
         problem = describe_differences([json.loads(store.get(f"card/{peer}")) for peer in range(size)])

@@ -15,9 +15,14 @@ ACCELERATE = str(Path(sys.executable).with_name("accelerate"))
 TIMEOUT_SECONDS = 240
 
 
+def plain_environment():
+    path = os.pathsep.join(filter(None, (str(ROOT / "tests"), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path}
+
+
 def run_together(*commands, cwd=None, env=None):
     """Each command's exit status and output."""
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    environment = {**plain_environment(), **(env or {})}
     with contextlib.ExitStack() as stack:
         running = []
         for command in commands:

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import settings
+from processes import Processes
 from ranks import Ranks
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks, which share the machine's cores
@@ -18,3 +19,11 @@ def ranks():
     yield lambda size: groups.setdefault(size, Ranks(size))
     for group in groups.values():
         group.stop()
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """``processes.run(function, *args)`` runs the function as a script on two fresh ranks, which may die."""
+    server = Processes()
+    yield server
+    server.stop()

@@ -56,7 +56,7 @@ class Ranks:
         results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
         try:
             while len(results) < self.size:
-                assert time.monotonic() < deadline, f"{function.__name__} hung; only ranks {list(results)} returned"
+                assert time.monotonic() < deadline, f"{function} hung; only ranks {list(results)} returned"
                 for rank, pipe in enumerate(self._pipes):
                     if rank not in results and pipe.poll(0.01):
                         succeeded, results[rank] = pickle.loads(pipe.recv_bytes())
@@ -73,7 +73,8 @@ class Ranks:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        context, port = multiprocessing.get_context("forkserver"), free_port()
+        context.set_forkserver_preload(["torch._dynamo", "accelerate", "pytorch_lightning", "lightning"])
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.size, port, theirs))

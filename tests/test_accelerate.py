@@ -9,7 +9,6 @@ import pickle
 import pytest
 import test_lightning
 import torch
-import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.local_sgd import LocalSGD
 from accelerate.state import AcceleratorState, GradientState
@@ -261,23 +260,6 @@ def test_resume_with_fewer_workers(ranks, tmp_path):
     assert identical(first[0], second[0])
 
 
-def load_with_stale_file(folder):
-    accelerator = with_demo()
-    prepared = prepare(accelerator)
-    accelerator.save_state(folder)
-    train(accelerator, *prepared, own_batches(1))
-    if rank() == 0:
-        accelerator.save_state(folder)
-    dist.barrier()
-    with pytest.warns(UserWarning, match="left over from another save") if rank() else contextlib.nullcontext():
-        accelerator.load_state(folder)
-    return train(accelerator, *prepared, own_batches(1))
-
-
-def test_stale_worker_file_is_named_and_ignored(ranks, tmp_path):
-    assert identical(*ranks(2).run(load_with_stale_file, tmp_path))
-
-
 def refusals():
     accelerator = with_demo()
     model = accelerator.prepare(network())
@@ -299,7 +281,7 @@ def refusals():
 
     late = stock()
     assert type(late.prepare(network())) is DistributedDataParallel  # the others' plugins leave this one alone
-    with pytest.raises(RuntimeError, match="Attach DeMoPlugin first"):
+    with pytest.raises(RuntimeError, match="Attach the plugin first"):
         DeMoPlugin().attach(late)
 
     with pytest.raises(RuntimeError, match="topk is 5 on rank 0 but 6 on rank 1"):

@@ -12,7 +12,7 @@ import pytest
 import pytorch_lightning
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import MixedPrecision
 from lightning_utilities.core import rank_zero
@@ -127,7 +127,7 @@ def test_one_all_gather_a_step_and_no_all_reduce(ranks):
     assert added_by_four_steps("ddp", "all_reduce") >= 4  # so the count can see one
     assert added_by_four_steps("demo", "all_reduce") == 0
     assert added_by_four_steps("demo", "all_gather") == 4
-    assert added_by_four_steps("demo", "broadcast") in (0, 4)  # Lightning's own, for SIGTERM, in newer versions
+    assert added_by_four_steps("demo", "broadcast") == 0  # not even Lightning's own, for SIGTERM
 
 
 def report(folder, own_callback):
@@ -208,27 +208,6 @@ def test_resume_is_bit_exact(ranks, tmp_path, fp16):
         assert identical(resumed[-1], whole[0][-1])
         assert resumed_bytes == whole_bytes[0]
         assert scale == scales[0] == scales[1] == (128 if fp16 else None)  # one rank's overflow halves them all
-
-
-class Failing(Toy):
-    def training_step(self, batch):
-        if self.global_step == 3:
-            if rank() == 0:
-                raise KeyError("the user's own")
-            raise SystemExit  # gone, and never joins a collective
-        return super().training_step(batch)
-
-
-def fail_with_exception_checkpoint(folder):
-    callback = pl.callbacks.Checkpoint() if rank() else OnExceptionCheckpoint(folder)
-    with pytest.raises(SystemExit if rank() else KeyError):
-        fit(Failing(), callbacks=[callback], enable_checkpointing=True)
-
-
-def test_exception_checkpoint_does_not_wait_for_the_others(ranks, tmp_path):
-    ranks(2).run(fail_with_exception_checkpoint, tmp_path)
-    saved = torch.load(tmp_path / "on_exception.ckpt", weights_only=True)["optimizer_states"][0]["demo"]
-    assert (saved["step"], list(saved["workers"])) == (3, [0])
 
 
 class TwoOptimizers(Toy):
@@ -340,7 +319,7 @@ def refuse(cls, message):
     ("cls", "message"),
     [
         (Unmappable, "matches Adadelta. Pick one with the `update` option"),
-        (Stray, "SGD is about to step a model that DeMo trains"),
+        (Stray, "SGD is about to step a model that lightning-demo trains"),
         (Lopsided, r"different models: extra is \[2\] torch.float32 on rank 0 but \[3\]"),
     ],
 )

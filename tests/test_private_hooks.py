@@ -1,9 +1,12 @@
 """Each private name of a framework that we rely on. When one moves, this says which."""
 
 import inspect
+import signal
 import types
 
+import lightning
 import pytest
+import pytorch_lightning
 import torch
 import torch.distributed as dist
 import transformers
@@ -14,7 +17,9 @@ from test_accelerate import forget_accelerate
 
 from accelerate_plugin import hf_trainer, private
 from lightning_demo import DeMoStrategy
+from lightning_demo.comm import private as comm_private
 from lightning_demo.optim import torch_private
+from lightning_demo.strategies.private import Shadows, state_dicts
 from lightning_demo.versions import SUPPORTED
 
 
@@ -52,14 +57,43 @@ def test_back_off_is_what_an_overflow_does():
     assert scalers[0].state_dict() == scalers[1].state_dict()
 
 
-def test_default_store():
-    assert callable(dist.distributed_c10d._get_default_store)
+def count_collectives():
+    before = comm_private.collectives_begun()
+    dist.all_reduce(torch.zeros(1))
+    dist.barrier()
+    return comm_private.collectives_begun() - before, comm_private.default_store().add("count", 0)
+
+
+def test_default_store_and_count_of_collectives(ranks):
+    assert ranks(2).run(count_collectives) == [(2, 0)] * 2
+
+
+@pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
+def test_lightning_loops_and_signal_handlers(package):
+    trainer = package.Trainer(accelerator="cpu", logger=False)
+    shadows, calls = Shadows(trainer), []
+    shadows.around_end_of_batch(lambda _: calls.append("batch"))
+    shadows.around_end_of_epoch(lambda _: calls.append("epoch"))
+    shadows.on_sigterm(lambda: calls.append("SIGTERM"))
+    shadows.on_requeue_signal(lambda: None)
+    trainer._signal_connector.register_signal_handlers()
+    signal.raise_signal(signal.SIGTERM)
+    trainer._signal_connector.teardown()
+    assert calls == ["SIGTERM"]
+    assert not trainer.received_sigterm
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
+        assert "self.on_advance_end(" in inspect.getsource(type(loop).run)
+    with pytest.raises(SystemExit) as caught:
+        shadows.exit_as_on_sigterm()
+    assert type(caught.value) is package.utilities.exceptions.SIGTERMException
+    assert trainer.received_sigterm
 
 
 def test_fabric_attributes():
     stock = Fabric(accelerator="cpu", strategy="ddp").strategy
     assert {"_precision", "_backward_sync_control"} <= vars(stock).keys()
-    assert Fabric(accelerator="cpu", strategy=DeMoStrategy(topk=5)).strategy._options.topk == 5
+    assert state_dicts(stock, {"model": torch.nn.Linear(1, 1)}, None)["model"].keys() == {"weight", "bias"}
+    assert Fabric(accelerator="cpu", strategy=DeMoStrategy(topk=5)).strategy._arguments.options.topk == 5
 
 
 def test_accelerate_attributes():

@@ -184,8 +184,13 @@ class Job:
             scaler.load_state_dict(extras["scaler"])
 
     def _named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Parameters that no optimizer has count too, as a moving average follows its rank's own weights."""
+        trained = {param for optimizer in self.optimizers for param in _params(optimizer)}
         for number, model in enumerate(self._with_buffers):
             yield from model.named_buffers(prefix=str(number))
+            for name, param in model.named_parameters(prefix=str(number)):
+                if param not in trained and local(param) is param:
+                    yield name, param
 
     def _last_call(self) -> None:
         """A script may export its model on rank 0 after the other ranks have run out of script."""

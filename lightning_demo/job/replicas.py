@@ -53,7 +53,7 @@ def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     shared = {id(param) for module in _replicas for param in module.parameters()}
     if any(id(param) in shared for group in optimizer.param_groups for param in group["params"]):
         raise RuntimeError(
-            f"{type(optimizer).__name__} is about to step a model that lightning-demo trains, but was never handed over, so"
-            " each rank would learn alone. Return it from configure_optimizers(), or pass it to fabric.setup() or"
-            " accelerator.prepare()."
+            f"{type(optimizer).__name__} is about to step a model that lightning-demo trains, but was never handed"
+            " over, so each rank would learn alone. Return it from configure_optimizers(), or pass it to"
+            " fabric.setup() or accelerator.prepare()."
         )

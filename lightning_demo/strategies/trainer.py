@@ -53,7 +53,7 @@ class TrainerHooks(_Base):
 
     @override
     def configure_ddp(self) -> None:
-        assert isinstance(self.lightning_module, type(self.model))
+        assert self.lightning_module is not None
         assert self.model is not None
         self._job = Job(self._arguments.options, self._arguments.job, self.local_rank, self._scaler)
         if (ours := crew.current()) is not None:
