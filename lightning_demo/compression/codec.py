@@ -6,13 +6,19 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+# Multiplying by this moves the lowest bit of each of a word's eight bytes into its top byte.
+_GATHER_BITS = 0x0102040810204080
+
 
 @dataclass(frozen=True)
 class TileCodec:
     """Writes ``k`` of a tile's ``size`` coefficients in a fixed number of bytes.
 
-    Ascending positions take Elias-Fano form: the low ``floor(log2(size / k))`` bits of each as they are, and
-    the rest in unary. They may repeat. Values are either fp32, or a sign each and one bf16 scale.
+    Ascending positions, which may repeat, take Elias-Fano form. From the lowest bit of the first byte on:
+
+    1. The positions without their low ``floor(log2(size / k))`` bits, in unary: the i-th sets bit ``high + i``.
+    2. A field for each position: its low bits and, above them with one-bit values, its sign.
+    3. From the next whole byte, one bf16 scale or ``k`` fp32 values.
 
     >>> [TileCodec(size=4096, k=k, value_bits=1).tile_bytes for k in (8, 32, 64)]
     [14, 42, 74]
@@ -23,61 +29,67 @@ class TileCodec:
     value_bits: int
 
     @cached_property
-    def _low_bits(self) -> int:
+    def low_bits(self) -> int:
         return (self.size // self.k).bit_length() - 1
 
     @cached_property
-    def _sections(self) -> list[int]:
-        """The bits of: low parts, high parts, signs, padding."""
-        unary = self.k + ((self.size - 1) >> self._low_bits)
-        used = [self.k * self._low_bits, unary, self.k if self.value_bits == 1 else 0]
-        return [*used, -sum(used) % 8]
+    def unary_bits(self) -> int:
+        return self.k + ((self.size - 1) >> self.low_bits)
 
     @cached_property
-    def _bit_bytes(self) -> int:
-        return sum(self._sections) // 8
+    def field_bits(self) -> int:
+        return self.low_bits + (self.value_bits == 1)
+
+    @cached_property
+    def field_span(self) -> int:
+        """The most bytes that a field touches."""
+        return (self.field_bits + 14) // 8
+
+    @cached_property
+    def bit_bytes(self) -> int:
+        """The bytes before the scale or the values."""
+        return -(-(self.unary_bits + self.k * self.field_bits) // 8)
 
     @cached_property
     def tile_bytes(self) -> int:
-        return self._bit_bytes + (2 if self.value_bits == 1 else 4 * self.k)
+        return self.bit_bytes + (2 if self.value_bits == 1 else 4 * self.k)
 
     def encode(self, positions: Tensor, values: Tensor, out: Tensor) -> None:
         """Fill ``out``, a row of bytes a tile. One-bit values must already be pulses: see ``to_pulses``."""
         tiles, device = len(positions), positions.device
-        bits = torch.zeros(tiles, 8 * self._bit_bytes, dtype=torch.uint8, device=device)
-        low, high, signs, _ = bits.split(self._sections, dim=1)
-        planes = (positions.int().unsqueeze(1) >> _bit_numbers(self._low_bits, torch.int32, device)) & 1
-        low.copy_(planes.flatten(1))
-        high.scatter_(1, (positions >> self._low_bits) + torch.arange(self.k, device=device), 1)
+        bits = torch.zeros(tiles, 8 * self.bit_bytes, dtype=torch.uint8, device=device)
+        bits.scatter_(1, (positions >> self.low_bits) + torch.arange(self.k, device=device), 1)
+        fields = bits.narrow(1, self.unary_bits, self.k * self.field_bits).unflatten(1, (self.k, self.field_bits))
+        shifts = torch.arange(self.low_bits, dtype=torch.int32, device=device).unsqueeze(1)
+        fields[:, :, : self.low_bits] = ((positions.int().unsqueeze(1) >> shifts) & 1).mT
         floats = values
         if self.value_bits == 1:
-            signs.copy_(values.signbit())
+            fields[:, :, -1] = values.signbit()
             floats = values[:, 0].abs().bfloat16().unsqueeze(1)
-        # Bit j of every byte comes from the j-th eighth of the row, which keeps the sum vectorised.
-        shifted = bits.view(tiles, 8, -1) << _bit_numbers(8, torch.uint8, device)
-        out[:, : self._bit_bytes] = shifted.sum(dim=1, dtype=torch.uint8)
-        out[:, self._bit_bytes :] = floats.view(torch.uint8)
+        out[:, : self.bit_bytes] = (bits.view(torch.int64) * _GATHER_BITS) >> 56
+        out[:, self.bit_bytes :] = floats.view(torch.uint8)
 
     def decode(self, data: Tensor) -> tuple[Tensor, Tensor]:
         """Positions and values from rows of bytes. A row of zeros decodes to zeros at position 0."""
-        tiles, device = len(data), data.device
-        bits = (data[:, None, : self._bit_bytes] >> _bit_numbers(8, torch.uint8, device)) & 1
-        low, high, signs, _ = bits.flatten(1).split(self._sections, dim=1)
-
-        # The i-th one bit goes to slot i and says how many zeros came before it; zero bits go to slot 0.
-        ones = high.cumsum(dim=1)
-        zeros_before = torch.arange(1, high.shape[1] + 1, device=device) - ones
-        slots = torch.zeros(tiles, self.k + 1, dtype=torch.int64, device=device)
-        positions = slots.scatter_(1, ones * high, zeros_before)[:, 1:] << self._low_bits
-        planes = low.unflatten(1, (self._low_bits, self.k)).int()
-        planes <<= _bit_numbers(self._low_bits, torch.int32, device)
-        positions += planes.sum(dim=1, dtype=torch.int32)
-
-        floats = data[:, self._bit_bytes :].flatten().clone()  # a fresh copy is aligned
+        fields = self._fields(data)
+        positions = self._high_parts(data) << self.low_bits | fields & (1 << self.low_bits) - 1
+        floats = data[:, self.bit_bytes :].flatten().clone()  # a fresh copy is aligned
         if self.value_bits == 1:
-            return positions, floats.view(torch.bfloat16).float().unsqueeze(1) * (1 - 2 * signs.float())
-        return positions, floats.view(torch.float32).view(tiles, self.k)
+            signs = 1 - 2 * (fields >> self.low_bits & 1)
+            return positions, floats.view(torch.bfloat16).float().unsqueeze(1) * signs
+        return positions, floats.view(torch.float32).view(len(data), self.k)
 
+    def _high_parts(self, data: Tensor) -> Tensor:
+        at = torch.arange(self.unary_bits, device=data.device)
+        unary = data.gather(1, (at // 8).expand(len(data), -1)) >> (at % 8).to(torch.uint8) & 1
+        # The i-th one bit goes to slot i and says how many zeros came before it; zero bits go to slot 0.
+        ones = unary.cumsum(dim=1)
+        return ones.new_zeros(len(data), self.k + 1).scatter_(1, ones * unary, at + 1 - ones)[:, 1:]
 
-def _bit_numbers(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.arange(count, dtype=dtype, device=device).unsqueeze(1)
+    def _fields(self, data: Tensor) -> Tensor:
+        """Each field in the low bits of an integer, with whatever follows it above them."""
+        starts = self.unary_bits + self.field_bits * torch.arange(self.k, device=data.device)
+        words = data.new_zeros(len(data), self.k, dtype=torch.int32)
+        for byte in range(self.field_span):
+            words |= data.gather(1, (starts // 8 + byte).expand(len(data), -1)).int() << 8 * byte
+        return words >> (starts % 8).int()
