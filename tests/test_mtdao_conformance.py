@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from mtdao_runs import as_on_a_large_gpu_model, assert_matches_reference, train
-from ranks import identical
+from mtdao_runs import advance, as_on_a_large_gpu_model, assert_matches_reference, build, train
+from ranks import identical, snapshot
 from reference_mtdao import Settings
 
 TWO = {"betas": (0.5, 0.99), "omegas": (0.3, 0.6), "momenta_every": (2, "never")}
@@ -50,3 +50,17 @@ def test_the_harness_notices_a_wrong_period(ranks):
 @pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
 def test_variant_matches_the_equations_on_cuda(ranks, settings):
     assert_matches_reference(ranks(2).run(train, vars(settings), device="cuda"), settings)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("base", ["adam", "adopt", "sgdm"])
+def test_a_local_step_reads_nothing_on_the_host(base, dtype):
+    params, optimizer = build({"base": base, "clip": 1.0}, device="cuda", dtype=dtype)
+    before = advance(params, optimizer, range(2))[-1]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not identical(before, snapshot(params))
