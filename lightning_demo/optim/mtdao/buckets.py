@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_demo.optim.mtdao.state import Slot, row_runs
 
-BUCKET_ELEMENTS = 1 << 23
+BUCKET_ELEMENTS = 1 << 24
 
 _Kind = TypeVar("_Kind", bound=Hashable)
 
