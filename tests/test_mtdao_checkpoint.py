@@ -201,3 +201,25 @@ def test_state_that_is_of_no_use_is_warned_of():
     with pytest.warns(UserWarning, match="'adam' rule cannot use this optimizer state"):
         take_over(optimizer, MTDAOOptions(base="adam"))
     assert not optimizer.state
+
+
+def resume_with_no_state_on(lost):
+    options = {"sync_every": 2, "outer": "nesterov"}
+    params, optimizer = build(options)
+    advance(params, optimizer, range(3))
+    with optimizer.agreed_weights():
+        weights, saved = through_a_file((snapshot(params), optimizer.state_dict()))
+    if rank() == lost:
+        saved["demo"]["workers"] = {}
+    params, optimizer = build(options)
+    load_weights(params, weights)
+    with recorded_warnings() as messages:
+        optimizer.load_state_dict(saved)
+        history = advance(params, optimizer, range(3, 12))
+    assert ("partial" in messages[0]) == (rank() == lost)
+    return [weight for after_averaging in history[::2] for weight in after_averaging]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_rank_that_finds_no_state_at_all_is_brought_into_line(ranks, lost):
+    assert identical(*ranks(2).run(resume_with_no_state_on, lost))

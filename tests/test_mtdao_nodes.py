@@ -115,7 +115,7 @@ def compressed_shards_and_refusals():
     results, saved = train_sharded(2, {"sync_every": 3, "wire": "compressed"})
     team = Team.form(2)
     model = model_on(team)
-    with pytest.raises(ValueError, match="sharded across workers"):
+    with pytest.raises(ValueError, match="belong to different workers"):
         adamw_on(Team.of_group(), model.parameters(), {})
     first = team.everyone.all_gather_object(saved)[0]
     optimizer = adamw_on(team, model.parameters(), {})

@@ -23,7 +23,7 @@ from lightning_demo.optim.mtdao.header import Header
 from lightning_demo.optim.mtdao.local import Item, gradient_norm, take_step
 from lightning_demo.optim.mtdao.rules import WEIGHTS, Rule
 from lightning_demo.optim.mtdao.stash import Stash, swap_back, swap_in_mean
-from lightning_demo.optim.mtdao.state import Entry, Slot, check_supported, slots_of
+from lightning_demo.optim.mtdao.state import Entry, Slot, device_of, shard_holders, slots_of
 
 # Devices on which a gradient that is not finite is masked, so that the host need not wait to learn of it.
 MASKING_DEVICES = ("cuda",)
@@ -80,10 +80,9 @@ class MTDAOEngine(Engine):
         slots, self._groups = slots_of(groups), groups
         description = self._describe_slots(slots, groups)
         self._raise_if_different(description)
-        trainable = [slot for slot in slots if slot.param.requires_grad]
-        for slot in trainable:
-            check_supported(slot, trainable[0].weights.device)
-        replicas.check_shards(slots, self.team)
+        for slot in slots:
+            shards.check_sharding(slot.param, f"MT-DAO's parameter {slot.index}", self.team)
+        device_of([slot for slot in slots if slot.param.requires_grad])
         if broadcast and self._connected_ranks != self.team.everyone.size:
             replicas.copy_first_workers(slots, self.team)
         self._connected_ranks = self.team.everyone.size
@@ -156,7 +155,7 @@ class MTDAOEngine(Engine):
 
     @override
     def load(self, saved: Mapping[str, Any], params: Sequence[Tensor]) -> dict[Tensor, Any]:
-        if not any(saved["workers"].values()):
+        if not saved["shapes"] and not any(saved["workers"].values()):
             return {}
         checkpoint.check_settings(saved["settings"], self.rule)
         # A worker that is missing starts from the mean of the others, which share its anchor.
@@ -208,17 +207,12 @@ class MTDAOEngine(Engine):
 
     def _step_alone(self, slots: Sequence[Slot], state: OptimizerState, overflowed: bool, scaled: bool) -> None:
         trainable = [slot for slot in slots if slot.param.requires_grad or slot.param.grad is not None]
-        device = trainable[0].weights.device if trainable else torch.device("cpu")
-        items = []
-        for slot in trainable:
-            check_supported(slot, device)
+        device, items = device_of(trainable), []
+        for slot in () if overflowed else trainable:
             if (gradient := slot.param.grad) is not None:
                 dense = gradient.to_dense() if gradient.is_sparse else shards.local(gradient)
                 items.append(Item(slot, slot.entry(state), dense))
-        if overflowed:
-            items = []
-        node = self.team.node if any(slot.is_sharded for slot in trainable) else None
-        norm = gradient_norm(items, device, node, overflowed)
+        norm = gradient_norm(items, device, shard_holders(trainable, self.team), overflowed)
         finite, is_masked = norm.isfinite(), device.type in MASKING_DEVICES
         if is_masked or finite:
             take_step(self.rule, items, norm, finite if is_masked else None)
@@ -234,7 +228,7 @@ class MTDAOEngine(Engine):
 
     def _average(self, due: Sequence[str], slots: Sequence[Slot], groups: Groups, state: OptimizerState) -> None:
         headers, users = self._meet(due, slots, groups, state, ("unshared",))
-        self._repair(headers, slots, groups, state)
+        self._repair(headers, users, slots, groups, state)
         observer = self._observer if WEIGHTS in due else None
         averaging = Averaging(self.rule, self.team, self.traffic, users, observer)
         if self.rule.delay:
@@ -302,7 +296,9 @@ class MTDAOEngine(Engine):
     def _slot_to_check(self, slots: Sequence[Slot]) -> Slot:
         return slots[self.steps // self.rule.weights_every % len(slots)]
 
-    def _repair(self, headers: Sequence[Header], slots: Sequence[Slot], groups: Groups, state: OptimizerState) -> None:
+    def _repair(
+        self, headers: Sequence[Header], users: Users, slots: Sequence[Slot], groups: Groups, state: OptimizerState
+    ) -> None:
         if any(header.lrs != headers[0].lrs for header in headers):
             self._warn_once(
                 "rates",
@@ -319,7 +315,9 @@ class MTDAOEngine(Engine):
                 " weights, or the ranks run on different hardware or builds of torch.",
             )
             with self.traffic.timing("wait_seconds", slot.weights.device):
-                replicas.repair(slots, state, self.team)
+                replicas.repair_anchors(slots, state, self.team)
+                if self.rule.options.outer == "nesterov":
+                    replicas.repair_outer_momentum([slot for name, slot in users if name == WEIGHTS], state, self.team)
 
     def _check_half_life(self, groups: Groups) -> None:
         longest, period = max(self.rule.longest_half_life(group) for group in groups), self.rule.weights_every

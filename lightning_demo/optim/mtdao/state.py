@@ -11,12 +11,15 @@ An entry appears with the first gradient on any worker. Its tensors are shaped l
 averaged. ``sending`` and ``sent_step`` are the same two, as of the start of a background averaging.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_demo.comm.link import Link
+from lightning_demo.comm.team import Team
 from lightning_demo.optim import shards
 from lightning_demo.optim.engine import Groups, OptimizerState
 from lightning_demo.optim.mtdao.rules import WEIGHTS, Group
@@ -65,9 +68,19 @@ def slots_of(groups: Groups) -> list[Slot]:
     slots: dict[int, Slot] = {}
     flat = [(group, param) for group in groups for param in group["params"]]
     for index, (group, param) in enumerate(flat):
-        if id(param) not in slots:  # a tied weight may be listed twice
-            slots[id(param)] = Slot(index, param, group, shards.local(param).detach())
+        weights = shards.local(param)
+        is_quantized_or_offloaded = weights.is_meta or type(weights) not in (Tensor, torch.nn.Parameter)
+        if param.requires_grad or not is_quantized_or_offloaded:
+            slots.setdefault(id(param), Slot(index, param, group, weights.detach()))  # it may be listed twice
     return list(slots.values())
+
+
+def shard_holders(slots: Sequence[Slot], team: Team) -> Link | None:
+    """The ranks that hold the other shards, if there are any."""
+    sharded: Any = next((slot.param for slot in slots if slot.is_sharded), None)
+    if sharded is None:
+        return None
+    return team.node if team.node.size > 1 else Link(sharded.device_mesh.get_group())
 
 
 def new_buffer(weights: Tensor, name: str) -> Tensor:
@@ -94,15 +107,18 @@ def row_runs(weights: Tensor, size: int) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(weights), rows)]
 
 
-def check_supported(slot: Slot, device: torch.device) -> None:
-    """Asked of the parameters that train."""
-    if not slot.weights.is_floating_point():
-        raise TypeError(
-            f"MT-DAO trains real floating-point parameters, but parameter {slot.index} is {slot.weights.dtype}."
-            " Store a complex weight with torch.view_as_real."
-        )
-    if slot.weights.device != device:
-        raise ValueError(
-            f"MT-DAO needs an optimizer's parameters on one device, but found {device} and {slot.weights.device}."
-            " Move the model to one device, or use one optimizer for each."
-        )
+def device_of(trainable: Sequence[Slot]) -> torch.device:
+    """Their one device, or an error if they cannot be trained."""
+    device = trainable[0].weights.device if trainable else torch.device("cpu")
+    for slot in trainable:
+        if not slot.weights.is_floating_point():
+            raise TypeError(
+                f"MT-DAO trains real floating-point parameters, but parameter {slot.index} is {slot.weights.dtype}."
+                " Store a complex weight with torch.view_as_real."
+            )
+        if slot.weights.device != device:
+            raise ValueError(
+                f"MT-DAO needs an optimizer's parameters on one device, but found {device} and {slot.weights.device}."
+                " Move the model to one device, or use one optimizer for each."
+            )
+    return device
