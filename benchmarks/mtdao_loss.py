@@ -58,7 +58,7 @@ def run(rank: int, args: argparse.Namespace, store: str) -> None:
     for seed in args.seeds:
         for options in args.options:
             torch.manual_seed(seed)
-            loss, saving = train(GPT().to(args.device), args, seed, options)
+            loss, saving = train(GPT(args.width).to(args.device), args, seed, options)
             if rank == 0:
                 setting = f"lr {args.lr}, {args.steps} steps, {args.workers} workers, seed {seed}"
                 name = "DDP" if options is None else f"MT-DAO {json.dumps(options)}"
@@ -69,6 +69,7 @@ def run(rank: int, args: argparse.Namespace, store: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--steps", type=int, default=2400)
     parser.add_argument("--workers", type=int, default=4)
