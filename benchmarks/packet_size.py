@@ -1,4 +1,7 @@
-"""How many times smaller than bf16 gradients a packet is, header included: the papers' payload ratio."""
+"""How many times smaller than bf16 gradients a packet is, header included: the papers' payload ratio.
+
+The last column is the defaults for a worker of 8 ranks, each of which sends a header and a padded share.
+"""
 
 import math
 import sys
@@ -7,7 +10,13 @@ from pathlib import Path
 import torch
 from models import GPT2_EMBEDDING, GPT2_LAYER
 
+from lightning_demo.comm.link import Link
+from lightning_demo.comm.team import Team
 from lightning_demo.optim import DeMo
+from lightning_demo.optim.demo.members import Roster
+from lightning_demo.optim.demo.plan import Plan
+from lightning_demo.optim.demo.rules import Rule
+from lightning_demo.options import DeMoOptions
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from shakespeare import GPT
@@ -22,12 +31,24 @@ MODELS = {
 VARIANTS = {"defaults": {}, "topk=32": {"topk": 32}, "topk=8": {"topk": 8}, "paper": {"preset": "paper"}}
 
 
+class NodeOfEight(Link):
+    """Enough of a node to plan for. Sizes need no processes."""
+
+    size = 8
+
+
+def bytes_from_a_node(params: list[torch.Tensor]) -> int:
+    team = Team(Link.alone(), NodeOfEight(), Link.alone())
+    return Plan(Roster([{"params": params}], {}), Rule(DeMoOptions()), team).worker_bytes
+
+
 def main() -> None:
-    print(f"{'':<32}{'parameters':>12}" + "".join(f"{name:>10}" for name in VARIANTS))
+    print(f"{'':<32}{'parameters':>12}" + "".join(f"{name:>10}" for name in [*VARIANTS, "8 ranks"]))
     for name, shapes in MODELS.items():
         params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
         count = sum(map(math.prod, shapes))
         ratios = [2 * count / DeMo(params, **options)._engine.packet_bytes for options in VARIANTS.values()]
+        ratios.append(2 * count / bytes_from_a_node(params))
         print(f"{name:<32}{count:>12,}" + "".join(f"{ratio:>9.1f}x" for ratio in ratios))
 
 

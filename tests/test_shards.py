@@ -199,6 +199,12 @@ def be_refused():
     with pytest.raises(ValueError, match="a plain optimizer needs process_group="):
         DeMo(adamw(mesh["shard"], Shard(0)).param_groups[0]["params"])
 
+    optimizer = adamw(mesh["shard"], Shard(0))
+    take_over(optimizer, DeMoOptions(), team_of(2))
+    optimizer.param_groups[0]["params"][0].grad = distribute_tensor(torch.ones(8, 8), mesh["shard"], [Replicate()])
+    with pytest.raises(ValueError, match="parameter 0 is not sharded like the parameter"):
+        optimizer.step()
+
 
 def test_other_shardings_are_refused_with_the_fix(ranks):
     ranks(4).run(be_refused)

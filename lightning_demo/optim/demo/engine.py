@@ -206,6 +206,11 @@ class DeMoEngine(Engine):
                 entry = state[param]
                 entry["step"] += 1
                 dense = gradient.to_dense() if gradient.is_sparse else local(gradient)
+                if is_dtensor(param) and dense.shape != local(param).shape:
+                    raise ValueError(
+                        f"The gradient of DeMo's parameter {index} is not sharded like the parameter. Shard the model"
+                        " with fully_shard, or redistribute the gradient to Shard(0) before the step."
+                    )
                 recipes[index] = Recipe(dense, conditioning[group], entry["step"])
         return recipes
 
