@@ -1,6 +1,7 @@
 """One rank's side of a DeMo step: compress, exchange, check, update."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,7 @@ class DeMoEngine(Engine):
         self._description: dict[str, Any] = {}
         self._fingerprint = 0
         self._buffers: Buffers | None = None
+        self._entries: list[dict[str, Any]] = []  # the members' state, for as long as the buffers are
         self._forget_past_steps()
 
     def _forget_past_steps(self) -> None:
@@ -78,13 +80,16 @@ class DeMoEngine(Engine):
 
     @override
     def release_buffers(self) -> None:
-        self._buffers = None
+        self._buffers, self._entries = None, []
 
     @override
     def connect(self, groups: Groups, state: OptimizerState, broadcast: bool = True) -> None:
         """Follow any change in the parameters, and check that all ranks made the same one."""
-        team, roster = self.team, Roster(groups, state)
+        team = self.team
         is_new_team = (team.workers, team.node.size) != self._topology
+        if not is_new_team and self._plan.roster.is_current(groups, state):
+            return
+        roster = Roster(groups, state)
         if not is_new_team and roster.signature == self._plan.roster.signature:
             return
         roster.check_supported(self.rule, team)
@@ -180,10 +185,11 @@ class DeMoEngine(Engine):
             redistribute(members, plan.shares.cuts, self.rule, state, self.team.node)
             self._buffers = Buffers(plan.own, self.rule, state)
             self._buffers.add(plan.share, self.rule, state)
+            self._entries = [state[param] for _, _, param in members]
 
         with self.traffic.timing("compress_seconds", plan.device):
             plan.follow_storage()
-            by_index = {} if overflowed else self._take_recipes(groups, state)
+            by_index = {} if overflowed else self._take_recipes(groups)
             recipes, rates = plan.recipes(by_index), [self.rule.rates(group) for group in groups]
             has_gradient = [index in by_index for index, _, _ in members]
             packet = self._new_packet(Header(self._fingerprint, self.steps, scaled, rates, has_gradient))
@@ -193,25 +199,20 @@ class DeMoEngine(Engine):
             plan.format.stamp_finite(packet, finite)
             if self.team.everyone.size > 1 and plan.watched:
                 plan.format.stamp_checksum(packet, checksum(local(self._watched_at(self.steps)[2])))
-        self._counted = HostCopy(finite), [state[param] for index, _, param in members if index in by_index]
+        self._counted = HostCopy(finite), list(compress(self._entries, has_gradient))
         if plan.device.type not in READS_LATE:
             self._settle_counts()
         return packet
 
-    def _take_recipes(self, groups: Groups, state: OptimizerState) -> dict[int, Recipe]:
+    def _take_recipes(self, groups: Groups) -> dict[int, Recipe]:
         conditioning = [self.rule.conditioning(group) for group in groups]
         recipes = {}
-        for index, group, param in self._plan.roster.members:
+        for (index, group, param), entry in zip(self._plan.roster.members, self._entries, strict=True):
             if (gradient := param.grad) is not None:
-                entry = state[param]
                 entry["step"] += 1
-                dense = gradient.to_dense() if gradient.is_sparse else local(gradient)
-                if is_dtensor(param) and dense.shape != local(param).shape:
-                    raise ValueError(
-                        f"The gradient of DeMo's parameter {index} is not sharded like the parameter. Shard the model"
-                        " with fully_shard, or redistribute the gradient to Shard(0) before the step."
-                    )
-                recipes[index] = Recipe(dense, conditioning[group], entry["step"])
+                if type(gradient) is not Tensor or gradient.is_sparse:
+                    gradient = _plain_gradient(gradient, param, index)
+                recipes[index] = Recipe(gradient, conditioning[group], entry["step"])
         return recipes
 
     def _settle_counts(self) -> None:
@@ -282,7 +283,8 @@ class DeMoEngine(Engine):
         (step, headers), self._unchecked, ranks = self._unchecked, None, self.team.node.size
         if len({header.fingerprint for header in headers}) > 1:
             self._raise_if_different(self._description)
-        if differences := describe_differences([{"the step": header.step} for header in headers]):
+        if len({header.step for header in headers}) > 1:
+            differences = describe_differences([{"the step": header.step} for header in headers])
             raise RuntimeError(
                 f"DeMo's ranks are out of step: {differences}. Every rank must load the same checkpoint, and call"
                 " optimizer.step() equally often."
@@ -312,3 +314,13 @@ class DeMoEngine(Engine):
                 " optimizer writes to the weights, or the ranks run on different hardware or builds of torch.",
             )
             self._exchange.copy_from_first(param)
+
+
+def _plain_gradient(gradient: Tensor, param: Tensor, index: int) -> Tensor:
+    dense = gradient.to_dense() if gradient.is_sparse else local(gradient)
+    if dense.shape != local(param).shape:
+        raise ValueError(
+            f"The gradient of DeMo's parameter {index} is not sharded like the parameter. Shard the model with"
+            " fully_shard, or redistribute the gradient to Shard(0) before the step."
+        )
+    return dense

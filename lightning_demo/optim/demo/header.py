@@ -38,11 +38,11 @@ class HeaderFormat:
         self._byte_of_slot, self._bit_of_slot = self._bitmap_at + slots // 8, (2 ** (slots % 8)).to(torch.uint8)
 
     def write(self, header: Header, packet: Tensor) -> None:
-        bitmap = sum(1 << at for at, present in enumerate(header.has_gradient) if present)
+        bitmap = np.packbits(np.array(header.has_gradient, dtype=bool), bitorder="little")
         data = self._struct.pack(
             *(header.checksum, header.fingerprint, header.step % 2**32, header.finite, header.scaled),
             *chain.from_iterable(header.rates),
-            bitmap.to_bytes(self._bitmap_bytes, "little"),
+            bitmap.tobytes(),
         )
         on_host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         packet[: self.size].copy_(on_host.pin_memory() if packet.is_cuda else on_host, non_blocking=True)
@@ -56,14 +56,16 @@ class HeaderFormat:
         packet[_FINITE] = finite
 
     def read(self, packets: Tensor) -> list[Header]:
-        data = packets[:, : self.size].cpu().numpy()
-        bitmaps = np.unpackbits(data[:, self._bitmap_at :], axis=1, count=self._slots, bitorder="little").view(bool)
-        headers = []
-        for fields, has_gradient in zip(self._struct.iter_unpack(data.tobytes()), bitmaps.tolist(), strict=True):
-            checksum, fingerprint, step, finite, scaled, *rates, _ = fields
-            pairs = list(zip(rates[::2], rates[1::2], strict=True))
-            headers.append(Header(fingerprint, step, scaled, pairs, has_gradient, checksum, finite))
-        return headers
+        data = packets[:, : self.size].cpu().numpy().tobytes()
+        rows = [data[start : start + self.size] for start in range(0, len(data), self.size)]
+        parsed = {row: self._parse(row) for row in set(rows)}  # most ranks' are the same
+        return [parsed[row] for row in rows]
+
+    def _parse(self, row: bytes) -> Header:
+        checksum, fingerprint, step, finite, scaled, *rates, bitmap = self._struct.unpack(row)
+        bits = np.unpackbits(np.frombuffer(bitmap, np.uint8), count=self._slots, bitorder="little")
+        pairs = list(zip(rates[::2], rates[1::2], strict=True))
+        return Header(fingerprint, step, scaled, pairs, bits.view(bool).tolist(), checksum, finite)
 
     def rates_to_apply(self, packets: Tensor, first: Tensor) -> Tensor:
         """Each slot's (step size, decay), from the packet ``first``, worked out on the device.

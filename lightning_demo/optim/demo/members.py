@@ -32,11 +32,16 @@ class Roster:
             param = member[2]
             trains = param.requires_grad or param.grad is not None or state.get(param)
             (self.members if trains else self.frozen).append(member)
+        self._marks = _marks(groups)
         self.signature = (
             self.groups,
             len(self.members),
             [(index, group, id(p), p.shape, p.dtype, p.device) for index, group, p in self.members + self.frozen],
         )
+
+    def is_current(self, groups: Groups, state: OptimizerState) -> bool:
+        """True only if a new roster would be the same, at a fraction of the cost of making one."""
+        return _marks(groups) == self._marks and not any(p.grad is not None or state.get(p) for _, _, p in self.frozen)
 
     def watched(self) -> list[Member]:
         """The parameters that take turns to be compared between ranks: all but offloaded and quantised ones."""
@@ -79,3 +84,7 @@ class Roster:
                     f"DeMo's update='muon' orthogonalises whole matrices, but parameter {index} is sharded. Use"
                     " AdamW or update='adam', or do not shard the model."
                 )
+
+
+def _marks(groups: Groups) -> list[Any]:
+    return [[(id(p), p.requires_grad, p.shape, p.dtype, p.device) for p in group["params"]] for group in groups]

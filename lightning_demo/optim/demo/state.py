@@ -5,6 +5,8 @@ shaped (tiles, height, width). Where the worker's ranks share the parameter, ``c
 """
 
 from collections.abc import Mapping, Sequence
+from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +29,7 @@ class Buffers:
 
     def __init__(self, layout: Layout, rule: Rule, state: OptimizerState) -> None:
         self._flat: dict[tuple[Bucket, str], Tensor] = {}
-        self._views: list[tuple[Tensor, str, Tensor]] = []
+        self._views: list[tuple[dict[str, Any], str, Tensor]] = []
         self.add(layout, rule, state)
 
     def add(self, layout: Layout, rule: Rule, state: OptimizerState) -> None:
@@ -39,14 +41,17 @@ class Buffers:
                 for slot, view in zip(bucket.slots, views, strict=True):
                     entry = state[slot.owner]
                     entry[name] = view.copy_(entry[name]) if name in entry else view
-                    self._views.append((slot.owner, name, view))
+                    self._views.append((entry, name, view))
+        self._entries = list(state.values())
 
     def of(self, bucket: Bucket, name: str) -> Tensor:
         return self._flat[bucket, name]
 
     def back(self, state: OptimizerState) -> bool:
         """False once something has replaced the views, as moving an optimizer between devices does."""
-        return all(state.get(param, {}).get(name) is view for param, name, view in self._views)
+        # By position: looking up each parameter would take several times as long.
+        same_entries = len(state) == len(self._entries) and all(map(is_, state.values(), self._entries))
+        return same_entries and all(entry.get(name) is view for entry, name, view in self._views)
 
 
 def redistribute(
