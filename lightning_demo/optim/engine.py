@@ -102,7 +102,7 @@ class Engine(ABC):
         """Put this worker's own weights back, after :meth:`agree` or a load. Local, and free when they are."""
 
     def finish(self, groups: Groups, state: OptimizerState) -> None:  # noqa: B027
-        """Complete what is still under way when training ends. It starts no collective."""
+        """Complete what is still under way when training ends. Collective, but starts nothing on the slow link."""
 
     def release_buffers(self) -> None:  # noqa: B027
         """Leave ``optimizer.state`` as the only owner of the state, before it is moved or replaced."""
