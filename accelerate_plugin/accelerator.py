@@ -17,7 +17,9 @@ from accelerate_plugin.contract import refusal
 from accelerate_plugin.patching import wrap
 from accelerate_plugin.session import job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
+from lightning_demo.job import sharding
 from lightning_demo.job.node_replica import NodeReplica
+from lightning_demo.optim.shards import is_dtensor
 
 Original = Callable[..., Any]
 
@@ -38,6 +40,23 @@ def _with_plugin_only(around: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
+def _prepare(original: Original, accelerator: Any, *items: Any, **kwargs: Any) -> Any:
+    for item in items:
+        if isinstance(item, Module):  # whatever the order, optimizers must find the shards
+            _shard(accelerator, item)
+    return original(accelerator, *items, **kwargs)
+
+
+def _shard(accelerator: Any, model: Module) -> None:
+    session = require_session(accelerator)
+    if not session.shards or isinstance(private.uncompiled(model), Replica):
+        return
+    trained = {p for each in private.prepared_optimizers(accelerator) for g in each.param_groups for p in g["params"]}
+    if not sharding.is_sharded(model) and trained & set(model.parameters()):
+        raise RuntimeError("With shard, prepare the model before its optimizer, or both in one call.")
+    session.shard(private.uncompiled(model))
+
+
 def _prepare_model(
     original: Original,
     accelerator: Any,
@@ -45,6 +64,7 @@ def _prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> Module:
+    _shard(accelerator, model)
     is_wrapped = isinstance(private.uncompiled(model), Replica | NodeReplica)
     if is_wrapped:
         private.set_prepared(model, True)
@@ -62,7 +82,7 @@ def _prepare_model(
     private.set_prepared(inner, False)
     job, arguments = require_session(accelerator).job, {} if handler is None else handler.to_kwargs()
     job.add_model(inner, share_buffers=arguments.get("broadcast_buffers", True))
-    if job.team.node.size > 1:
+    if job.team.node.size > 1 and not sharding.is_sharded(inner):
         prepared = compile_model(NodeReplica(inner, job.team.node, **arguments))
     else:
         prepared = compile_model(Replica(inner, next(inner.parameters()).device))
@@ -105,10 +125,13 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
     project = accelerator.project_configuration
     save = checkpoints.Save(accelerator, project.save_on_each_node)
     staging = None if project.automatic_checkpoint_naming or output_dir is None else save.staging_folder(output_dir)
+
     # In a hook, since Accelerate may choose the folder.
-    with accelerator.register_save_state_pre_hook(
-        lambda _, __, to: save.write_rank_files(output_dir if staging else to)
-    ):
+    def write_ours(models: list[Module], weights: list[Any], to: str) -> None:
+        save.write_rank_files(output_dir if staging else to)
+        save.take_shards(weights, output_dir if staging else to, to)
+
+    with accelerator.register_save_state_pre_hook(write_ours), require_session(accelerator).saving_state():
         folder = original(accelerator, str(staging) if staging else output_dir, *args, **kwargs)
     folder = Path(output_dir) if staging else folder
     save.finish(folder, staging)
@@ -121,11 +144,26 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
     elif accelerator.project_configuration.automatic_checkpoint_naming:
         input_dir = checkpoints.newest_completed(accelerator.project_dir)
     folders: list[str] = []
-    with (
-        accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder)),
-        checkpoints.loading(accelerator, lambda: folders[0]),
-    ):
+
+    def read_ours(models: list[Module], folder: str) -> None:
+        folders.append(folder)
+        checkpoints.load_shards(models, folder)
+
+    with accelerator.register_load_state_pre_hook(read_ours), checkpoints.loading(accelerator, lambda: folders[0]):
         return original(accelerator, input_dir, *args, **kwargs)
+
+
+def _get_state_dict(original: Original, accelerator: Any, model: Module, *args: Any, **kwargs: Any) -> Any:
+    if require_session(accelerator).is_saving_state or not sharding.is_sharded(model):
+        return original(accelerator, model, *args, **kwargs)
+    if job := job_of(accelerator):
+        job.agree("a call to get_state_dict() or save_model()")
+    return sharding.whole_state_dict(accelerator.unwrap_model(model, keep_torch_compile=False))
+
+
+def _clip_grad_norm_(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    norm = original(accelerator, *args, **kwargs)
+    return norm.full_tensor() if is_dtensor(norm) else norm
 
 
 def _backward(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -181,10 +219,13 @@ def _refuse_local_sgd(original: Original, local_sgd: Any, accelerator: Any, *arg
 _METHODS = {
     around.__name__.removeprefix("_"): _with_plugin_only(around)
     for around in (
+        _prepare,
         _prepare_model,
         _prepare_optimizer,
         _save_state,
         _load_state,
+        _get_state_dict,
+        _clip_grad_norm_,
         _backward,
         _wait_for_everyone,
         _log,

@@ -3,6 +3,7 @@
 Accelerate and the Trainer write rank 0's optimizer alone. Every other rank adds a file under ``demo_ranks``.
 """
 
+import json
 import os
 import re
 import shutil
@@ -12,13 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from accelerate_plugin.private import prepared_optimizers
 from accelerate_plugin.session import require_session
 from lightning_demo.job.rank_files import RankFiles, loading_rank_files, write_atomically
+from lightning_demo.job.shard_files import has_shards, read_shards, remove_older_shards, write_shards
 from lightning_demo.optim import checkpoint
 
 _RANK_FOLDER = "demo_ranks"
+_SHARDS_FILE = "demo_shards.json"  # for each model, where its weights are
 _TOTALS_FILE = "demo_savings.pt"  # written last, so it also shows that a save was completed
 
 
@@ -30,7 +34,9 @@ class Save:
         self._is_together = self._job.begin_save()
         self._optimizers = prepared_optimizers(accelerator)
         self._has_rank_file = self._is_together and (accelerator.process_index > 0 or on_each_node)
+        self._writes_main_files = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
         self._entries: list[Any] = []
+        self._pointers: list[dict[str, str]] = []
         for optimizer in self._optimizers:
             optimizer._engine.has_rank_files = self._is_together
         if self._optimizers and not self._is_together:
@@ -41,6 +47,17 @@ class Save:
         if self._has_rank_file:
             self._entries = [optimizer.state_dict()[checkpoint.KEY] for optimizer in self._optimizers]
             RankFiles(Path(folder, _RANK_FOLDER), self._job.team).write(self._entries)
+
+    def take_shards(self, weights: list[Any], folder: str | Path, beside_main_files: str | Path) -> None:
+        """If the models are sharded, write their weights in Accelerate's place."""
+        if weights and all(map(has_shards, weights)):
+            self._pointers = [write_shards(each, Path(folder, _RANK_FOLDER), self._job.team) for each in weights]
+            weights.clear()
+            self._wait_for_the_others()
+        if self._writes_main_files and (self._pointers or Path(folder, _SHARDS_FILE).exists()):
+            write_atomically(
+                Path(beside_main_files, _SHARDS_FILE), lambda to: to.write_text(json.dumps(self._pointers))
+            )
 
     def staging_folder(self, folder: str | Path) -> Path | None:
         """Where this rank writes first, if the folder holds a checkpoint that must survive a kill."""
@@ -60,6 +77,7 @@ class Save:
         self._wait_for_the_others()
         if self._is_together:
             RankFiles(Path(folder, _RANK_FOLDER), self._job.team).remove_older(self._entries)
+            remove_older_shards(Path(folder, _RANK_FOLDER), self._pointers)
         for optimizer in self._optimizers:
             optimizer._engine.has_rank_files = False
 
@@ -93,6 +111,16 @@ def newest_completed(project_dir: str) -> str | None:
         and ((folder / _TOTALS_FILE).exists() or not (folder / _RANK_FOLDER).exists())
     }
     return str(numbered[max(numbered)]) if numbered else None
+
+
+def load_shards(models: list[Module], folder: str | Path) -> None:
+    """If the weights were saved in shards, load them in Accelerate's place."""
+    if (path := Path(folder, _SHARDS_FILE)).exists() and (pointers := json.loads(path.read_text())):
+        if len(pointers) != len(models):
+            raise ValueError(f"{folder} holds {len(pointers)} model(s), but {len(models)} were prepared.")
+        for pointer, model in zip(pointers, models, strict=True):
+            model.load_state_dict(read_shards(pointer, Path(folder, _RANK_FOLDER), model))
+        models.clear()
 
 
 @contextmanager

@@ -17,6 +17,15 @@ _UPPER_CASE = ("compute_environment", "distributed_type")
 _LOWER_CASE = ("mixed_precision", "rdzv_backend")
 _WHOLE_NUMBERS = ("num_processes", "num_machines", "machine_rank", "main_process_port")
 _FLAGS = ("use_cpu", "debug", "same_network", "enable_cpu_affinity")
+# Those that are read, and those that only choose how the same state is written or loaded.
+_FSDP_KEYS = (
+    "fsdp_version",
+    "fsdp_transformer_layer_cls_to_wrap",
+    "fsdp_state_dict_type",
+    "fsdp_sync_module_states",
+    "fsdp_use_orig_params",
+)
+_FSDP_DEFAULTS = {"fsdp_auto_wrap_policy": (None, "transformer_based_wrap"), "fsdp_reshard_after_forward": (None, True)}
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None, "": None}
 
 
@@ -78,6 +87,8 @@ def parse_block(block: Any) -> tuple[Options, JobOptions]:
     if not isinstance(block, dict):
         raise ValueError(f"{BLOCK} must hold `key: value` lines, such as `method: demo`, but it is {block!r}.")
     keywords = {key: _as_meant(value) for key, value in block.items()}
+    if isinstance(keywords.get("shard"), str | list):  # class names keep their case
+        keywords["shard"] = block["shard"]
     method = keywords.pop("method", None)
     method = "demo" if method is None else "mtdao" if method in ("mt-dao", "mt_dao") else method
     check_choice("method", method, tuple(METHODS))
@@ -86,6 +97,21 @@ def parse_block(block: Any) -> tuple[Options, JobOptions]:
         if owners and method not in owners:
             raise TypeError(f"{key} is an option of `method: {owners[0]}`, but the method is {method}.")
     return split_options(METHODS[method], keywords, also_valid=("method",))
+
+
+def fsdp_as_shard(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The file with Accelerate's FSDP, which would span the slow link, turned into our ``shard`` option."""
+    if str(config.get("distributed_type")).strip().upper() != "FSDP":
+        return dict(config)
+    fsdp, block = config.get("fsdp_config") or {}, config[BLOCK] or {}
+    if not isinstance(fsdp, dict) or _as_meant(fsdp.get("fsdp_version")) != 2:
+        raise ValueError("lightning-demo cannot be combined with FSDP1. Set `fsdp_version: 2` under fsdp_config.")
+    for key, value in fsdp.items():
+        if key not in _FSDP_KEYS and _as_meant(value) not in _FSDP_DEFAULTS.get(key, (None, False)):
+            raise ValueError(f"lightning-demo does the sharding, and has no equivalent of `{key}: {value}`. Remove it.")
+    if isinstance(block, dict):
+        block = {"shard": fsdp.get("fsdp_transformer_layer_cls_to_wrap") or True, **block}
+    return {**config, "distributed_type": "MULTI_GPU", "fsdp_config": {}, BLOCK: block}
 
 
 def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ TRIPWIRE = "demo_config is set, but lightning-demo is not installed for the Pyth
 REFUSED = (
     ("DEEPSPEED", "use_deepspeed", "DeepSpeed"),
     ("MEGATRON_LM", "use_megatron_lm", "Megatron-LM"),
-    ("FSDP", "use_fsdp", "FSDP"),
     ("XLA", "tpu", "XLA"),
 )
 

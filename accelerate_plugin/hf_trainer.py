@@ -7,6 +7,7 @@ from typing import Any
 from accelerate_plugin import checkpoints, private
 from accelerate_plugin.patching import wrap
 from accelerate_plugin.session import job_of, session_of
+from lightning_demo.job import sharding
 
 Original = Callable[..., Any]
 
@@ -15,7 +16,8 @@ def extend_trainer(module: ModuleType) -> None:
     for name, around in (
         (private.TRAINER_SAVE, _save),
         (private.TRAINER_LOAD, _load),
-        ("save_model", _agree_first),
+        (private.TRAINER_MOVE, _move),
+        ("save_model", _save_model),
         ("evaluate", _agree_first),
         ("log", _log),
         ("train", _train),
@@ -31,6 +33,21 @@ def _save(original: Original, trainer: Any, output_dir: str) -> None:
     save.write_rank_files(output_dir)
     original(trainer, output_dir)
     save.finish(output_dir)
+
+
+def _move(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    session = session_of(trainer.accelerator)
+    if session is None or not session.shards:  # the whole model may not fit; prepare() moves its shards
+        original(trainer, *args, **kwargs)
+
+
+def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not sharding.is_sharded(trainer.model):
+        return _agree_first(original, trainer, *args, **kwargs)
+    if job := job_of(trainer.accelerator):
+        job.agree("a call to save_model()")
+    with sharding.whole_weights(trainer.model):
+        return original(trainer, *args, **kwargs)
 
 
 def _agree_first(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -41,6 +41,7 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
     try:
         config = config_file.read_if_ours(path, _accelerate_keys())
         if config is not None:
+            config = config_file.fsdp_as_shard(config)
             options, job_options = config_file.parse_block(config[config_file.BLOCK])
             config = config_file.tidy_accelerate_keys(config, _accelerate_keys())
             processes, on_cpu = _plan(config, args)
@@ -84,6 +85,8 @@ def _plan(config: dict[str, Any], args: argparse.Namespace) -> tuple[int, bool]:
     for refused_kind, flag, name in REFUSED:
         if kind == refused_kind or getattr(args, flag, False):
             raise ValueError(f"{refusal(name)} Use `distributed_type: MULTI_GPU`, or remove demo_config.")
+    if args.use_fsdp:
+        raise ValueError("--use_fsdp would shard across the slow link. Put `shard: true` in demo_config instead.")
     if kind is None:
         raise ValueError("distributed_type is missing. Add `distributed_type: MULTI_GPU`, which serves CPUs too.")
     check_choice("distributed_type", kind, tuple(member.value for member in DistributedType))

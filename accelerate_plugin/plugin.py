@@ -90,6 +90,10 @@ def _check_usable(accelerator: Accelerator) -> None:
     for kind, _, name in REFUSED:
         if accelerator.distributed_type == kind:
             raise ValueError(f"{refusal(name)} Turn off one of the two.")
+    if accelerator.distributed_type == "FSDP":
+        raise ValueError(
+            "Accelerate's own FSDP would shard across the slow link. Turn it off, and pass shard=True to the plugin."
+        )
     parallelism = getattr(accelerator, "parallelism_config", None)
     if parallelism is not None and parallelism.total_size != parallelism.dp_replicate_size:
         raise ValueError(f"{refusal('tensor, context or sharded parallelism')} Remove parallelism_config.")

@@ -7,6 +7,7 @@ from torch.nn import Module
 # They run on every rank and get the checkpoint's folder; no public hook does both, on saving and on loading.
 TRAINER_SAVE = "_save_optimizer_and_scheduler"
 TRAINER_LOAD = "_load_optimizer_and_scheduler"
+TRAINER_MOVE = "_move_model_to_device"
 
 _PREPARED = "_is_accelerate_prepared"
 

@@ -42,7 +42,7 @@ def call_roll_in_group(options: Options, on_cpu: bool) -> None:
 def _call_roll(store: dist.Store, rank: int, size: int, options: Options, on_cpu: bool, patience: float) -> None:
     global _called
     _called = True
-    store = dist.PrefixStore(f"lightning-demo/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore("lightning-demo/roll", store)
     card = {
         "the lightning-demo version": __version__,
         "the device": "a CPU" if on_cpu else "a GPU",

@@ -1,8 +1,14 @@
 """What the plugin keeps for one ``Accelerator``."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import torch.distributed as dist
+from torch.nn import Module
+
+from lightning_demo.job import sharding
 from lightning_demo.job.loop import LoopJob
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
@@ -18,6 +24,7 @@ class Session:
         self.report = ClosingReport(self.savings)
         self.logged_steps = 0.0
         self.last_log_step: int | None = None
+        self.is_saving_state = False
         self._accelerator = accelerator
         setattr(accelerator, _ATTRIBUTE, self)
 
@@ -30,6 +37,26 @@ class Session:
     @property
     def has_job(self) -> bool:
         return vars(self).get("job") is not None
+
+    @property
+    def shards(self) -> bool:
+        return bool(self.job_options.shard) and dist.is_initialized()
+
+    @contextmanager
+    def saving_state(self) -> Iterator[None]:
+        self.is_saving_state = True
+        try:
+            yield
+        finally:
+            self.is_saving_state = False
+
+    def shard(self, model: Module) -> None:
+        """Collective."""
+        if self.shards:
+            mesh = sharding.device_mesh(
+                self._accelerator.device, self._accelerator.local_process_index, self.job_options
+            )
+            sharding.shard(model, mesh, self.job_options)
 
 
 def session_of(accelerator: Any) -> Session | None:

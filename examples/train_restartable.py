@@ -1,8 +1,10 @@
 """A job that comes back from its last checkpoint when a worker dies.
 
-    torchrun --nproc-per-node 2 --max-restarts 3 train_restartable.py --kill-at 120
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+    torchrun --standalone --nproc-per-node 2 --max-restarts 3 train_restartable.py --kill-at 120
 
-On several nodes, add `--nnodes N --rdzv-backend c10d --rdzv-endpoint HOST:PORT`.
+On several nodes, replace `--standalone` with `--nnodes N --rdzv-backend c10d --rdzv-endpoint HOST:PORT`.
+The variable gives each attempt a new store. In a shared one, a rank may find its peers' old addresses.
 """
 
 import argparse

@@ -40,7 +40,9 @@ def accelerator(method, options=None, **arguments):
 
 
 def layout():
-    size, per_node = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    # Lightning removes the variable when a run ends.
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
+    per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     return {"accelerator": "cpu", "devices": per_node, "num_nodes": size // per_node}
 
 

@@ -98,7 +98,8 @@ def collectives():
 
 
 def snapshot(params):
-    return [param.detach().cpu().clone() for param in params]
+    """Copies on the CPU. Shards are gathered."""
+    return [getattr(param, "full_tensor", param.detach)().detach().cpu().clone() for param in params]
 
 
 def identical(first, *others):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from fronts import FRONTS, METHODS, PERIOD, Run
 from ranks import collectives, identical, rank, snapshot
 from torch import nn
-from toys import adamw, loss_of, network, overflow_at, own_batches
+from toys import loss_of, network, overflow_at, own_batches
 
 from lightning_demo.optim import MTDAO
 

@@ -21,6 +21,13 @@ demo_config:
   alpha: 0.001
   transform: dct
 """
+SHARDED = f"""{CLEAN.replace("MULTI_GPU", "FSDP")}\
+fsdp_config:
+  fsdp_version: 2
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_transformer_layer_cls_to_wrap: GPT2Block
+  fsdp_offload_params: false
+"""
 
 
 def launch(folder, content, *flags, name="demo.yaml"):
@@ -64,6 +71,20 @@ def test_other_spellings_give_the_clean_result(tmp_path, content):
     assert launch(tmp_path, content) == launch(tmp_path, CLEAN)
 
 
+def test_an_fsdp2_config_becomes_the_shard_option(tmp_path):
+    assert launch(tmp_path, SHARDED) == launch(tmp_path, CLEAN + "  shard: GPT2Block\n")
+    assert launch(tmp_path, SHARDED)[1]["options"]["shard"] == ["GPT2Block"]
+
+
+def test_mtdao_with_lists(tmp_path):
+    block = (
+        "demo_config:\n  method: MT-DAO\n  betas: [9e-1, '0.999']\n  omegas: [0.3, 0.6]\n  momenta_every: [8, Never]"
+    )
+    told = launch(tmp_path, CLEAN.partition("demo_config")[0] + block)[1]
+    assert (told["method"], told["options"]["betas"]) == ("mtdao", [0.9, 0.999])
+    assert told["options"]["momenta_every"] == [8, "never"]
+
+
 def test_json(tmp_path):
     assert launch(tmp_path, json.dumps(yaml.safe_load(CLEAN)), name="demo.json") == launch(tmp_path, CLEAN)
 
@@ -105,7 +126,10 @@ def test_file_without_the_block_is_passed_on_untouched(tmp_path):
         (CLEAN.partition("demo_config")[0] + "demo_config: false", "must hold `key: value` lines"),
         (CLEAN.replace("MULTI_GPU", "DEEPSPEED"), "cannot be combined with DeepSpeed"),
         (CLEAN.replace("MULTI_GPU", "MEGATRON_LM"), "cannot be combined with Megatron-LM"),
-        (CLEAN.replace("MULTI_GPU", "FSDP"), "cannot be combined with FSDP"),
+        (CLEAN.replace("MULTI_GPU", "FSDP"), "cannot be combined with FSDP1"),
+        (SHARDED.replace("params: false", "params: true"), "no equivalent of `fsdp_offload_params: True`"),
+        (CLEAN + "  shard: 3\n", "shard must be true, false or the class names"),
+        (CLEAN.replace(": demo", ": mtdao"), "is an option of `method: demo`, but the method is mtdao"),
         (CLEAN.replace("MULTI_GPU", "NO"), "would start one process, not 2"),
         (CLEAN.replace("MULTI_GPU", "multigpu"), "Did you mean 'MULTI_GPU'"),
         (CLEAN.replace("num_processes: 2\n", ""), "num_processes.*It is missing"),

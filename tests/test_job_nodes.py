@@ -12,8 +12,13 @@ from toys import loss_of, own_batches
 from lightning_demo.job.topology import ranks_per_worker
 
 
+def become_nodes(per_node=2):
+    place, node = rank() % per_node, rank() // per_node
+    os.environ.update(LOCAL_RANK=str(place), LOCAL_WORLD_SIZE=str(per_node), NODE_RANK=str(node))
+
+
 def on_nodes(run, per_node=2):
-    os.environ.update(LOCAL_RANK=str(rank() % per_node), LOCAL_WORLD_SIZE=str(per_node), NODE_RANK=str(rank() // per_node))
+    become_nodes(per_node)
     result = run()
     host = run.host
     savings = host._demo_session.savings if run.front == "accelerate" else getattr(host.strategy, "_savings", None)
@@ -25,7 +30,9 @@ class WholeNode(Run):
 
     def loss(self, model, batch, step):
         seeds = (torch.Generator().manual_seed(2 * rank() + place) for place in range(2))
-        return sum(loss_of(model, torch.randn(own_batches(self.steps).shape, generator=seed)[step]) for seed in seeds) / 2
+        return (
+            sum(loss_of(model, torch.randn(own_batches(self.steps).shape, generator=seed)[step]) for seed in seeds) / 2
+        )
 
 
 @pytest.mark.parametrize("front", FRONTS)

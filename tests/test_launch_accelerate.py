@@ -43,7 +43,7 @@ def test_unmodified_script(one_node):
     assert one_node.count("""optimizer DeMo, arguments ['--config', "the script's own"]""") == 2
     assert "no GPU found, so this machine runs 2 CPU process" in one_node
     assert one_node.count("4 steps, 2 workers") == 1  # with no end_training()
-    assert "no DeMo step" not in one_node
+    assert "no step was taken" not in one_node
 
 
 def test_example_with_the_documented_command():
@@ -107,7 +107,7 @@ def test_launch_without_the_block_is_stock(tmp_path):
 def test_module_launcher_and_a_script_that_never_prepares(tmp_path):
     (tmp_path / "script.py").write_text("import accelerate")
     launcher = sys.executable, "-m", "accelerate.commands.launch"
-    assert "no DeMo step was taken" in succeed(*launcher, "--config", DEMO, "script.py", cwd=tmp_path)
+    assert "no step was taken" in succeed(*launcher, "--config", DEMO, "script.py", cwd=tmp_path)
 
 
 def test_plugin_in_code_under_torchrun_and_in_a_notebook():

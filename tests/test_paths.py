@@ -121,8 +121,12 @@ def test_plateau_scheduler_on_an_unsynced_metric(ranks, front, method):
 
 
 class Thawed(Run):
-    def optimizer(self, model):
+    def model(self):
+        model = super().model()
         model[0].requires_grad_(False)
+        return model
+
+    def optimizer(self, model):
         return adamw(model[2].parameters())
 
     def after_step(self, step):

@@ -19,7 +19,7 @@ from accelerate_plugin import hf_trainer, private
 from lightning_demo import DeMoStrategy
 from lightning_demo.comm import private as comm_private
 from lightning_demo.optim import torch_private
-from lightning_demo.strategies.private import Shadows, state_dicts
+from lightning_demo.strategies.private import Shadows, evaluate_without_inference_mode, state_dicts
 from lightning_demo.versions import SUPPORTED
 
 
@@ -89,6 +89,13 @@ def test_lightning_loops_and_signal_handlers(package):
     assert trainer.received_sigterm
 
 
+def test_lightning_loops_inference_mode():
+    trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    assert trainer.test_loop.inference_mode is True
+    evaluate_without_inference_mode(trainer)
+    assert trainer.test_loop.inference_mode is False
+
+
 def test_fabric_attributes():
     stock = Fabric(accelerator="cpu", strategy="ddp").strategy
     assert {"_precision", "_backward_sync_control"} <= vars(stock).keys()
@@ -109,10 +116,15 @@ def test_accelerate_attributes():
 
 
 @pytest.mark.parametrize(
-    ("name", "argument"), [(private.TRAINER_SAVE, "output_dir"), (private.TRAINER_LOAD, "checkpoint")]
+    ("name", "arguments"),
+    [
+        (private.TRAINER_SAVE, "output_dir"),
+        (private.TRAINER_LOAD, "checkpoint"),
+        (private.TRAINER_MOVE, "model device"),
+    ],
 )
-def test_trainer_methods(name, argument):
-    assert list(inspect.signature(getattr(transformers.Trainer, name)).parameters) == ["self", argument]
+def test_trainer_methods(name, arguments):
+    assert list(inspect.signature(getattr(transformers.Trainer, name)).parameters) == ["self", *arguments.split()]
 
 
 def test_a_missing_hook_names_the_versions_that_work():

@@ -12,7 +12,7 @@ import torch
 from commands import EXAMPLES, python, succeed
 from fronts import FRONTS, METHODS, Run, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from ranks import free_port, identical, rank
+from ranks import identical, rank
 from test_agreement import warnings_of
 from test_lightning import Toy
 
@@ -199,8 +199,18 @@ def test_rank_files_go_with_their_checkpoint(ranks, tmp_path):
 
 
 def test_restart_recipe(tmp_path):
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+    torchrun = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    )
     script = EXAMPLES / "train_restartable.py", "--steps=20", "--save-every=5", "--kill-at=12", "--strategy=mtdao"
-    output = succeed(*torchrun, "--max-restarts=1", *script, cwd=tmp_path)
+    output = succeed(
+        *torchrun, "--max-restarts=1", *script, cwd=tmp_path, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    )
     assert "resuming after step 10" in output
     assert "finished step 20" in output
+    assert "forcefully exiting" not in output

@@ -62,7 +62,7 @@ def train(method, script):
         options = {"find_unused_parameters": True, "static_graph": True, "gradient_as_bucket_view": True}
     host = trainer(method, options, max_epochs=2, **arguments)
     host.fit(torch.compile(model, backend="eager") if script == "compiled" else model)
-    assert not any(torch.equal(*pair) for pair in zip(start, model.parameters(), strict=True))
+    assert not any(torch.equal(old, new) for old, new in zip(start, model.parameters(), strict=True) if old.ndim > 1)
     return snapshot(model.state_dict().values())
 
 

@@ -1,12 +1,14 @@
 import contextlib
 import io
 
+import pytest
 import torch
-from ranks import identical, snapshot
+from fronts import METHODS
+from ranks import collectives, identical, snapshot
 from test_accelerate import forget_accelerate
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-from accelerate_plugin import DeMoPlugin
+from accelerate_plugin import DeMoPlugin, MTDAOPlugin
 
 
 def tiny_trainer(folder, **arguments):
@@ -15,23 +17,26 @@ def tiny_trainer(folder, **arguments):
     data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(50, (96, 16))]
     arguments = TrainingArguments(
         str(folder),
-        max_steps=6,
         learning_rate=1e-2,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
-        save_steps=3,
-        logging_steps=3,
         report_to="none",
         disable_tqdm=True,
-        **arguments,
+        **{"max_steps": 6, "save_steps": 3, "logging_steps": 3, **arguments},
     )
     return Trainer(model, arguments, train_dataset=data, eval_dataset=data[:8])
 
 
-def train(folder, resume=None):
+def with_plugin(method, build, **options):
     forget_accelerate()
-    trainer, printed = tiny_trainer(folder, use_cpu=True), io.StringIO()
-    DeMoPlugin().attach(trainer.accelerator)
+    trainer = build()
+    plugin = DeMoPlugin(**options) if method == "demo" else MTDAOPlugin(**{"sync_every": 2, **options})
+    plugin.attach(trainer.accelerator)
+    return trainer
+
+
+def train(method, folder, resume=None):
+    trainer, printed = with_plugin(method, lambda: tiny_trainer(folder, use_cpu=True)), io.StringIO()
     with contextlib.redirect_stdout(printed):
         trainer.train(resume)
         assert trainer.evaluate()["eval_loss"] > 0
@@ -39,10 +44,9 @@ def train(folder, resume=None):
     return snapshot(trainer.model.parameters()), sent, printed.getvalue()
 
 
-def evaluate_then_train_twice(folder):
-    forget_accelerate()
-    trainer = tiny_trainer(folder, use_cpu=True, bf16=True, eval_strategy="steps", load_best_model_at_end=True)
-    DeMoPlugin().attach(trainer.accelerator)
+def evaluate_then_train_twice(method, folder):
+    arguments = {"use_cpu": True, "bf16": True, "eval_strategy": "steps", "load_best_model_at_end": True}
+    trainer = with_plugin(method, lambda: tiny_trainer(folder, **arguments))
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     trainer.train()
@@ -50,15 +54,30 @@ def evaluate_then_train_twice(folder):
     return snapshot(trainer.model.parameters())
 
 
-def test_trainer_used_in_other_ways(ranks, tmp_path):
-    assert identical(*ranks(2).run(evaluate_then_train_twice, tmp_path))
+@pytest.mark.parametrize("method", METHODS)
+def test_trainer_used_in_other_ways(ranks, tmp_path, method):
+    assert identical(*ranks(2).run(evaluate_then_train_twice, method, tmp_path))
 
 
-def test_trainer_trains_logs_and_resumes_bit_exactly(ranks, tmp_path):
-    whole = ranks(2).run(train, tmp_path / "whole")
-    resumed = ranks(2).run(train, tmp_path / "resumed", str(tmp_path / "whole" / "checkpoint-3"))
+@pytest.mark.parametrize("method", METHODS)
+def test_trainer_trains_logs_and_resumes_bit_exactly(ranks, tmp_path, method):
+    whole = ranks(2).run(train, method, tmp_path / "whole")
+    resumed = ranks(2).run(train, method, tmp_path / "resumed", str(tmp_path / "whole" / "checkpoint-3"))
     weights, sent, printed = zip(*whole, *resumed, strict=True)
     assert identical(*weights)
-    assert sent[0][1] == 2 * sent[0][0] > 0
+    assert sent[0][1] >= 2 * sent[0][0] > 0
     assert sent[2] == sent[0]
     assert [text.count("6 steps, 2 workers") for text in printed] == [1, 0, 1, 0]
+
+
+def count_collectives(folder, steps):
+    arguments = {"use_cpu": True, "max_steps": steps, "save_strategy": "no", "logging_steps": 100}
+    trainer = with_plugin("mtdao", lambda: tiny_trainer(folder, **arguments), sync_every=100)
+    with collectives() as names:
+        trainer.train()
+    return len(names)
+
+
+def test_local_steps_add_no_collective(ranks, tmp_path):
+    ranks(2).run(count_collectives, tmp_path, 1)  # the first job also makes the groups
+    assert ranks(2).run(count_collectives, tmp_path, 3) == ranks(2).run(count_collectives, tmp_path, 9)

@@ -19,6 +19,7 @@ from lightning_demo.comm.private import collectives_begun
 
 TICK_SECONDS = 0.25
 _MOST_SILENCE_SECONDS = 300  # a healthy rank's thread is only silent while a call holds the interpreter's lock
+_SILENCE_AFTER_SIGTERM_SECONDS = 5
 _MOST_PATIENCE_SECONDS = 60
 _INQUIRY_SECONDS = 2  # for a dying rank's last words to arrive, and a living rank's beat to move
 _EXIT_SECONDS = 15
@@ -58,6 +59,10 @@ class Watch:
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join(_INQUIRY_SECONDS)
+
+    def hurry(self) -> None:
+        """A launcher sends SIGTERM when a rank has died, and waits for the rest to end before it restarts them."""
+        self._silence = min(self._silence, _SILENCE_AFTER_SIGTERM_SECONDS)
 
     def here(self) -> Beat:
         collectives = collectives_begun() - self._first_collective

@@ -70,7 +70,7 @@ def gather(local_rank: int, options: JobOptions, card: Mapping[str, Any]) -> Tea
     )
     if differences := describe_differences(cards):
         raise RuntimeError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
-    node_size = ranks_per_worker(local_ranks, options.ranks_per_worker)
+    node_size = ranks_per_worker(local_ranks, options.ranks_per_worker, whole_node=bool(options.shard))
     watch = Watch(names[0], world.rank, world.size, options.timeout)
     # Groups hold sockets and GPU memory, so they are kept from one fit to the next.
     if previous is not None and all(sound) and previous.team.node.size == node_size:

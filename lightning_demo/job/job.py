@@ -13,11 +13,11 @@ from lightning_demo import __version__
 from lightning_demo.comm.link import checksum
 from lightning_demo.comm.team import Team
 from lightning_demo.comm.traffic import ring_all_reduce_bytes
-from lightning_demo.job import crew, replicas
+from lightning_demo.job import crew, replicas, sharding
 from lightning_demo.job.buffers import SharedBuffers
 from lightning_demo.job.chatter import Chatter
 from lightning_demo.optim.base import WorkerOptimizer
-from lightning_demo.optim.shards import local
+from lightning_demo.optim.shards import is_dtensor, local
 from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
@@ -35,6 +35,7 @@ class Job:
         self.models: list[Module] = []
         self.optimizers: list[WorkerOptimizer] = []
         self._with_buffers: list[Module] = []
+        self._sharded_units: list[Any] = []
         self._buffers, self._has_agreed = SharedBuffers(), True
         self._chatter = Chatter()
         if (ours := crew.current()) is not None:
@@ -49,13 +50,24 @@ class Job:
 
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         """Give every rank rank 0's weights. Collective."""
-        replicas.replicate(module, self.team.everyone)
+        self._sharded_units += (units := sharding.units_of(module))
+        self._reshard()
+        if units and not self.job_options.shard:
+            raise ValueError("The model is sharded with fully_shard. Set shard=True, so that it is saved in shards.")
+        whole = [name for name, param in module.named_parameters() if param.requires_grad and not is_dtensor(param)]
+        if units and whole:
+            raise ValueError(
+                f"The model is sharded, but {whole[0]} is not, so nothing would average its gradient within the node."
+                " Apply fully_shard to a module that holds it."
+            )
+        replicas.replicate(module, self.team)
         self.models.append(module)
         if share_buffers:
             self._with_buffers.append(module)
 
     def take_over(self, optimizer: Optimizer) -> str:
         """Returns the start-up line. Collective."""
+        sharding.point_at_shards(optimizer)
         params = set(_params(optimizer))
         if earlier := [each for each in self.optimizers if each._engine.steps and params & set(_params(each))]:
             # The new one starts from the agreed weights. Should an earlier one step again, it is taken back in.
@@ -105,6 +117,7 @@ class Job:
             return True
         elif not self.meet(_AGREE):
             return False
+        self._reshard()
         if self._weights_differ():
             # A rank that ran a forward pass of its own has taken its weights back, so all start from there.
             self._resume_weights()
@@ -122,6 +135,8 @@ class Job:
 
     def resume(self) -> None:
         """Call it before each training forward pass. Local."""
+        if self._has_agreed:
+            self._reshard()
         self._resume_weights()
         for optimizer in self.optimizers:
             if (extras := optimizer._engine.extras_loaded) is not None:
@@ -134,6 +149,12 @@ class Job:
     def begin_save(self) -> bool:
         """Call it before any ``state_dict`` is taken. Returns whether all ranks take part."""
         is_together = self.agree() and self.meet("a save")
+        if self._sharded_units and not is_together:
+            watch = self.team.everyone.watch
+            raise RuntimeError(
+                f"Rank {self.team.everyone.rank} is saving without the others, but holds only its shards of the"
+                f" weights, so nothing is written. {(watch and watch.cause) or 'Save on every rank.'}"
+            )
         scaler = self._scaler()
         extras = {"buffers": dict(self._buffers.own), "scaler": scaler.state_dict() if scaler else {}}
         for optimizer in self.optimizers:
@@ -144,6 +165,7 @@ class Job:
         """Training has ended: complete what is under way, and :meth:`agree`."""
         if occasion is not None:
             self.require(occasion)
+        self._reshard()
         for optimizer in self.optimizers:
             optimizer._engine.finish(optimizer.param_groups, optimizer.state)
         self.agree()
@@ -174,6 +196,11 @@ class Job:
         totals = self.team.everyone.all_gather_object(hash(tuple(map(int, sums))))
         return totals != totals[: self.team.node.size] * self.team.workers
 
+    def _reshard(self) -> None:
+        """After an evaluation FSDP2 keeps gathered weights, which would not follow a change to the shards."""
+        for unit in self._sharded_units:
+            unit.reshard()
+
     def _resume_weights(self) -> None:
         for optimizer in reversed(self.optimizers):
             optimizer._engine.resume(optimizer.param_groups, optimizer.state)
@@ -188,9 +215,8 @@ class Job:
         trained = {param for optimizer in self.optimizers for param in _params(optimizer)}
         for number, model in enumerate(self._with_buffers):
             yield from model.named_buffers(prefix=str(number))
-            for name, param in model.named_parameters(prefix=str(number)):
-                if param not in trained and local(param) is param:
-                    yield name, param
+            if not self._sharded_units:
+                yield from ((name, p) for name, p in model.named_parameters(prefix=str(number)) if p not in trained)
 
     def _last_call(self) -> None:
         """A script may export its model on rank 0 after the other ranks have run out of script."""

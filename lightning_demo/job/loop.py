@@ -37,7 +37,7 @@ class LoopJob(Job):
         # DeMo's weights always agree, so a model with no saved buffer needs no hooks.
         has_buffers = module.state_dict().keys() & dict(module.named_buffers()).keys()
         if self.team.everyone.size > 1 and (has_buffers or self.takes_local_steps):
-            module.register_forward_pre_hook(_before_forward)
+            module.register_forward_pre_hook(_before_forward, prepend=True)  # before FSDP2 gathers the weights
             module.register_state_dict_pre_hook(_before_state_dict)
             _jobs[module] = ref(self)
 

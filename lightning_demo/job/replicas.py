@@ -11,15 +11,29 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_demo.comm.link import Link
+from lightning_demo.comm.team import Team
 from lightning_demo.differences import describe_differences
 from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.optim.shards import check_sharding, is_dtensor, local
 
 _replicas: "WeakSet[Module]" = WeakSet()
 _guard: list[Any] = []
 
 
-def replicate(module: Module, link: Link) -> None:
+def replicate(module: Module, team: Team) -> None:
     """Give every rank rank 0's parameters and buffers, and let only our optimizers step them from here on."""
+    equalize(module, team.everyone)
+    shards = {name: param for name, param in module.named_parameters() if is_dtensor(param)}
+    for name, param in shards.items():
+        check_sharding(param, name, team)
+    team.lane.broadcast_changed(local(param) for param in shards.values() if local(param).numel())
+    _replicas.add(module)
+    if not _guard:
+        _guard.append(register_optimizer_step_pre_hook(_refuse_local_step))
+
+
+def equalize(module: Module, link: Link) -> None:
+    """Check that the ranks have built the same model, and copy what is not sharded from rank 0."""
     if any(isinstance(child, DistributedDataParallel) for child in module.modules()):
         raise TypeError(
             "The model is already wrapped in DistributedDataParallel, which would all-reduce its gradients."
@@ -33,13 +47,15 @@ def replicate(module: Module, link: Link) -> None:
     tensors = dict(chain(module.named_parameters(), module.named_buffers()))
     if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
         raise RuntimeError(f"{lazy[0]} is not initialized yet. Run one forward pass before training is set up.")
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise RuntimeError(
+            f"{empty[0]} is on the meta device. Build the model on the CPU, or shard it yourself with fully_shard and"
+            " then call to_empty() and initialize it."
+        )
     shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
     if differences := describe_differences(link.all_gather_object(shapes)):
         raise RuntimeError(f"The ranks built different models: {differences}. Build the same one on all of them.")
-    link.broadcast(tensors.values())
-    _replicas.add(module)
-    if not _guard:
-        _guard.append(register_optimizer_step_pre_hook(_refuse_local_step))
+    link.broadcast_changed(tensor for tensor in tensors.values() if tensor.numel() and not is_dtensor(tensor))
 
 
 def release(module: Module) -> None:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from math import gcd
 
 
-def ranks_per_worker(local_ranks: Sequence[int], wanted: int | None) -> int:
+def ranks_per_worker(local_ranks: Sequence[int], wanted: int | None, whole_node: bool = False) -> int:
     """From each rank's place in its node, in rank order. Unequal nodes are split into equal workers.
+
+    A lone node's ranks are a worker each, unless it is to be a ``whole_node``.
 
     >>> ranks_per_worker([0, 1, 0, 1], None), ranks_per_worker([0, 1, 2, 3], None)
     (2, 1)
@@ -24,4 +26,4 @@ def ranks_per_worker(local_ranks: Sequence[int], wanted: int | None) -> int:
             f"A node's ranks must be consecutive to act as one worker, but the local ranks are {list(local_ranks)}."
             " Place ranks node by node (srun --distribution=block), or set ranks_per_worker=1."
         )
-    return gcd(*node_sizes) if len(node_sizes) > 1 else 1
+    return gcd(*node_sizes) if len(node_sizes) > 1 or whole_node else 1

@@ -1,6 +1,6 @@
 """The options of a job as a whole, which the strategies, the plugins and the YAML block take beside the method's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from math import inf
@@ -17,6 +17,7 @@ class JobKeywords(TypedDict, total=False):
     ranks_per_worker: int | None
     timeout: float | timedelta | None
     rank_files: bool | None
+    shard: bool | str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class JobOptions(Options):
         timeout: The seconds that a rank may wait for another.
         rank_files: Lightning's checkpoints keep each rank's optimizer state in a file of its own, as Accelerate's
             always do.
+        shard: Shard the model among a worker's ranks with FSDP2. Class names say which modules are gathered one at a
+            time; ``True`` takes the entries of each ``ModuleList`` and ``Sequential``.
     """
 
     title = "job"
@@ -36,6 +39,7 @@ class JobOptions(Options):
     ranks_per_worker: int | None = None
     timeout: float = 1800.0
     rank_files: bool = False
+    shard: bool | tuple[str, ...] = False
 
     def __post_init__(self) -> None:
         if self.ranks_per_worker is not None:
@@ -44,6 +48,20 @@ class JobOptions(Options):
             object.__setattr__(self, "timeout", self.timeout.total_seconds())
         self._check_number("timeout", float, 4, 10**7, " (seconds)")
         self._check_flag("rank_files")
+        if not isinstance(self.shard, bool):
+            object.__setattr__(self, "shard", _class_names(self.shard))
+
+
+def _class_names(value: Any) -> tuple[str, ...]:
+    """
+    >>> _class_names("Block, Head"), _class_names([dict, "Head"])
+    (('Block', 'Head'), ('dict', 'Head'))
+    """
+    items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    names = tuple(item.__name__ if isinstance(item, type) else str(item).strip() for item in items)
+    if not names or not all(name.isidentifier() for name in names):
+        raise ValueError(f"shard must be true, false or the class names of the model's blocks, got {value!r}.")
+    return names
 
 
 def split_options(

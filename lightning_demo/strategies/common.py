@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
+from lightning_demo.job import sharding
 from lightning_demo.job.job import Job
 from lightning_demo.job.node_replica import DDP_ARGUMENTS, NodeReplica
 from lightning_demo.options import Options, check_choice
@@ -56,7 +58,12 @@ class Arguments:
         """The module, in DDP if its worker has several ranks."""
         job.add_model(module, share_buffers=self.ddp.get("broadcast_buffers", True))
         trains = any(param.requires_grad for param in module.parameters())
-        return NodeReplica(module, job.team.node, **self.ddp) if trains and job.team.node.size > 1 else module
+        needs_ddp = trains and job.team.node.size > 1 and not self.job.shard
+        return NodeReplica(module, job.team.node, **self.ddp) if needs_ddp else module
+
+    def mesh(self, strategy: Any) -> DeviceMesh | None:
+        """Collective."""
+        return sharding.device_mesh(strategy.root_device, strategy.local_rank, self.job) if self.job.shard else None
 
     @contextmanager
     def connecting(self, device: torch.device) -> Iterator[None]:
@@ -73,3 +80,9 @@ class Arguments:
                 f"The ranks did not all connect (timeout: {self.job.timeout:g} s). Check that every node was started,"
                 f" with the same MASTER_ADDR and MASTER_PORT, and can reach that port. torch says: {error}"
             ) from error
+
+
+def required(mesh: DeviceMesh | None) -> DeviceMesh:
+    if mesh is None:
+        raise RuntimeError("The device mesh needs shard=True, and exists once the processes have started.")
+    return mesh

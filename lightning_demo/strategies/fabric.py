@@ -1,20 +1,23 @@
 """Fabric's hooks, for either package's ``DDPStrategy``."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_demo.job import sharding
 from lightning_demo.job.loop import LoopJob
 from lightning_demo.job.rank_files import loading_rank_files
+from lightning_demo.job.shard_files import read_shards
 from lightning_demo.optim.scaling import scaled_step
 from lightning_demo.savings import ClosingReport, Savings
 from lightning_demo.strategies import private
-from lightning_demo.strategies.common import Arguments
+from lightning_demo.strategies.common import Arguments, required
 from lightning_demo.strategies.saving import Save, rank_folder
 
 if TYPE_CHECKING:
@@ -39,16 +42,32 @@ class FabricHooks(_Base):
         self._job: LoopJob | None = None
         self._save: Save | None = None
         self._skips_barrier = False
+        self._loaded_path: Any = None
+        self._mesh: DeviceMesh | None = None
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """With ``shard``: for ``fully_shard(module, mesh=device_mesh["shard"])`` before ``fabric.setup``."""
+        return required(self._mesh)
 
     @override
     def setup_environment(self) -> None:
         with self._arguments.connecting(self.root_device):
             super().setup_environment()
         self._job = LoopJob(self._arguments.options, self._arguments.job, self.local_rank, self._scaler)
+        self._mesh = self._arguments.mesh(self)
         ClosingReport(self._savings)
 
     @override
+    def module_to_device(self, module: Module) -> None:
+        if self._mesh is None:  # the whole model may not fit; setup_module moves its shards
+            super().module_to_device(module)
+
+    @override
     def setup_module(self, module: Module) -> Module:  # type: ignore[override]
+        if self._mesh is not None:
+            sharding.shard(module, self._mesh, self._arguments.job)
+            super().module_to_device(module)
         return self._arguments.set_up_model(self._launched_job, module)
 
     @override
@@ -99,9 +118,15 @@ class FabricHooks(_Base):
 
     @override
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._loaded_path = path
         items = state.values() if isinstance(state, dict) else [state]
         with loading_rank_files(items, lambda: rank_folder(path)):
             return super().load_checkpoint(path, state, *args, **kwargs)
+
+    @override
+    def load_module_state_dict(self, module: Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        weights = read_shards(state_dict, rank_folder(self._loaded_path), module)
+        super().load_module_state_dict(module, cast(dict[str, Any], weights), strict)
 
     @property
     def _launched_job(self) -> LoopJob:

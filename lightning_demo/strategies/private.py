@@ -50,6 +50,12 @@ class Shadows:
         self._placed.append((owner, name))
 
 
+def evaluate_without_inference_mode(trainer: Any) -> None:
+    """FSDP2 would keep the buffers that it made in that mode, and training cannot use them."""
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
+
+
 def state_dicts(fabric_strategy: Any, state: dict[str, Any], filters: Any) -> dict[str, Any]:
     """What ``fabric.save`` writes for its ``state``."""
     converted: dict[str, Any] = fabric_strategy._convert_stateful_objects_in_state(state, filter=filters or {})

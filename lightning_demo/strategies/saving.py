@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from lightning_demo.job.job import Job
 from lightning_demo.job.rank_files import RankFiles, write_atomically
+from lightning_demo.job.shard_files import has_shards, remove_older_shards, write_shards
 from lightning_demo.optim import checkpoint
 from lightning_demo.optim.base import WorkerOptimizer
 
@@ -21,7 +22,7 @@ class Save:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.is_together = job.begin_save()
-        self._uses_rank_files = self.is_together and job.job_options.rank_files
+        self._uses_rank_files = self.is_together and (job.job_options.rank_files or job.job_options.shard)
         self._entries: list[Any] = []
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -45,14 +46,17 @@ class Save:
                 _write(strategy.checkpoint_io, contents, path, storage_options)
             return
         if not _is_local(path):
-            raise ValueError(f"rank_files=True writes to each node's file system, but the path is {path}.")
-        files = RankFiles(rank_folder(path), self._job.team)
+            raise ValueError(f"rank_files and shard write to each node's file system, but the path is {path}.")
+        folder, team = rank_folder(path), self._job.team
+        pointers = {key: write_shards(value, folder, team) for key, value in contents.items() if has_shards(value)}
+        files = RankFiles(folder, team)
         files.write(self._entries)
         self._job.require("the end of its rank file")
         if strategy.local_rank == 0:
-            _write(strategy.checkpoint_io, contents, path, storage_options)
+            _write(strategy.checkpoint_io, contents | pointers, path, storage_options)
         self._job.require("the end of a save")
         files.remove_older(self._entries)
+        remove_older_shards(folder, pointers.values())
 
 
 def _write(io: Any, contents: dict[str, Any], path: Any, storage_options: Any) -> None:

@@ -16,17 +16,21 @@ class Stops:
     """Holds a rank's wish back until the batch that all ranks have agreed on."""
 
     def __init__(self, trainer: Any, watch: Watch) -> None:
-        self._trainer, self._vote = trainer, StopVote(watch)
+        self._trainer, self._watch, self._vote = trainer, watch, StopVote(watch)
         self._is_stopping = False  # all ranks have should_stop set, though min_epochs may keep them going
         self.is_exiting = False
         self._shadows = Shadows(trainer)
         self._shadows.around_end_of_batch(self._end_of_batch)
         self._shadows.around_end_of_epoch(self._end_of_epoch)
-        self._shadows.on_sigterm(lambda: self._vote.wish(_SIGTERM))
+        self._shadows.on_sigterm(self._on_sigterm)
         self._requeue = self._shadows.on_requeue_signal(lambda: self._vote.wish(_REQUEUE))
 
     def remove(self) -> None:
         self._shadows.remove()
+
+    def _on_sigterm(self) -> None:
+        self._vote.wish(_SIGTERM)
+        self._watch.hurry()
 
     def _end_of_batch(self, original: Callable[[], None]) -> None:
         is_terminated = self._pass_point()  # before the validation that should_stop brings forward

@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_demo._lightning import pl
 from lightning_demo.callbacks import CommSavings
-from lightning_demo.job import crew
+from lightning_demo.job import crew, sharding
 from lightning_demo.job.job import Job
 from lightning_demo.job.rank_files import loading_rank_files
+from lightning_demo.job.shard_files import read_shards
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.optim.scaling import scaled_step
-from lightning_demo.strategies.common import Arguments
+from lightning_demo.strategies import private
+from lightning_demo.strategies.common import Arguments, required
 from lightning_demo.strategies.saving import Save, rank_folder
 from lightning_demo.strategies.steward import Steward
 from lightning_demo.strategies.stops import Stops
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
 else:
     _Base = object
+
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class TrainerHooks(_Base):
@@ -37,6 +42,12 @@ class TrainerHooks(_Base):
         self._save: Save | None = None
         self._skips_barrier = False
         self._loaded_path: Any = None
+        self._mesh: DeviceMesh | None = None
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """With ``shard``: for ``fully_shard(module, mesh=device_mesh["shard"])`` in ``configure_model``."""
+        return required(self._mesh)
 
     @override
     def connect(self, model: "pl.LightningModule") -> None:
@@ -50,6 +61,37 @@ class TrainerHooks(_Base):
     def setup_environment(self) -> None:
         with self._arguments.connecting(self.root_device):
             super().setup_environment()
+        if self._arguments.job.shard and self._arguments.launch.get("start_method", "popen") != "popen":
+            raise ValueError("A spawned Trainer cannot hand sharded weights back. With shard, remove start_method.")
+        self._mesh = self._arguments.mesh(self)
+
+    @override
+    def setup(self, trainer: "pl.Trainer") -> None:
+        if self._mesh is not None:
+            private.evaluate_without_inference_mode(trainer)
+        if self._mesh is None or trainer.state.fn == "fit":
+            super().setup(trainer)
+            return
+        # DDPStrategy's would broadcast the shards as if they were whole.
+        assert self.accelerator is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        self.setup_precision_plugin()
+
+    @override
+    def model_to_device(self) -> None:
+        if self._mesh is not None:
+            module = self.lightning_module
+            assert module is not None
+            if not (module.automatic_optimization or sharding.is_sharded(module)):
+                raise ValueError(
+                    "Under manual optimization, shard cannot tell where a forward pass ends. In configure_model, call"
+                    " fully_shard(network, mesh=self.trainer.strategy.device_mesh['shard']) on each network."
+                )
+            sharding.shard(module, self._mesh, self._arguments.job, _STEPS)
+        super().model_to_device()
 
     @override
     def configure_ddp(self) -> None:
@@ -87,6 +129,8 @@ class TrainerHooks(_Base):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._job is None and self._mesh is not None:
+            raise RuntimeError("With shard, a Trainer saves only during or after fit().")
         self._save = None if self._job is None else Save(self._job)  # this is a save's first call
         return super().lightning_module_state_dict()
 
@@ -114,7 +158,7 @@ class TrainerHooks(_Base):
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
-        if not self._arguments.job.rank_files:
+        if not (self._arguments.job.rank_files or self._arguments.job.shard):
             super().remove_checkpoint(filepath)
         elif self.local_rank == 0:
             Path(filepath).unlink(missing_ok=True)  # on a shared disk, another node may have been first
@@ -124,6 +168,12 @@ class TrainerHooks(_Base):
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._loaded_path = checkpoint_path
         return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        weights = read_shards(checkpoint["state_dict"], rank_folder(self._loaded_path), self.lightning_module)
+        super().load_model_state_dict({**checkpoint, "state_dict": weights}, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

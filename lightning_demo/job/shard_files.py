@@ -1,0 +1,62 @@
+"""A sharded model's weights, as a checkpoint of ``torch.distributed.checkpoint``."""
+
+import shutil
+import uuid
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.nn import Module
+
+from lightning_demo.comm.team import Team
+from lightning_demo.optim.shards import is_dtensor
+
+POINTER = "sharded_weights_in"  # the only key of what stands for such a model in the main file
+
+
+def has_shards(state_dict: object) -> bool:
+    return isinstance(state_dict, Mapping) and any(map(is_dtensor, state_dict.values()))
+
+
+def write_shards(state_dict: Mapping[str, Any], folder: Path, team: Team) -> dict[str, str]:
+    """Write into a new subfolder, and return the pointer to it. Call it on every rank, once the workers agree."""
+    import torch.distributed.checkpoint as dcp  # it takes a while to load
+
+    name = f"weights_{team.everyone.all_gather_object(uuid.uuid4().hex[:8])[0]}"
+    # Every worker has the whole model. On each disk, the one that makes the folder fills it.
+    if team.node.all_gather_object(team.node.rank == 0 and _make(folder / name))[0]:
+        mesh = next(value.device_mesh for value in state_dict.values() if is_dtensor(value))
+        dcp.save(dict(state_dict), checkpoint_id=folder / name, process_group=mesh.get_group())
+    return {POINTER: name}
+
+
+def remove_older_shards(folder: Path, current: Collection[Mapping[str, str]]) -> None:
+    for path in set(folder.glob("weights_*")) - {folder / pointer[POINTER] for pointer in current}:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def read_shards(saved: Mapping[str, Any], folder: Path, module: Module) -> Mapping[str, Any]:
+    """What to pass to the module's ``load_state_dict``, whether it is sharded or not. Call it on every rank."""
+    if POINTER not in saved:
+        return saved
+    import torch.distributed.checkpoint as dcp
+
+    path = folder / saved[POINTER]
+    if not (path / ".metadata").exists():
+        raise FileNotFoundError(f"The checkpoint's weights belong in {path}, which is missing or incomplete.")
+    names = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    own = {name: value for name, value in module.state_dict().items() if name in names}
+    try:
+        dcp.load(own, checkpoint_id=path)
+    except dcp.CheckpointException as error:  # not an Exception, so the frameworks would not handle it
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise RuntimeError(f"Rank {rank} cannot read the weights in {path}: {cause!r}") from error
+    return {**dict.fromkeys(names), **own}
+
+
+def _make(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,144 @@
+"""FSDP2 among one worker's ranks, for models that are larger than a GPU."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+import torch.distributed.fsdp
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.optim import Optimizer
+
+from lightning_demo.comm.link import Link
+from lightning_demo.job import replicas
+from lightning_demo.job.topology import ranks_per_worker
+from lightning_demo.optim.shards import first_row, is_dtensor, local
+from lightning_demo.options import did_you_mean
+from lightning_demo.options.job import JobOptions
+
+_SUCCESSOR = "_demo_shard"  # on a parameter that FSDP2 has replaced
+_IS_READY = "_demo_loads_whole_weights"
+# For each default group. A mesh holds sockets and GPU memory, and a model stays on the one that it was sharded on.
+_meshes: "WeakKeyDictionary[Any, dict[tuple[str, int], DeviceMesh]]" = WeakKeyDictionary()
+
+
+def device_mesh(device: torch.device, local_rank: int, options: JobOptions) -> DeviceMesh:
+    """All ranks, with the dimensions "replicate" between workers and "shard" within one. Collective."""
+    if not hasattr(dist.fsdp, "fully_shard"):
+        raise RuntimeError(f"shard needs FSDP2, which torch {torch.__version__} lacks. Install torch 2.6 or newer.")
+    world, meshes = Link(), _meshes.setdefault(dist.group.WORLD, {})
+    size = ranks_per_worker(world.all_gather_object(local_rank), options.ranks_per_worker, whole_node=True)
+    if (key := (device.type, size)) not in meshes:
+        meshes[key] = init_device_mesh(device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))
+    return meshes[key]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return bool(units_of(module))
+
+
+def units_of(module: nn.Module) -> list[Any]:
+    """The modules that FSDP2 manages."""
+    return [each for each in module.modules() if isinstance(each, getattr(dist.fsdp, "FSDPModule", ()))]
+
+
+def shard(module: nn.Module, mesh: DeviceMesh, options: JobOptions, methods: Iterable[str] = ()) -> None:
+    """Cut up rank 0's weights, unless the script has sharded the model itself. ``methods`` act like ``forward``."""
+    if not is_sharded(module):
+        blocks = _blocks(module, options.shard)
+        replicas.equalize(module, Link())
+        names = {param: name for name, param in module.named_parameters()}
+        for unit in (*blocks, module):
+            whole = [param for param in unit.parameters() if not is_dtensor(param)]
+            dist.fsdp.fully_shard(unit, mesh=mesh["shard"])
+            # An optimizer may still hold the whole weights, which are on the device by now.
+            for param in whole:
+                param.data = param.new_empty(0)
+        shards = dict(module.named_parameters())
+        for param, name in names.items():
+            setattr(param, _SUCCESSOR, shards[name])
+        for method in methods:
+            dist.fsdp.register_fsdp_forward_method(module, method)
+    if not hasattr(module, _IS_READY):
+        setattr(module, _IS_READY, True)
+        module.register_load_state_dict_pre_hook(_cut_whole_weights)
+
+
+def point_at_shards(optimizer: Optimizer) -> None:
+    """For an optimizer that was built before its model was sharded."""
+    for group in optimizer.param_groups:
+        if any(hasattr(param, _SUCCESSOR) and optimizer.state.get(param) for param in group["params"]):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} has state for weights that have since been sharded. Load its state after"
+                " fabric.setup() or accelerator.prepare()."
+            )
+        group["params"][:] = [getattr(param, _SUCCESSOR, param) for param in group["params"]]
+
+
+def whole_state_dict(module: nn.Module) -> dict[str, Any]:
+    """On the CPU of each worker's first rank; the others get an empty one. Call it on all of a worker's ranks."""
+    state_dict = module.state_dict(keep_vars=True)
+    is_first = all(not value.device_mesh.get_local_rank() for value in state_dict.values() if is_dtensor(value))
+    gathered: dict[int, Any] = {}  # so that tied weights stay tied
+    for value in state_dict.values():
+        if isinstance(value, Tensor) and id(value) not in gathered:
+            whole = cast(Any, value).detach().full_tensor() if is_dtensor(value) else value.detach()
+            gathered[id(value)] = whole.cpu() if is_first else None
+    return {name: gathered.get(id(value), value) for name, value in state_dict.items()} if is_first else {}
+
+
+@contextmanager
+def whole_weights(module: nn.Module) -> Iterator[None]:
+    """In the block, ``module.state_dict()`` is :func:`whole_state_dict`'s, and needs no other rank."""
+    whole = whole_state_dict(module)
+
+    def substitute(_: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+        state_dict.update({prefix + name: value for name, value in whole.items()})
+
+    with module.register_state_dict_post_hook(substitute):
+        yield
+
+
+def _blocks(model: nn.Module, classes: bool | Sequence[str]) -> list[nn.Module]:
+    """The modules that are gathered one at a time, inner ones first."""
+    if isinstance(classes, bool):
+        found = list(_repeated(model))
+    else:
+        known = {type(each).__name__ for each in model.modules()}
+        found = [each for each in model.modules() if type(each).__name__ in classes and each is not model]
+        if not known & set(classes):
+            raise ValueError(
+                f"shard names {', '.join(classes)}, but {type(model).__name__} has no module of that class."
+                f"{did_you_mean(classes[0], known)} Name its repeated block, or pass shard=True."
+            )
+    # FSDP2 needs all uses of a tied weight in one unit.
+    uses = _uses(model)
+    return [block for block in reversed(found) if (own := _uses(block)) and all(uses[p] == own[p] for p in own)]
+
+
+def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+    """The entries of the outermost lists of modules."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _repeated(child)
+
+
+def _uses(module: nn.Module) -> Counter[Tensor]:
+    return Counter(param for _, param in module.named_parameters(remove_duplicate=False))
+
+
+def _cut_whole_weights(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets ``load_state_dict`` take an ordinary checkpoint."""
+    for unit in units_of(module):
+        unit.reshard()
+    for name, param in module.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        whole = state_dict.get(name)
+        if is_dtensor(param) and isinstance(whole, Tensor) and not is_dtensor(whole) and whole.shape == param.shape:
+            local(param).copy_(whole[first_row(param) :][: len(local(param))])
+            state_dict[name] = param.detach()
