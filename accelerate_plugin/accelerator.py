@@ -200,6 +200,7 @@ def _end_training(original: Original, accelerator: Any) -> Any:
     if job := job_of(accelerator):
         job.finish()
         job.release()
+        session.savings.collect(job.optimizers)
     session.report.show()
     return original(accelerator)
 

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import load_state_dict
 from torch.nn import Module
 
 from accelerate_plugin.private import prepared_optimizers
 from accelerate_plugin.session import require_session
 from lightning_demo.job.rank_files import RankFiles, loading_rank_files, write_atomically
 from lightning_demo.job.shard_files import has_shards, read_shards, remove_older_shards, write_shards
+from lightning_demo.job.sharding import is_sharded
 from lightning_demo.optim import checkpoint
 
 _RANK_FOLDER = "demo_ranks"
@@ -71,9 +73,10 @@ class Save:
         self._wait_for_the_others()
         if staging is not None:
             _move_in(staging.rename(staging.with_name(f".saved_{os.urandom(4).hex()}")))
+        savings = require_session(self._accelerator).savings
+        savings.collect(self._optimizers)
         if self._accelerator.is_local_main_process:
-            totals = require_session(self._accelerator).savings.totals()
-            write_atomically(Path(folder, _TOTALS_FILE), lambda path: torch.save(totals, path))
+            write_atomically(Path(folder, _TOTALS_FILE), lambda path: torch.save(savings.totals(), path))
         self._wait_for_the_others()
         if self._is_together:
             RankFiles(Path(folder, _RANK_FOLDER), self._job.team).remove_older(self._entries)
@@ -114,13 +117,26 @@ def newest_completed(project_dir: str) -> str | None:
 
 
 def load_shards(models: list[Module], folder: str | Path) -> None:
-    """If the weights were saved in shards, load them in Accelerate's place."""
+    """If the weights were saved in shards, or are to go into shards, load them in Accelerate's place."""
     if (path := Path(folder, _SHARDS_FILE)).exists() and (pointers := json.loads(path.read_text())):
         if len(pointers) != len(models):
             raise ValueError(f"{folder} holds {len(pointers)} model(s), but {len(models)} were prepared.")
         for pointer, model in zip(pointers, models, strict=True):
             model.load_state_dict(read_shards(pointer, Path(folder, _RANK_FOLDER), model))
         models.clear()
+    elif any(map(is_sharded, models)):  # safetensors' own loader cannot look into shards
+        for number, model in enumerate(models):
+            _load_whole(model, Path(folder), f"_{number}" if number else "")
+        models.clear()
+
+
+def _load_whole(model: Module, folder: Path, suffix: str) -> None:
+    path = folder / f"model{suffix}.safetensors"
+    saved = load_state_dict(str(path if path.exists() else folder / f"pytorch_model{suffix}.bin"))
+    # Of tied weights, the file has one.
+    own = model.state_dict(keep_vars=True)
+    by_tensor = {id(own[name]): value for name, value in saved.items() if name in own}
+    model.load_state_dict({name: by_tensor[id(value)] for name, value in own.items() if id(value) in by_tensor} | saved)
 
 
 @contextmanager

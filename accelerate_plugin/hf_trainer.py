@@ -79,5 +79,6 @@ def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(trainer, *args, **kwargs)
     if job := job_of(trainer.accelerator):
         job.finish("the end of training")
+        session.savings.collect(job.optimizers)
     session.report.show()
     return result

@@ -36,6 +36,7 @@ class CommSavings(Callback):
     @override
     def on_fit_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         # Not on_train_end, where the progress bar is still open.
+        self._savings.collect(trainer.optimizers)
         if self._table and trainer.is_global_zero and (table := self._savings.table()):
             print(table, flush=True)
 

@@ -68,6 +68,12 @@ def test_rank_is_killed(processes, front, method, on_rank):
     assert ("Rank 1 has stopped answering" if on_rank else "rank 0 was killed") in survivor.output
 
 
+def test_survivor_does_not_save_over_the_last_whole_checkpoint(processes, tmp_path):
+    run = Mishap("fabric", "mtdao", SOON, what="SIGKILL", path=tmp_path / "saved", save_after=(5, 7))
+    assert "Rank 1 has stopped answering" in processes.run(run)[0].output
+    assert torch.load(tmp_path / "saved", weights_only=True)["optimizer"]["demo"]["step"] == 5
+
+
 @pytest.mark.parametrize(
     ("front", "method", "what", "message"),
     [

@@ -59,7 +59,8 @@ def test_evaluation_and_saves_change_nothing_and_resume_exactly(ranks, tmp_path,
     assert identical(*(result["final"] for result in (*plain, *busy, *resumed)))
     assert len(list(tmp_path.rglob("weights_*"))) == 1
     one_node = ranks(2).run(Run(front, method, SHARD, resume_after=5, **common))
-    assert not identical(one_node[0]["final"], one_node[0]["history"][0] + one_node[0]["final"][6:])
+    assert identical(*(result["final"] for result in one_node))
+    assert one_node[0]["losses"][0] == pytest.approx(resumed[0]["losses"][0], rel=0 if method == "demo" else 0.1)
 
 
 def test_weights_convert_with_torch_alone(ranks, tmp_path):

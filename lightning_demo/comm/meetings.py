@@ -65,6 +65,7 @@ class Meetings:
         look_at, level_since = time.monotonic() + interval, time.monotonic()
         absence = f"the others did not come within the timeout of {watch.timeout:g} s"
         watch.meeting = key
+        earlier: dict[int, Beat] = {}
         try:
             count = board.add(key, 1)
             for now in _naps(watch.timeout, _LONGEST_NAP):
@@ -74,11 +75,13 @@ class Meetings:
                     absent = {rank: beat for rank, beat in watch.others().items() if beat.meeting != key}
                     if any(beat.steps < watch.steps for beat in absent.values()):
                         level_since = now
-                    reasons = (self._why_absent(key, rank, beat, now - level_since) for rank, beat in absent.items())
+                    # A silent rank is not busy elsewhere. It may be dead, which the watch decides.
+                    waited = {rank: (now - level_since) * (beat != earlier.get(rank)) for rank, beat in absent.items()}
+                    reasons = (self._why_absent(key, rank, beat, waited[rank]) for rank, beat in absent.items())
                     if reason := next(filter(None, reasons), ""):
                         absence = reason
                         break
-                    look_at = now + interval
+                    look_at, earlier = now + interval, absent
                 count = board.add(key, 0)
             if count < watch.size and self._withdraw(key):
                 watch.meeting = ""

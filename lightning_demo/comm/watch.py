@@ -86,6 +86,13 @@ class Watch:
             self.is_armed = False
             raise JobFailed(self.cause)
 
+    def check_unless_raised(self) -> None:
+        """Like :meth:`check`, with the latest news, but not for a script that is already handling a failure."""
+        if self.is_armed:
+            with suppress(RuntimeError):
+                self.cause = self.cause or self.board.read("alarm")
+            self.check()
+
     def fail(self, cause: str) -> NoReturn:
         self.sound(cause)
         self.is_armed = False

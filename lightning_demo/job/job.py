@@ -149,8 +149,10 @@ class Job:
     def begin_save(self) -> bool:
         """Call it before any ``state_dict`` is taken. Returns whether all ranks take part."""
         is_together = self.agree() and self.meet("a save")
+        watch = self.team.everyone.watch
+        if watch is not None and not is_together:
+            watch.check_unless_raised()  # or a routine save would replace a whole checkpoint with a partial one
         if self._sharded_units and not is_together:
-            watch = self.team.everyone.watch
             raise RuntimeError(
                 f"Rank {self.team.everyone.rank} is saving without the others, but holds only its shards of the"
                 f" weights, so nothing is written. {(watch and watch.cause) or 'Save on every rank.'}"
