@@ -38,7 +38,7 @@ class Savings(Metric):
                 engine = optimizer._engine
                 self.update(engine.traffic.take())
                 self._title, self._workers = engine.options.title, engine.team.workers
-                self._diagnostics |= getattr(engine, "diagnostics", {})
+                self._diagnostics |= engine.diagnostics | engine.traffic.stragglers
 
     def totals(self) -> dict[str, float]:
         return dict(zip(FIELDS, self.sums.tolist(), strict=True))

@@ -46,8 +46,9 @@ def test_unmodified_script(one_node):
     assert "no step was taken" not in one_node
 
 
-def test_example_with_the_documented_command():
-    output = succeed(ACCELERATE, "launch", "--config", "demo.yaml", "train_accelerate.py", "--steps=40", cwd=EXAMPLES)
+@pytest.mark.parametrize("config", ["demo.yaml", "mtdao.yaml"])
+def test_example_with_the_documented_command(config):
+    output = succeed(ACCELERATE, "launch", "--config", config, "train_accelerate.py", "--steps=40", cwd=EXAMPLES)
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
     assert output.count("40 steps, 2 workers") == 1
 
@@ -76,6 +77,14 @@ def test_node_without_the_block_stops_the_job(tmp_path):
     assert status != 0
     assert "rank 1 did not start DeMo" in output
     assert not weights_in(output)
+
+
+def test_node_that_never_starts(tmp_path):
+    (tmp_path / "first.yaml").write_text(TWO_NODES.read_text() + "  timeout: 4\n")
+    command = ACCELERATE, "launch", "--config", tmp_path / "first.yaml", f"--main_process_port={free_port()}", SCRIPT
+    ((status, output),) = run_together(command)
+    assert status != 0
+    assert "the machines did not all connect (timeout: 4 s)" in output
 
 
 def test_worker_whose_python_lacks_the_plugin_stops(tmp_path):

@@ -11,9 +11,9 @@ from commands import EXAMPLES, SCRIPTS, python, succeed
     ("package", "strategy"),
     [
         ("lightning.pytorch", "demo_spawn"),
-        ("lightning.pytorch", "demo_notebook"),
+        ("lightning.pytorch", "mtdao_notebook"),
         ("pytorch_lightning", "demo"),
-        ("lightning.fabric", "demo"),
+        ("lightning.fabric", "mtdao"),
         ("lightning_fabric", "demo_spawn"),
     ],
 )
@@ -22,7 +22,11 @@ def test_unmodified_script(tmp_path, package, strategy):
     weights = dict(re.findall(r"rank (\w+) weights (\S+)", output))
     assert {"0", "1"} <= weights.keys()
     assert len(set(weights.values())) == 1
-    assert output.count("DeMo takes over AdamW") == output.count("4 steps, 2 workers") == 1
+    assert (
+        output.count(f"{'MT-DAO' if 'mtdao' in strategy else 'DeMo'} takes over AdamW")
+        == output.count("4 steps, 2 workers")
+        == 1
+    )
 
 
 @pytest.mark.parametrize("devices", [1, 2])

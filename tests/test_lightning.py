@@ -381,6 +381,7 @@ def topk_from_command_line(arguments):
     [
         (["--trainer.strategy=demo"], 64),
         (["--trainer.strategy=lightning_demo.DeMoStrategy", "--trainer.strategy.topk=4"], 4),
+        (["--trainer.strategy=lightning_demo.MTDAOStrategy", "--trainer.strategy.topk=4"], 4),
         (['--trainer.strategy={"class_path": "lightning_demo.DeMoStrategy", "init_args": {"preset": "paper"}}'], 8),
     ],
 )

@@ -17,7 +17,7 @@ def optimizer(**options):
     ("options", "error", "message"),
     [
         ({"top_k": 8}, TypeError, "'top_k'. Did you mean 'topk'.*Valid options: topk, chunk, beta"),
-        ({"find_unused_parameters": True}, TypeError, "Unknown DeMo option 'find_unused_parameters'"),
+        ({"unused": True}, TypeError, "Unknown DeMo option 'unused'"),
         ({"topk": 0}, ValueError, "topk must be a whole number from 1 to 4096"),
         ({"topk": 17, "chunk": 4}, ValueError, "topk must be a whole number from 1 to 16"),
         ({"topk": 8.5}, ValueError, "got 8.5"),

@@ -4,17 +4,20 @@ import os
 import shutil
 import signal
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
+from accelerate.utils import ProjectConfiguration
 from commands import EXAMPLES, python, succeed
-from fronts import FRONTS, METHODS, Run, trainer
+from fronts import FRONTS, METHODS, Run, accelerator, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from ranks import identical, rank
+from ranks import identical, rank, snapshot
 from test_agreement import warnings_of
 from test_lightning import Toy
+from toys import adamw, loss_of, network, own_batches
 
 both = pytest.mark.parametrize("method", METHODS)
 everywhere = pytest.mark.parametrize(
@@ -214,3 +217,50 @@ def test_restart_recipe(tmp_path):
     assert "resuming after step 10" in output
     assert "finished step 20" in output
     assert "forcefully exiting" not in output
+
+
+def resume_after_an_unfinished_save(folder):
+    project = ProjectConfiguration(str(folder), automatic_checkpoint_naming=True)
+    host, net = accelerator("demo", project_config=project), network()
+    model, optimizer = host.prepare(net, adamw(net.parameters()))
+    history = []
+    for batch in own_batches(2):
+        host.backward(loss_of(model, batch))
+        optimizer.step()
+        history.append(snapshot(net.parameters()))
+        last = host.save_state()
+    if rank() == 0:
+        Path(last, "demo_savings.pt").unlink()
+    host.wait_for_everyone()
+    host.load_state()
+    return identical(history[0], snapshot(net.parameters()))
+
+
+def test_automatic_names_skip_a_save_that_was_cut_short(ranks, tmp_path):
+    assert ranks(2).run(resume_after_an_unfinished_save, tmp_path) == [True, True]
+
+
+class Preempted(Run):
+    """A SLURM job, whose requeue signal reaches one rank."""
+
+    def __call__(self):
+        place = {"PROCID": os.environ["RANK"], "LOCALID": os.environ["RANK"], "NODEID": "0", "JOB_ID": "7"}
+        slurm = {**place, "NTASKS": "2", "NTASKS_PER_NODE": "2", "JOB_NAME": "job", "NNODES": "1"}
+        os.environ.update({f"SLURM_{name}": value for name, value in slurm.items()}, PATH=f"{self.path}:/usr/bin:/bin")
+        os.chdir(self.path)
+        super().__call__()
+
+    def after_step(self, step):
+        if (step, rank()) == (5, 1):
+            signal.raise_signal(signal.SIGUSR1)
+        time.sleep(0.01)
+
+
+def test_slurm_requeue_saves_at_one_step(processes, tmp_path):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    ended = processes.run(Preempted("trainer", "mtdao", steps=300, path=tmp_path))
+    assert ended[0].status == ended[1].status == 0, ended
+    assert (tmp_path / "requeued").read_text() == "requeue 7\n"
+    entry = torch.load(tmp_path / "hpc_ckpt_1.ckpt", weights_only=True)["optimizer_states"][0]["demo"]
+    assert (sorted(entry["workers"]), entry["partial"]) == ([0, 1], False)

@@ -35,6 +35,13 @@ class Board:
         """The value, or nothing. ``get`` would wait for the key."""
         return self.swap(key, "", "")
 
+    def read_all(self, keys: list[str]) -> list[str]:
+        """The values, or none until all are there."""
+        return [value.decode() for value in self._store.multi_get(keys)] if self._store.check(keys) else []
+
+    def write(self, key: str, value: str) -> None:
+        self._store.set(key, value)
+
     def claim(self, key: str, value: str) -> str:
         """Post a value unless somebody else has, and return the one that stands."""
         return self.swap(key, "", value)

@@ -32,6 +32,8 @@ class Traffic:
 
     def __init__(self) -> None:
         self._figures: dict[str, float] = dict.fromkeys(FIELDS, 0.0)
+        self._waited = 0.0  # in the figures that were taken
+        self.stragglers: dict[str, float] = {}  # set by the job
         self._running: deque[tuple[str, Any, Any]] = deque()
 
     def add(self, **figures: float) -> None:
@@ -41,7 +43,12 @@ class Traffic:
     def take(self) -> dict[str, float]:
         self._collect_finished()
         figures, self._figures = self._figures, dict.fromkeys(FIELDS, 0.0)
+        self._waited += figures["wait_seconds"]
         return figures
+
+    @property
+    def total_wait(self) -> float:
+        return self._waited + self._figures["wait_seconds"]
 
     @contextmanager
     def timing(self, name: str, device: torch.device) -> Iterator[None]:

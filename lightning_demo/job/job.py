@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_demo import __version__
 from lightning_demo.comm.link import checksum
+from lightning_demo.comm.stragglers import Stragglers
 from lightning_demo.comm.team import Team
 from lightning_demo.comm.traffic import ring_all_reduce_bytes
 from lightning_demo.job import crew, replicas, sharding
@@ -38,8 +39,10 @@ class Job:
         self._sharded_units: list[Any] = []
         self._buffers, self._has_agreed = SharedBuffers(), True
         self._chatter = Chatter()
+        self._stragglers: Stragglers | None = None
         if (ours := crew.current()) is not None:
             ours.last_call.append(self._last_call)
+            self._stragglers = Stragglers(ours.watch) if cast(Any, options).diagnostics else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # it means nothing in another process
@@ -93,6 +96,9 @@ class Job:
         if self.team.node.size > 1:
             nbytes = sum(param.numel() * param.element_size() for param in _params(optimizer) if param.requires_grad)
             optimizer._engine.traffic.add(node_bytes=ring_all_reduce_bytes(nbytes, self.team.node.size))
+        if self._stragglers is not None:
+            self._stragglers.note_step(sum(each._engine.traffic.total_wait for each in self.optimizers))
+            optimizer._engine.traffic.stragglers = self._stragglers.figures
         if self.takes_local_steps and self.team.workers > 1:
             self._chatter.listen()
 

@@ -45,6 +45,7 @@ class Engine(ABC):
     def __init__(self, options: Options, team: Team, steps: int = 0) -> None:
         self.options, self.team, self.steps = options, team, steps
         self.traffic = Traffic()
+        self.diagnostics: dict[str, float] = {}  # the latest, if the option of that name is set
         self.gathered: dict[str, Any] = {}  # all ranks' checkpoint entry, until it is saved or stale
         self.is_managed = False  # by a front end, which also handles the loss scaler
         self.has_rank_files = False  # during a save in which the other ranks write their state beside ours

@@ -23,6 +23,7 @@ class DeMoKeywords(TypedDict, total=False):
     value_bits: int | None
     fused: bool | None
     overlap: bool | None
+    diagnostics: bool | None
     preset: Literal["paper"] | None
 
 
@@ -40,6 +41,7 @@ class DeMoOptions(Options):
         value_bits: 1 sends a sign a coefficient and a scale a tile; 32 sends floats.
         fused: Use the Triton kernels on a GPU.
         overlap: Apply a step's packets one step late, so that they travel during the next forward and backward.
+        diagnostics: Also log the share of the momentum that is sent, and which rank the others wait for.
         preset: ``"paper"`` starts from the paper's settings instead of ours.
 
     >>> options = DeMoOptions.from_keywords({"preset": "paper", "topk": 16})
@@ -59,6 +61,7 @@ class DeMoOptions(Options):
     value_bits: int = 1
     fused: bool = True
     overlap: bool = False
+    diagnostics: bool = False
     preset: Literal["paper"] | None = None
 
     def __post_init__(self) -> None:
@@ -71,6 +74,7 @@ class DeMoOptions(Options):
         object.__setattr__(self, "value_bits", int(self.value_bits))
         self._check_flag("fused")
         self._check_flag("overlap")
+        self._check_flag("diagnostics")
         check_choice("update", self.update, get_args(Update))
         check_choice("transform", self.transform, get_args(Transform))
         if self.preset is not None:

@@ -13,7 +13,7 @@ from lightning_demo.comm.team import Team
 from lightning_demo.comm.traffic import ring_all_reduce_bytes
 from lightning_demo.differences import describe_differences
 from lightning_demo.optim.checkpoint import choose_sources, warn_of_partial
-from lightning_demo.optim.demo import adoption, checkpoint, in_flight
+from lightning_demo.optim.demo import adoption, checkpoint, diagnostics, in_flight
 from lightning_demo.optim.demo.compress import Recipe
 from lightning_demo.optim.demo.exchange import Exchange, copy_from_first
 from lightning_demo.optim.demo.header import Header
@@ -199,6 +199,8 @@ class DeMoEngine(Engine):
             plan.format.stamp_finite(packet, finite)
             if self.team.everyone.size > 1 and plan.watched:
                 plan.format.stamp_checksum(packet, checksum(local(self._watched_at(self.steps)[2])))
+        if self.rule.options.diagnostics and self.steps % diagnostics.EVERY_STEPS == 0:
+            self.diagnostics = {"demo/sent_share": diagnostics.sent_share(plan, packet, self._buffers)}
         self._counted = HostCopy(finite), list(compress(self._entries, has_gradient))
         if plan.device.type not in READS_LATE:
             self._settle_counts()
