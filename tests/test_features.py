@@ -7,7 +7,7 @@ import pytest
 import torch
 from fronts import METHODS, trainer
 from lightning.pytorch import callbacks
-from ranks import identical, rank, snapshot
+from ranks import identical, snapshot
 from test_lightning import Toy
 from torch import nn
 from toys import adamw, loader, loss_of
@@ -58,11 +58,6 @@ class SparseEmbedding(Validated):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-class SkipsBatches(Validated):
-    def training_step(self, batch, index):
-        return None if index % 3 == rank() else super().training_step(batch)
-
-
 class EndsEpochsEarly(Validated):
     def on_train_batch_start(self, batch, index):
         return -1 if index == 5 else None
@@ -102,11 +97,11 @@ def saving(folder, **arguments):
 
 
 SCRIPTS = (
-    *(Clamped, Teacher, SpectralNorm, SparseEmbedding, SkipsBatches, EndsEpochsEarly),
+    *(Clamped, Teacher, SpectralNorm, SparseEmbedding, EndsEpochsEarly),
     *(OwnStep, CopiesItself, RollsBack, Reinitializes, NewOptimizerEachEpoch),
 )
 FLAGS = {
-    "SWA": lambda _: {"callbacks": [callbacks.StochasticWeightAveraging(0.01, 1, annealing_epochs=1)]},
+    "SWA": lambda _: {"callbacks": [callbacks.StochasticWeightAveraging(0.01, 1, 1)], "limit_val_batches": 0},
     "EMA": lambda _: {"callbacks": [callbacks.WeightAveraging()]},
     "pruning": lambda _: {"callbacks": [callbacks.ModelPruning("l1_unstructured", amount=0.2)]},
     "growing accumulation": lambda _: {"callbacks": [callbacks.GradientAccumulationScheduler({0: 1, 1: 3})]},

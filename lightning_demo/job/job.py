@@ -68,6 +68,10 @@ class Job:
         if share_buffers:
             self._with_buffers.append(module)
 
+    def add_follower(self, module: Module) -> None:
+        """A moving average of a model. It follows its rank's own weights, so it is shared as buffers are."""
+        self._with_buffers.append(module)
+
     def take_over(self, optimizer: Optimizer) -> str:
         """Returns the start-up line. Collective."""
         sharding.point_at_shards(optimizer)

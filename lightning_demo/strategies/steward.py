@@ -2,6 +2,7 @@
 
 from typing import Any, cast
 
+from torch.optim.swa_utils import AveragedModel
 from typing_extensions import override
 
 from lightning_demo._lightning import Callback, pl
@@ -24,6 +25,10 @@ class Steward(Callback):
                     f"The ranks' epochs would not end together: {differences}. Give every rank the same number, or"
                     " set limit_train_batches to the smallest."
                 )
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            for held in vars(callback).values():
+                if isinstance(held, AveragedModel | type(pl_module)) and held is not pl_module:
+                    job.add_follower(held)
         if job.takes_local_steps and pl_module.automatic_optimization and trainer.estimated_stepping_batches > 0:
             job.expect_steps(trainer.estimated_stepping_batches)
 
