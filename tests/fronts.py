@@ -28,6 +28,11 @@ def options_of(method, options):
     return {"sync_every": PERIOD, **options} if method == "mtdao" else options
 
 
+def device():
+    """A test asks for NCCL by giving its ranks host names."""
+    return "cuda" if "NCCL_HOSTID" in os.environ else "cpu"
+
+
 def strategy(method, **options):
     return (DeMoStrategy if method == "demo" else MTDAOStrategy)(**options_of(method, options))
 
@@ -36,14 +41,14 @@ def accelerator(method, options=None, **arguments):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     plugin = (DeMoPlugin if method == "demo" else MTDAOPlugin)(**options_of(method, options or {}))
-    return plugin.attach(Accelerator(cpu=True, **arguments))
+    return plugin.attach(Accelerator(cpu=device() == "cpu", **arguments))
 
 
 def layout():
     # Lightning removes the variable when a run ends.
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-    return {"accelerator": "cpu", "devices": per_node, "num_nodes": size // per_node}
+    return {"accelerator": device(), "devices": per_node, "num_nodes": size // per_node}
 
 
 def trainer(method, options=None, **arguments):
@@ -99,10 +104,14 @@ class Run:
 
     def __call__(self):
         self.history, self.evaluated, self.losses = [], [], []
-        self.scaler = torch.amp.GradScaler("cpu", 256.0) if self.fp16 else None
+        self.scaler = torch.amp.GradScaler(device(), 256.0) if self.fp16 else None
         getattr(self, f"_with_{self.front}")()
         result = {name: vars(self)[name] for name in ("history", "evaluated", "losses")}
-        return {**result, "final": snapshot(self.net.state_dict().values()), "lr": self.stepper.param_groups[0]["lr"]}
+        return {
+            **result,
+            "final": snapshot(self.net.to(device()).state_dict().values()),
+            "lr": self.stepper.param_groups[0]["lr"],
+        }
 
     def _loss(self, model, batch, step):
         loss = self.loss(model, batch, step)
@@ -119,7 +128,7 @@ class Run:
         self.evaluated.append(snapshot([*self.net.parameters(), *self.net.buffers()]))
 
     def _with_trainer(self):
-        plugins = [MixedPrecision("16-mixed", "cpu", self.scaler)] if self.fp16 else None
+        plugins = [MixedPrecision("16-mixed", device(), self.scaler)] if self.fp16 else None
         validation = {"val_check_interval": self.evaluate_every} if self.evaluate_every else {"limit_val_batches": 0}
         callbacks = self.callbacks()
         validation["enable_checkpointing"] = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
@@ -127,7 +136,7 @@ class Run:
         self.host.fit(_Module(self), ckpt_path=self.path if self.resume_after else None)
 
     def _with_fabric(self):
-        plugins = [FabricPrecision("16-mixed", "cpu", self.scaler)] if self.fp16 else None
+        plugins = [FabricPrecision("16-mixed", device(), self.scaler)] if self.fp16 else None
         fabric = self.host = Fabric(strategy=strategy(self.method, **self.options), plugins=plugins, **layout())
         fabric.launch()
         self.net = self.model()
@@ -149,7 +158,7 @@ class Run:
         host.wait_for_everyone()
 
     def _loop(self, model, backward, reduce, save):
-        for step, batch in list(enumerate(self.batches()))[self.resume_after :]:
+        for step, batch in list(enumerate(self.batches().to(device())))[self.resume_after :]:
             self.stepper.zero_grad()
             backward(self._loss(model.train(), batch, step))
             self.stepper.step()

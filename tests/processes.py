@@ -22,9 +22,9 @@ class Ended(NamedTuple):
 
 
 class Processes:
-    def __init__(self):
-        command = [sys.executable, __file__]
-        self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=plain_environment())
+    def __init__(self, **variables):
+        command, environment = [sys.executable, __file__], plain_environment() | variables
+        self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
     def run(self, function, *args, size=2, absent=(), per_node=None, frozen=()):
         """How each rank ended. ``absent`` ranks never start, and ``frozen`` ones are not waited for."""

@@ -5,12 +5,13 @@ from datetime import timedelta
 
 import pytest
 import torch
-from fronts import METHODS, trainer
+from fronts import METHODS, accelerator, trainer
 from lightning.pytorch import callbacks
 from ranks import identical, snapshot
 from test_lightning import Toy
 from torch import nn
-from toys import adamw, loader, loss_of
+from torch.utils.checkpoint import checkpoint
+from toys import adamw, loader, loss_of, network, own_batches
 
 
 class Validated(Toy):
@@ -140,3 +141,30 @@ def test_trainer_feature_ends_with_one_model(ranks, tmp_path, method, flags):
     if flags == "EMA" and not hasattr(callbacks, "WeightAveraging"):
         pytest.skip("this Lightning has no WeightAveraging")
     assert identical(*ranks(2).run(train, method, Validated, flags, tmp_path))
+
+
+def gan_under_accelerate(method, compiled):
+    """Accumulation that does not divide the epoch, clipping, OneCycleLR and activation checkpointing."""
+    host = accelerator(method, gradient_accumulation_steps=3, dynamo_backend="eager" if compiled else "no")
+    parts = network(0), network(1, norm=True)
+    optimizers = adamw(parts[0].parameters()), torch.optim.SGD(parts[1].parameters(), lr=0.01, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizers[1], 0.02, total_steps=50)
+    generator, critic, *optimizers, schedule = host.prepare(*parts, *optimizers, schedule)
+    for index, batch in enumerate(own_batches(20)):
+        with host.accumulate(generator, critic):
+            host.backward(loss_of(lambda x: critic(checkpoint(generator, x, use_reentrant=False)), batch))
+            if host.sync_gradients:
+                host.clip_grad_norm_(critic.parameters(), 0.1)
+            for optimizer in optimizers[index % 2 :]:
+                optimizer.step()
+                optimizer.zero_grad()
+            schedule.step()
+    assert [optimizer.optimizer._engine.steps for optimizer in optimizers] == [3, 6]
+    host.wait_for_everyone()
+    return snapshot([*parts[0].state_dict().values(), *parts[1].state_dict().values()])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_hand_written_loop_ends_with_one_model(ranks, method):
+    plain, compiled = (ranks(2).run(gan_under_accelerate, method, compiled) for compiled in (False, True))
+    assert identical(*plain, *compiled)
