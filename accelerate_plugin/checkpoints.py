@@ -52,8 +52,8 @@ class Save:
 
     def take_shards(self, weights: list[Any], folder: str | Path, beside_main_files: str | Path) -> None:
         """If the models are sharded, write their weights in Accelerate's place."""
-        if weights and all(map(has_shards, weights)):
-            self._pointers = [write_shards(each, Path(folder, _RANK_FOLDER), self._job.team) for each in weights]
+        if any(map(has_shards, weights)):
+            self._pointers = write_shards(weights, Path(folder, _RANK_FOLDER), self._job.team)
             weights.clear()
             self._wait_for_the_others()
         if self._writes_main_files and (self._pointers or Path(folder, _SHARDS_FILE).exists()):

@@ -201,6 +201,17 @@ def test_rank_files_go_with_their_checkpoint(ranks, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch=2-step=24.ckpt", "epoch=2-step=24.ckpt.ranks"]
 
 
+def resume_from_a_link(folder):
+    saver = ModelCheckpoint(folder, save_last="link")
+    trainer("demo", FILES, enable_checkpointing=True, callbacks=[saver]).fit(Toy())
+    trainer("demo", FILES, max_epochs=2).fit(model := Toy(), ckpt_path=folder / "last.ckpt")
+    return model.history[-1]
+
+
+def test_rank_files_are_found_through_a_link(ranks, tmp_path):
+    assert identical(*ranks(2).run(resume_from_a_link, tmp_path), ranks(2).run(uninterrupted, "demo")[0])
+
+
 def test_restart_recipe(tmp_path):
     torchrun = (
         sys.executable,

@@ -161,10 +161,11 @@ def test_a_script_may_shard_by_itself(ranks):
 def export(folder):
     become_nodes()
     host, net = accelerator("mtdao", SHARD), network(seed=rank())
-    optimizer, model = host.prepare(adamw(net.parameters()), net)
+    optimizer, model, _ = host.prepare(adamw(net.parameters()), net, nn.MSELoss())
     host.backward(loss_of(model, own_batches()[0]))
     norm = host.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
+    host.load_state(host.save_state(folder / "state"))
     host.save_model(model, folder)
     return snapshot(net.parameters()), norm
 

@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +18,19 @@ def has_shards(state_dict: object) -> bool:
     return isinstance(state_dict, Mapping) and any(map(is_dtensor, state_dict.values()))
 
 
-def write_shards(state_dict: Mapping[str, Any], folder: Path, team: Team) -> dict[str, str]:
-    """Write into a new subfolder, and return the pointer to it. Call it on every rank, once the workers agree."""
-    import torch.distributed.checkpoint as dcp  # it takes a while to load
+def write_shards(state_dicts: Sequence[Mapping[str, Any]], folder: Path, team: Team) -> list[dict[str, str]]:
+    """Write each into a new subfolder, and return the pointers. Call it on every rank, once the workers agree."""
+    pointers = []
+    for state_dict in state_dicts:
+        import torch.distributed.checkpoint as dcp  # it takes a while to load
 
-    name = f"weights_{team.everyone.all_gather_object(uuid.uuid4().hex[:8])[0]}"
-    # Every worker has the whole model. On each disk, the one that makes the folder fills it.
-    if team.node.all_gather_object(team.node.rank == 0 and _make(folder / name))[0]:
-        mesh = next(value.device_mesh for value in state_dict.values() if is_dtensor(value))
-        dcp.save(dict(state_dict), checkpoint_id=folder / name, process_group=mesh.get_group())
-    return {POINTER: name}
+        mesh = next(value.device_mesh for each in state_dicts for value in each.values() if is_dtensor(value))
+        name = f"weights_{team.everyone.all_gather_object(uuid.uuid4().hex[:8])[0]}"
+        # Every worker has the whole model. On each disk, the one that makes the folder fills it.
+        if team.node.all_gather_object(team.node.rank == 0 and _make(folder / name))[0]:
+            dcp.save(dict(state_dict), checkpoint_id=folder / name, process_group=mesh.get_group())
+        pointers.append({POINTER: name})
+    return pointers
 
 
 def remove_older_shards(folder: Path, current: Collection[Mapping[str, str]]) -> None:

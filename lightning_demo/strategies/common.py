@@ -1,7 +1,7 @@
 """What the Trainer's and Fabric's strategies share."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -60,6 +60,12 @@ class Arguments:
         trains = any(param.requires_grad for param in module.parameters())
         needs_ddp = trains and job.team.node.size > 1 and not self.job.shard
         return NodeReplica(module, job.team.node, **self.ddp) if needs_ddp else module
+
+    @contextmanager
+    def building(self, lightning_context: AbstractContextManager[Any]) -> Iterator[None]:
+        """Lightning builds a model on the device, where one that is to be sharded may not fit."""
+        with lightning_context, torch.device("cpu") if self.job.shard else nullcontext():
+            yield
 
     def mesh(self, strategy: Any) -> DeviceMesh | None:
         """Collective."""

@@ -18,7 +18,7 @@ from lightning_demo.optim.scaling import scaled_step
 from lightning_demo.savings import ClosingReport, Savings
 from lightning_demo.strategies import private
 from lightning_demo.strategies.common import Arguments, required
-from lightning_demo.strategies.saving import Save, rank_folder
+from lightning_demo.strategies.saving import Save, rank_folder_to_load
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import DDPStrategy as _Base
@@ -57,6 +57,10 @@ class FabricHooks(_Base):
         self._job = LoopJob(self._arguments.options, self._arguments.job, self.local_rank, self._scaler)
         self._mesh = self._arguments.mesh(self)
         ClosingReport(self._savings)
+
+    @override
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
+        return self._arguments.building(super().module_init_context(empty_init))
 
     @override
     def module_to_device(self, module: Module) -> None:
@@ -120,12 +124,12 @@ class FabricHooks(_Base):
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self._loaded_path = path
         items = state.values() if isinstance(state, dict) else [state]
-        with loading_rank_files(items, lambda: rank_folder(path)):
+        with loading_rank_files(items, lambda: rank_folder_to_load(path)):
             return super().load_checkpoint(path, state, *args, **kwargs)
 
     @override
     def load_module_state_dict(self, module: Module, state_dict: dict[str, Any], strict: bool = True) -> None:
-        weights = read_shards(state_dict, rank_folder(self._loaded_path), module)
+        weights = read_shards(state_dict, rank_folder_to_load(self._loaded_path), module)
         super().load_module_state_dict(module, cast(dict[str, Any], weights), strict)
 
     @property

@@ -13,7 +13,13 @@ from lightning_demo.optim.base import WorkerOptimizer
 
 
 def rank_folder(path: Any) -> Path:
-    return Path(f"{path}.ranks")
+    return Path(f"{path}.ranks").expanduser()
+
+
+def rank_folder_to_load(path: Any) -> Path:
+    """``last.ckpt`` may be a link to another checkpoint."""
+    folder = rank_folder(path)
+    return folder if folder.exists() else rank_folder(Path(str(path)).expanduser().resolve())
 
 
 class Save:
@@ -48,7 +54,8 @@ class Save:
         if not _is_local(path):
             raise ValueError(f"rank_files and shard write to each node's file system, but the path is {path}.")
         folder, team = rank_folder(path), self._job.team
-        pointers = {key: write_shards(value, folder, team) for key, value in contents.items() if has_shards(value)}
+        sharded = {key: value for key, value in contents.items() if has_shards(value)}
+        pointers = dict(zip(sharded, write_shards(list(sharded.values()), folder, team), strict=True))
         files = RankFiles(folder, team)
         files.write(self._entries)
         self._job.require("the end of its rank file")

@@ -20,7 +20,7 @@ from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.optim.scaling import scaled_step
 from lightning_demo.strategies import private
 from lightning_demo.strategies.common import Arguments, required
-from lightning_demo.strategies.saving import Save, rank_folder
+from lightning_demo.strategies.saving import Save, rank_folder, rank_folder_to_load
 from lightning_demo.strategies.steward import Steward
 from lightning_demo.strategies.stops import Stops
 
@@ -79,6 +79,10 @@ class TrainerHooks(_Base):
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
         self.setup_precision_plugin()
+
+    @override
+    def tensor_init_context(self, empty_init: bool | None = None) -> Any:
+        return self._arguments.building(super().tensor_init_context(empty_init))
 
     @override
     def model_to_device(self) -> None:
@@ -172,12 +176,12 @@ class TrainerHooks(_Base):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
-        weights = read_shards(checkpoint["state_dict"], rank_folder(self._loaded_path), self.lightning_module)
+        weights = read_shards(checkpoint["state_dict"], rank_folder_to_load(self._loaded_path), self.lightning_module)
         super().load_model_state_dict({**checkpoint, "state_dict": weights}, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with loading_rank_files(self.optimizers, lambda: rank_folder(self._loaded_path)):
+        with loading_rank_files(self.optimizers, lambda: rank_folder_to_load(self._loaded_path)):
             super().load_optimizer_state_dict(checkpoint)
 
     @override
