@@ -150,6 +150,20 @@ def test_basis_is_the_orthonormal_one(transform, height, width):
     torch.testing.assert_close(ours.inverse_(coefficients, scratch), tiles)
 
 
+def test_a_whole_slab_is_transformed_in_fp32_whatever_the_scripts_precision():
+    tiles = torch.randn(64, 64, 60, generator=torch.Generator().manual_seed(0))
+    ours, scratch = Basis.of("dct", 64, 60, step=0, device=CPU), torch.empty(tiles.numel())
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"), exact_matmul(CPU):
+            coefficients = ours.forward_(tiles.clone(), scratch)
+            restored = ours.inverse_(coefficients.clone(), scratch)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(coefficients, (basis("dct", 64, 0) @ tiles.double() @ basis("dct", 60, 1).T).float())
+    torch.testing.assert_close(restored, tiles)
+
+
 def test_random_basis_changes_each_step_and_leaves_the_global_generator_alone():
     before = torch.get_rng_state()
     assert torch.equal(random_orthogonal(8, 1), random_orthogonal(8, 1))
