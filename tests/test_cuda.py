@@ -1,23 +1,33 @@
 """What only a GPU can show."""
 
+import os
 import sys
 import warnings
+from functools import partial
 
+import mtdao_runs
 import pytest
 import torch
 import torch.distributed as dist
 from commands import ACCELERATE, EXAMPLES, ROOT, succeed
-from conformance import assert_matches_reference, initial_weights, train
-from ranks import free_port, identical, rank, snapshot
+from conformance import STEPS, assert_matches_reference, gradient, initial_weights, train
+from node_jobs import SETTINGS, Job, team_of
+from ranks import Ranks, free_port, identical, rank, snapshot
+from test_mtdao_conformance import VARIANTS
+from torch.distributed.device_mesh import init_device_mesh
 
-from lightning_demo.optim import DeMo
+from lightning_demo.optim import MTDAO, DeMo
+from lightning_demo.optim.shards import local
+from lightning_demo.optim.takeover import take_over
+from lightning_demo.options import DeMoOptions
 
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 
-from test_kernels import CASES, run_case
+from test_kernels import CASES, TROUBLES, choose, run_case, train_locally
+from torch.distributed.fsdp import fully_shard
 
-FALLBACK = "DeMo's Triton kernels failed"
+FALLBACK = ".*'s Triton kernels failed"
 pytestmark = pytest.mark.filterwarnings(f"error:{FALLBACK}")
 
 
@@ -54,11 +64,17 @@ def train_with_kernels(function, *args):
 
 
 def test_two_gloo_ranks_on_one_gpu_match_the_equations(ranks):
-    settings = {"topk": 7, "chunk": 8, "beta": 0.9, "alpha": 1.0, "update": "adam", "transform": "dct", "value_bits": 1}
-    histories = ranks(2).run(train_with_kernels, train, settings, "cuda")
+    histories = ranks(2).run(train_with_kernels, train, SETTINGS, "cuda")
     for after_step in zip(*histories, strict=True):
         assert identical(*after_step)
-    assert_matches_reference(histories[0][-1], settings, workers=2)
+    assert_matches_reference(histories[0][-1], SETTINGS, workers=2)
+
+
+@pytest.mark.parametrize(("trouble", "reason"), TROUBLES)
+def test_two_gloo_ranks_fall_back_together(ranks, trouble, reason):
+    for name, (message,) in ranks(2).run(choose, trouble, "cuda"):
+        assert name == "Stages"
+        assert reason in message
 
 
 def train_full_tiles():
@@ -94,11 +110,11 @@ def test_a_lone_nccl_rank_trains_like_no_group():
         dist.destroy_process_group()
 
 
-def warmed_up(layers):
+def warmed_up(method, layers, **options):
     shapes = [(128, 64), (64,), (64, 16, 2, 2)] * layers
     params = [torch.randn(shape, device="cuda") for shape in shapes]
     params = [p.contiguous(memory_format=torch.channels_last) if p.dim() == 4 else p for p in params]
-    optimizer = DeMo([param.requires_grad_() for param in params])
+    optimizer = method([param.requires_grad_() for param in params], **options)
     for _ in range(2):
         new_gradients(params)
         optimizer.step()
@@ -106,8 +122,8 @@ def warmed_up(layers):
     return optimizer
 
 
-def test_a_step_does_not_wait_for_the_device():
-    optimizer = warmed_up(layers=2)
+def step_behind_other_work(method, **options):
+    optimizer = warmed_up(method, layers=2, **options)
     torch.cuda.synchronize()
     torch.cuda._sleep(1 << 31)
     busy = torch.cuda.current_stream().record_event()
@@ -119,15 +135,21 @@ def test_a_step_does_not_wait_for_the_device():
     assert not busy.query()
 
 
-def test_launches_do_not_grow_with_the_parameters():
+@pytest.mark.parametrize("method", [DeMo, MTDAO])
+def test_a_step_does_not_wait_for_the_device(method):
+    step_behind_other_work(method)
+
+
+@pytest.mark.parametrize("method", [DeMo, MTDAO])
+def test_launches_do_not_grow_with_the_parameters(method):
     def launches(layers):
-        optimizer = warmed_up(layers)
+        optimizer = warmed_up(method, layers)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             optimizer.step()
             torch.cuda.synchronize()
         return [event.name for event in profile.events() if "LaunchKernel" in event.name]
 
-    assert 0 < len(launches(layers=40)) <= len(launches(layers=2))
+    assert 0 < len(launches(layers=100)) <= len(launches(layers=2))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -154,6 +176,106 @@ def test_offsets_past_two_to_the_31(transposed):
     assert torch.equal(last_band(rows), expected)
 
 
+def test_a_local_step_past_two_to_the_31():
+    count = (1 << 31) + 3000
+    if torch.cuda.mem_get_info()[0] < 12 * count:
+        pytest.skip("needs 26 GB of GPU memory")
+    weight = torch.zeros(count, dtype=torch.bfloat16, device="cuda")
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[-5000:] = 1.0
+    MTDAO([weight], lr=0.5, base="sgdm").step()
+    assert not weight[:-5000].any()
+    assert (weight[-5000:] == -0.5).all()
+
+
+def move_to_nccl(port):
+    """NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk through sockets."""
+    place = {"rank": rank(), "world_size": dist.get_world_size()}
+    os.environ.update(NCCL_HOSTID=f"host{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    dist.destroy_process_group()
+    dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", device_id=torch.device("cuda", 0), **place)
+    dist.barrier()
+
+
+@pytest.fixture(scope="module")
+def on_nccl():
+    groups = {}
+
+    def run(size, function, *args, **keywords):
+        ranks = groups.setdefault(size, Ranks(size))
+        if not ranks.run(is_nccl)[0]:
+            ranks.run(move_to_nccl, free_port())
+        return ranks.run(train_with_kernels, partial(function, *args, **keywords))
+
+    yield run
+    for ranks in groups.values():
+        ranks.stop()
+
+
+def is_nccl():
+    return dist.get_backend() == "nccl"
+
+
+class CudaJob(Job):
+    def backward(self):
+        for index, param in enumerate(self.params):
+            grad = gradient(index, param.shape, self.engine.steps, self.team.worker)
+            param.grad = None if grad is None else grad.cuda()
+
+
+def train_on_nodes(ranks_per_worker, **options):
+    """Halfway through, it starts again from a checkpoint."""
+    job = CudaJob(ranks_per_worker, initial_weights("cuda"), **options)
+    job.run(STEPS // 2)
+    saved = job.checkpoint()
+    job.finish()
+    job = CudaJob(ranks_per_worker, [weight.cuda() for weight in saved["weights"]], **options)
+    job.optimizer.load_state_dict(saved["optimizer"])
+    job.run(STEPS - STEPS // 2)
+    return job.finish()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("workers", "each"), [(2, 1), (2, 2)])
+def test_nccl_ranks_match_the_equations_across_a_checkpoint(on_nccl, workers, each, overlap):
+    weights = on_nccl(workers * each, train_on_nodes, each, overlap=overlap)
+    assert identical(*weights)
+    assert_matches_reference(weights[0], SETTINGS, workers)
+
+
+@pytest.mark.parametrize("name", ["adam", "overlap"])
+def test_nccl_ranks_match_the_equations_of_mtdao(on_nccl, name):
+    mtdao_runs.assert_matches_reference(on_nccl(2, train_locally, VARIANTS[name], "cuda"), VARIANTS[name])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_nccl_ranks_do_not_wait_for_the_device(on_nccl, overlap):
+    on_nccl(2, step_behind_other_work, DeMo, overlap=overlap)
+
+
+def train_shards(fused):
+    mesh = init_device_mesh("cuda", (2, 2), mesh_dim_names=("replicate", "shard"))
+    torch.manual_seed(0)
+    model = fully_shard(torch.nn.Linear(16, 15, device="cuda"), mesh=mesh["shard"])
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    take_over(optimizer, DeMoOptions(**{**SETTINGS, "update": "identity"}, fused=fused), team_of(2))
+    history = [snapshot(map(local, model.parameters()))]
+    torch.manual_seed(rank())
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        model(torch.randn(32, 16, device="cuda")).square().mean().backward()
+        optimizer.step()
+    return [*history, snapshot(map(local, model.parameters()))]
+
+
+def test_fsdp2_shards_on_nccl_train_as_on_the_torch_path(on_nccl):
+    fused, plain = (on_nccl(4, train_shards, fused) for fused in (True, False))
+    assert not identical(*fused[0])
+    assert identical(fused[0][-1], fused[2][-1])
+    assert identical(fused[1][-1], fused[3][-1])
+    torch.testing.assert_close(fused, plain, atol=1e-4, rtol=0)
+
+
 def test_time_is_counted_and_state_follows_the_parameters():
     params = initial_weights("cuda")
     optimizer = DeMo(params)
@@ -177,4 +299,4 @@ def test_examples_on_nccl(front_end):
     visible["PYTHONPATH"] = str(ROOT)
     output = succeed(*launcher, f"train_{front_end}.py", "--steps=40", cwd=EXAMPLES, env=visible)
     assert f"40 steps, {gpus} worker" in output
-    assert FALLBACK not in output
+    assert "Triton" not in output

@@ -1,26 +1,37 @@
 """The Triton kernels with no GPU: run by the interpreter, and compiled. ``test_cuda.py`` runs the cases on a GPU."""
 
 import os
+import re
 import sys
 import warnings
+from contextlib import contextmanager
+from functools import cache
 from unittest import mock
 
+import mtdao_runs
 import pytest
 import torch
 from ranks import Ranks, identical, rank, snapshot
+from test_mtdao_conformance import VARIANTS
 
 from lightning_demo.comm.link import Link
-from lightning_demo.optim import DeMo
+from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.optim.demo.compress import Recipe
 from lightning_demo.optim.demo.fused import choose_stages
 from lightning_demo.optim.demo.rules import Conditioning, Rule
 from lightning_demo.optim.demo.stages import Stages
 from lightning_demo.optim.demo.state import Buffers, buffer_names
-from lightning_demo.options import DeMoOptions
+from lightning_demo.optim.mtdao import local
+from lightning_demo.optim.mtdao.state import slots_of
+from lightning_demo.optim.takeover import take_over
+from lightning_demo.options import DeMoOptions, MTDAOOptions
 
 triton = pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
 
 from lightning_demo.kernels import check  # noqa: E402
+from lightning_demo.kernels import local as local_kernels  # noqa: E402
+from lightning_demo.kernels import stages as stages_module  # noqa: E402
+from lightning_demo.kernels.local import norm_in_kernels, step_in_kernels  # noqa: E402
 from lightning_demo.kernels.stages import FusedStages  # noqa: E402
 
 PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8)
@@ -143,6 +154,72 @@ def resting(device):
     assert params[1]._version > version
 
 
+@contextmanager
+def counting_what_torch_steps():
+    """The shapes that MT-DAO's kernel leaves to the torch path."""
+    shapes, step_in_torch = set(), local.step_in_torch
+
+    def step(rule, items, *args):
+        shapes.update(item.gradient.shape for item in items)
+        step_in_torch(rule, items, *args)
+
+    with mock.patch.object(local, "step_in_torch", step):
+        yield shapes
+
+
+def local_steps_follow_torchs_optimizers(device):
+    """With one momentum that has all the weight, and nobody to average with, MT-DAO is the user's optimizer."""
+    plain = {"betas": 0.9, "omegas": 1.0, "gain": 1.0, "momentum_warmup": 0.0}
+    for cls, settings, options in (
+        (torch.optim.AdamW, {}, plain),
+        (torch.optim.Adam, {"maximize": True}, plain),
+        (torch.optim.SGD, {}, {}),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}, {}),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}, {}),
+    ):
+        data = torch.randn(5000, device=device)
+        results = []
+        for is_ours in (True, False):
+            flat, generator = data.clone(), torch.Generator(device).manual_seed(0)
+            kernel = flat[4400:4544].view(4, 3, 3, 4).permute(0, 3, 1, 2)
+            params = [flat[:2100], flat[2101:4300], kernel, flat[4600:].view(20, 20)[:, :7]]
+            groups = [{"params": params[:1], "lr": 0.03}, {"params": params[1:]}]
+            optimizer = cls(groups, lr=0.1, weight_decay=0.1, **settings)
+            if is_ours:
+                take_over(optimizer, MTDAOOptions.from_keywords(options))
+            with counting_what_torch_steps() as left_over:
+                for _ in range(3):
+                    for param in params:
+                        param.grad = torch.empty_like(param).normal_(generator=generator)
+                    optimizer.step()
+            assert left_over == ({(20, 7)} if is_ours else set())
+            results.append(flat)
+        torch.testing.assert_close(*results)
+
+
+def local_steps_round_16_bit_weights_once(device):
+    for dtype in (torch.bfloat16, torch.float16):
+        initial, gradient = torch.randn(2, 2100, device=device).to(dtype)
+        narrow, wide = initial.clone(), initial.float()
+        narrow.grad, wide.grad, version = gradient, gradient.float(), narrow._version
+        with counting_what_torch_steps() as left_over:
+            MTDAO([narrow, wide], lr=0.01, weight_decay=1.0).step()
+        assert not left_over
+        assert narrow._version > version
+        assert not torch.equal(narrow, initial)
+        assert torch.equal(narrow, wide.to(dtype))
+
+
+def norms(device):
+    flat = torch.randn(15000, device=device)
+    tensors = [flat[:9000], flat[9001:14000], flat[:0], flat[:5000].bfloat16(), flat[::2], flat[:9].double()]
+    expected = torch.cat([tensor.double() for tensor in tensors]).norm()
+    torch.testing.assert_close(norm_in_kernels(tensors, flat.device), expected.float())
+    for value in (torch.nan, torch.inf, 1e30):
+        flat[8999] = value
+        assert not norm_in_kernels(tensors, flat.device).isfinite()
+
+
 CASES = {
     "defaults": shapes_case([(127, 64), (64,), (64, 64)], packets=3),
     "ragged": shapes_case([(35, 23), (5,), ()], chunk=20, topk=30, update="identity", alpha=0.5),
@@ -155,6 +232,9 @@ CASES = {
     "extreme gradients": extreme_gradients,
     "same bytes": same_bytes_as_the_torch_path,
     "resting": resting,
+    "norms": norms,
+    "local steps": local_steps_follow_torchs_optimizers,
+    "16-bit local steps": local_steps_round_16_bit_weights_once,
 }
 
 
@@ -163,14 +243,21 @@ def run_case(name, device):
     CASES[name](device)
 
 
-def run_on_first_rank(function, *args):
-    if rank() == 0:
-        function(*args)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_torch_path(interpreters, name):
-    interpreters(run_on_first_rank, run_case, name, "cpu")
+    interpreters(run_case, name, "cpu")
+
+
+def train_locally(settings, device):
+    with mtdao_runs.as_on_a_large_gpu_model(), counting_what_torch_steps() as left_over:
+        history = mtdao_runs.train(vars(settings), device=device)
+    assert left_over == {(9, 4, 3, 3)}  # channels-last, and its gradient is not
+    return history
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith(("adam", "adopt", "sgdm"))])
+def test_local_steps_match_the_equations(interpreters, name):
+    mtdao_runs.assert_matches_reference(interpreters(train_locally, VARIANTS[name], "cpu"), VARIANTS[name])
 
 
 def train_briefly(fused):
@@ -191,30 +278,59 @@ def test_the_optimizer_checks_the_kernels_and_trains_with_them(interpreters):
     torch.testing.assert_close(first, expected)
 
 
-def choose(trouble=None, **options):
-    """The name of the stages, and the warnings. Only rank 1 has trouble, and only rank 1 has parameters."""
-    rule = Rule(DeMoOptions(**{"chunk": 4, "topk": 3, **options}))
-    params = [torch.zeros(4, 4, dtype=torch.float64 if trouble == "float64" else None)] if rank() else []
-    check.check_tile.cache_clear()
+@contextmanager
+def in_trouble(trouble):
+    """Yields the messages of the warnings in the block, once it has ended."""
+    messages = []
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        patch.setattr(check, "check_tile", check.check_tile.__wrapped__)
+        patch.setattr(local, "_kernel_works", cache(local._kernel_works.__wrapped__))
         if trouble == "missing":
             patch.setitem(sys.modules, "triton", None)
-            for name in [name for name in sys.modules if name.startswith("lightning_demo.kernels.")]:
-                patch.delitem(sys.modules, name)
+        elif trouble == "old":
+            patch.setattr(triton, "__version__", "3.0.0")
         elif trouble == "wrong":
-            split_dct = sys.modules[FusedStages.__module__].split_dct
-            patch.setattr(f"{FusedStages.__module__}.split_dct", lambda *args: 1.01 * split_dct(*args))
+            split_dct, factors = stages_module.split_dct, local_kernels._factors
+            patch.setattr(stages_module, "split_dct", lambda *args: 1.01 * split_dct(*args))
+            patch.setattr(local_kernels, "_factors", lambda *args: [1.01 * factor for factor in factors(*args)])
+        yield messages
+    messages += [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def choose(trouble=None, device="cpu", **options):
+    """The name of the stages, and the warnings. Only rank 1 has parameters, so only it meets the trouble."""
+    rule = Rule(DeMoOptions(**{"chunk": 4, "topk": 3, **options}))
+    params = [torch.zeros(4, 4, dtype=torch.float64 if trouble == "float64" else None, device=device)] if rank() else []
+    with in_trouble(trouble) as messages:
         stages = choose_stages(check.layout_of(params, rule), rule, Link().all_gather_object)
-    return type(stages).__name__, [str(warning.message) for warning in caught if warning.category is UserWarning]
+    return type(stages).__name__, messages
 
 
-@pytest.mark.parametrize(("trouble", "reason"), [("missing", "triton"), ("wrong", "the momentum differs")])
+TROUBLES = [("missing", "triton"), ("old", "need Triton 3.6"), ("wrong", "differs from the torch path")]
+
+
+@pytest.mark.parametrize(("trouble", "reason"), TROUBLES)
 def test_all_ranks_fall_back_with_a_warning(interpreters, trouble, reason):
     for name, (message,) in interpreters(choose, trouble):
         assert name == "Stages"
         assert "failed on rank 1" in message
         assert reason in message
+
+
+def train_locally_with_trouble_on_rank_1(trouble):
+    with in_trouble(trouble if rank() else None) as messages:
+        history = mtdao_runs.train(vars(VARIANTS["adam"]))
+    return history, messages
+
+
+@pytest.mark.parametrize(("trouble", "reason"), [TROUBLES[0], TROUBLES[-1]])
+def test_a_rank_of_mtdao_falls_back_alone_and_the_workers_still_agree(interpreters, trouble, reason):
+    histories, (calm, troubled) = zip(*interpreters(train_locally_with_trouble_on_rank_1, trouble), strict=True)
+    assert not calm
+    assert reason in troubled[0]
+    mtdao_runs.assert_matches_reference(histories, VARIANTS["adam"])
+    assert identical(*(history[VARIANTS["adam"].weights_every - 1] for history in histories))
 
 
 def choose_for_what_is_not_covered():
@@ -226,16 +342,14 @@ def test_what_is_not_covered_takes_the_torch_path_quietly(interpreters):
     assert interpreters(choose_for_what_is_not_covered) == [[("Stages", [])] * 5] * 2
 
 
-class Compiling(FusedStages):
-    """Compiles each kernel for the arguments that it would be launched with."""
+@contextmanager
+def compiling(capability):
+    """In place of a launch, compile the kernel for its arguments. Yields the results by name."""
+    target, compiled = triton.backends.compiler.GPUTarget("cuda", capability, 32), {}
 
-    def __init__(self, layout, rule, capability):
-        super().__init__(layout, rule)
-        self.target, self.compiled = triton.backends.compiler.GPUTarget("cuda", capability, 32), {}
-
-    def _launch(self, kernel, plan, *args, **options):
+    def run(kernel, *args, grid, warmup, **options):
         signature, constants, aligned = {}, {}, {}
-        for param, value in zip(kernel.params, (*args, plan.spec), strict=True):
+        for param, value in zip(kernel.params, args, strict=True):
             if param.is_constexpr or value is None:
                 signature[param.name], constants[param.name] = "constexpr", value
             else:
@@ -243,18 +357,27 @@ class Compiling(FusedStages):
                 if torch.is_tensor(value) and not param.do_not_specialize:
                     aligned[param.num,] = [["tt.divisibility", 16]]
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        self.compiled[kernel.__name__] = triton.compile(source, self.target, options)
+        compiled[kernel.__name__] = triton.compile(source, target, options)
+
+    with mock.patch.object(triton.JITFunction, "run", run):
+        yield compiled
 
 
 @pytest.mark.parametrize(("capability", "tensor_cores"), [(90, "wgmma.mma_async"), (80, "mma.sync")])
 def test_compiles(capability, tensor_cores):
     rule, weight = Rule(DeMoOptions()), torch.zeros(64, 64)
     layout, recipes = check.layout_of([weight], rule), [Recipe(weight, PLAIN, 1)]
-    stages, body = Compiling(layout, rule, capability), torch.zeros(layout.body_bytes, dtype=torch.uint8)
-    stages.compress(body, new_buffers(layout, rule), recipes, stages.all_finite(recipes), step=0)
-    stages.update(body.unsqueeze(0), torch.ones(1, 2), step=0)
-    assert len(stages.compiled) == 4
-    for name, kernel in stages.compiled.items():
+    stages, body = FusedStages(layout, rule), torch.zeros(layout.body_bytes, dtype=torch.uint8)
+    alone = MTDAO([weight], clip=1.0)
+    items = [local.Item(slot, {"step": 0}, weight) for slot in slots_of(alone.param_groups)]
+    with compiling(capability) as compiled:
+        stages.compress(body, new_buffers(layout, rule), recipes, stages.all_finite(recipes), step=0)
+        stages.update(body.unsqueeze(0), torch.ones(1, 2), step=0)
+        step_in_kernels(alone._engine.rule, items, torch.ones(()), torch.tensor(True))
+        norm_in_kernels([weight], weight.device)
+    assert len(compiled) == 6
+    for name, kernel in compiled.items():
         assert kernel.asm["cubin"]
         assert "atom." not in kernel.asm["ptx"]
         assert (tensor_cores in kernel.asm["ptx"]) == (name in ("compress_kernel", "update_kernel"))
+        assert re.search(r"ld\.global[.\w:]*\.v4", kernel.asm["ptx"]) or name == "encode_kernel"

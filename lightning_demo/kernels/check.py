@@ -1,5 +1,6 @@
 """Comparing the kernels with the torch path, on the device that will run them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lightning_demo.kernels.stages import FusedStages
-from lightning_demo.kernels.tables import DTYPES
 from lightning_demo.optim.demo.compress import Recipe
 from lightning_demo.optim.demo.layout import Layout
 from lightning_demo.optim.demo.rules import Conditioning, Rule
@@ -18,35 +18,38 @@ _WORKERS = 3
 
 
 @cache
-def check_tile(height: int, width: int, rule: Rule, device: torch.device) -> None:
-    """Compile and run every kernel for one shape of tile, in each dtype. Raises if a result is wrong."""
+def check_tile(height: int, width: int, dtypes: frozenset[torch.dtype], rule: Rule, device: torch.device) -> None:
+    """Compile and run every kernel for one shape of tile. Raises if a result is wrong."""
     generator = torch.Generator().manual_seed(0)
 
-    def random(dtype: torch.dtype) -> Tensor:
-        return torch.randn(height, width, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
-    with torch.no_grad():
-        layout = layout_of([random(dtype) for dtype in DTYPES], rule)
-        conditioning = Conditioning(maximize=False, l2=0.1 * rule.coupled_decay, beta2=0.9, eps=1e-8)
-        bodies = []
-        for _ in range(_WORKERS):
-            recipes = [Recipe(random(dtype), conditioning, 2) for dtype in DTYPES]
-            before = Buffers(layout, rule, {slot.param: {} for slot in layout.slots})
-            for name in buffer_names(rule):
-                before.of(layout.buckets[0], name).copy_(torch.stack([random(torch.float32).abs() for _ in DTYPES]))
-            bodies.append(compare_compress(layout, rule, before, recipes))
-        if rule.update != "muon":
-            rates = torch.tensor([[0.25, 0.125]] * len(DTYPES), dtype=torch.float32, device=device)
-            compare_update(layout, rule, torch.stack(bodies), rates)
+    def samples() -> list[Tensor]:
+        """In each dtype, a contiguous tile and one that is not."""
+        return [
+            random(height, width, stride).to(dtype)[:, :, 0] for dtype in sorted(dtypes, key=str) for stride in (1, 2)
+        ]
+
+    layout = layout_of(samples(), rule)
+    buffers = Buffers(layout, rule, {slot.owner: {} for slot in layout.slots})
+    conditioning = Conditioning(maximize=False, l2=0.1 * rule.coupled_decay, beta2=0.9, eps=1e-8)
+    bodies = []
+    for _ in range(_WORKERS):
+        for name in buffer_names(rule):
+            state = buffers.of(layout.buckets[0], name)
+            state.copy_(random(*state.shape).abs())
+        bodies.append(compare_compress(layout, rule, buffers, [Recipe(g, conditioning, 2) for g in samples()]))
+    if rule.update != "muon":
+        rates = torch.tensor([[0.25, 0.125]] * len(layout.slots), dtype=torch.float32, device=device)
+        compare_update(layout, rule, torch.stack(bodies), rates)
 
 
 def layout_of(params: list[Tensor], rule: Rule) -> Layout:
     return Layout([(index, 0, param) for index, param in enumerate(params)], rule.options)
 
 
-def compare_compress(
-    layout: Layout, rule: Rule, buffers: Buffers, recipes: list[Recipe] | list[Recipe | None]
-) -> Tensor:
+def compare_compress(layout: Layout, rule: Rule, buffers: Buffers, recipes: Sequence[Recipe | None]) -> Tensor:
     """Compress both ways from the same state. Returns the kernels' body, and leaves their state.
 
     Rounding may settle a near-tie either way, so this compares what a tie does not change: the momentum with what
@@ -72,7 +75,7 @@ def compare_compress(
                 result += [("the second moment", buffers.of(bucket, "second_moment").clone(), 1e-5)]
         results.append(result)
     for (name, expected, tolerance), (_, actual, _) in zip(*results, strict=True):
-        _require_close(name, actual, expected, tolerance)
+        require_close(name, actual, expected, tolerance)
     return body
 
 
@@ -93,10 +96,10 @@ def compare_update(layout: Layout, rule: Rule, bodies: Tensor, rates: Tensor) ->
     for param, total, expected, actual in zip(params, sums, *results, strict=True):
         if rule.update != "identity" and rule.options.transform != "identity":
             actual = torch.where(total.abs() < 1e-5 * total.abs().max(), expected, actual)
-        _require_close("the weights", actual, expected, max(torch.finfo(param.dtype).eps, 1e-5))
+        require_close("the weights", actual, expected, max(torch.finfo(param.dtype).eps, 1e-5))
 
 
-def _require_close(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
+def require_close(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
     error, size = float((actual - expected).abs().max()), float(expected.abs().max())
     if not error <= tolerance * size:
         raise RuntimeError(f"{name} differs from the torch path's by {error:.3g}, on values up to {size:.3g}")

@@ -2,9 +2,9 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
-from lightning_demo.kernels.floats import INTERPRETED, bits_of, from_bits
+from lightning_demo.kernels.floats import bits_of, from_bits
+from lightning_demo.kernels.ptx import count_ones
 
 
 @triton.jit
@@ -50,14 +50,16 @@ def encode_kernel(body: tl.tensor, picks: tl.tensor, floats: tl.tensor, spec: tl
 @triton.jit
 def decode(records: tl.tensor, index: tl.tensor, codec: tl.constexpr) -> tl.tuple:
     """The position and value of the ``index``-th coefficient in each record. A record of zeros gives zeros."""
-    # Find the word of the unary part that holds the index-th one bit, and how many come before it in that word.
-    word, skip, start = _load_bytes(records, min(4, codec.bit_bytes)), index, tl.zeros_like(index)
-    for byte in tl.static_range(4, (codec.unary_bits + 7) // 8, 4):
-        ones = _count_ones(word)
+    # Find the aligned word that holds the index-th one bit, and how many come before it in that word.
+    lead = records.to(tl.int64).to(tl.int32) & 3
+    words = (records - lead).to(tl.pointer_type(tl.uint32))
+    word, skip, start = tl.load(words) & (-1 << 8 * lead).to(tl.uint32), index, tl.zeros_like(index)
+    for number in tl.static_range(1, (24 + codec.unary_bits + 31) // 32):
+        ones = count_ones(word)
         is_later = skip >= ones
-        word = tl.where(is_later, _load_bytes(records + byte, min(4, codec.bit_bytes - byte)), word)
-        skip, start = tl.where(is_later, skip - ones, skip), tl.where(is_later, 8 * byte, start)
-    high = start + _place_of_one(word, skip) - index
+        word = tl.where(is_later, tl.load(words + number, 4 * number - lead < codec.tile_bytes, other=0), word)
+        skip, start = tl.where(is_later, skip - ones, skip), tl.where(is_later, 32 * number, start)
+    high = start - 8 * lead + _place_of_one(word, skip) - index
 
     at = codec.unary_bits + index * codec.field_bits
     field = _load_bytes(records + (at >> 3), codec.field_span).to(tl.int32) >> (at & 7)
@@ -74,19 +76,10 @@ def _place_of_one(word: tl.tensor, skip: tl.tensor) -> tl.tensor:
     """Where the lowest one bit is, after ``skip`` of them."""
     place = tl.zeros_like(skip)
     for level in tl.static_range(5):
-        ones = _count_ones(word >> place.to(tl.uint32) & (1 << (16 >> level)) - 1)
+        ones = count_ones(word >> place.to(tl.uint32) & (1 << (16 >> level)) - 1)
         is_above = skip >= ones
         skip, place = tl.where(is_above, skip - ones, skip), tl.where(is_above, place + (16 >> level), place)
     return place
-
-
-@triton.jit
-def _count_ones(word: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # which has no libdevice
-        ones = tl.sum(word[:, None] >> tl.arange(0, 32).to(tl.uint32)[None, :] & 1, axis=1).to(tl.int32)
-    else:
-        ones = libdevice.popc(word.to(tl.int32))
-    return ones
 
 
 @triton.jit

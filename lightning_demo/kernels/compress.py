@@ -5,6 +5,7 @@ import triton.language as tl
 
 from lightning_demo.kernels.codec import to_picks
 from lightning_demo.kernels.floats import bits_of, from_bits, rounded
+from lightning_demo.kernels.ptx import PREFETCH_STRIDE, prefetch
 from lightning_demo.kernels.selection import choose
 from lightning_demo.kernels.tiles import ABSENT, kind_of, load_tile, locate, positions_in_tile
 from lightning_demo.kernels.transform import transform
@@ -19,7 +20,7 @@ def square_kernel(
 ) -> None:
     """Each tile's sum of squares."""
     slot, place = locate(owners, slots, spec)
-    gradient = load_tile(gradients, slot, place, spec)
+    gradient = load_tile(gradients, slot, place, spec.gradient_kinds, spec)
     tl.store(out + tl.program_id(0), tl.sum(gradient * gradient))
 
 
@@ -47,17 +48,22 @@ def compress_kernel(
     and its bias correction. ``second_moments``, ``weights`` and the bases are None where the rule has no use for them.
     """
     codec: tl.constexpr = spec.codec
+    tile = tl.program_id(0).to(tl.int64)
+    ahead = PREFETCH_STRIDE * tl.arange(0, spec.block_size // PREFETCH_STRIDE)
+    ahead = tile * codec.size + tl.minimum(ahead, codec.size - 1)
+    prefetch(momenta + ahead)
+    if second_moments is not None:
+        prefetch(second_moments + ahead)
     slot, place = locate(owners, slots, spec)
     if (kind_of(gradients, slot) == ABSENT) | (tl.load(proceed) == 0):
         return
-    tile = tl.program_id(0).to(tl.int64)
     positions, inside = positions_in_tile(spec)
     in_state = tile * codec.size + positions
     factors += 6 * slot
 
-    gradient = load_tile(gradients, slot, place, spec) * tl.load(factors)
+    gradient = load_tile(gradients, slot, place, spec.gradient_kinds, spec) * tl.load(factors)
     if weights is not None:
-        gradient += tl.load(factors + 1) * load_tile(weights, slot, place, spec)
+        gradient += tl.load(factors + 1) * load_tile(weights, slot, place, spec.weight_kinds, spec)
     if second_moments is not None:
         second_moment = tl.load(factors + 2) * tl.load(second_moments + in_state, inside, other=0.0)
         second_moment += tl.load(factors + 3) * gradient * gradient

@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from lightning_demo.compression.codec import TileCodec
+from lightning_demo.kernels.tables import STRIDED_KINDS
 
 _SHORTEST_DOT = 16
+_REGISTERS = 1 << 16  # of a multiprocessor
 
 
 def _power_of_two_from(number: int) -> int:
@@ -19,10 +23,20 @@ class TileSpec:
     height: int
     width: int
     codec: TileCodec
+    dtypes: frozenset[torch.dtype]  # of the weights
 
     def __repr__(self) -> str:
         # Triton puts this in the names of compiled functions, and in the key of its cache.
-        return f"tile_{self.height}x{self.width}_top{self.codec.k}_{self.codec.value_bits}bit"
+        return f"tile_{self.height}x{self.width}_top{self.codec.k}_{self.codec.value_bits}bit_{self.weight_kinds}"
+
+    @cached_property
+    def weight_kinds(self) -> int:
+        """A bit for each kind of tensor that the kernel has code for: see ``TensorTable``."""
+        return self._kinds(self.dtypes)
+
+    @cached_property
+    def gradient_kinds(self) -> int:
+        return self._kinds(self.dtypes | {torch.float32})
 
     @cached_property
     def block_height(self) -> int:
@@ -61,3 +75,14 @@ class TileSpec:
     @cached_property
     def warps(self) -> int:
         return max(self.block_size // 1024, 1)
+
+    def registers(self, programs: int) -> int | None:
+        """For a full tile, the most that a thread may have if that many programs are to share a multiprocessor.
+
+        Left alone, the compiler makes room for strided tensors' addresses, and only two programs fit.
+        """
+        return _REGISTERS // (128 * programs) // 8 * 8 if self.warps == 4 else None
+
+    def _kinds(self, dtypes: frozenset[torch.dtype]) -> int:
+        strided_or_aligned = 0b11 if self.width % 4 == 0 else 0b01
+        return sum(strided_or_aligned << STRIDED_KINDS[dtype] for dtype in dtypes)

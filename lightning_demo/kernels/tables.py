@@ -9,10 +9,8 @@ from torch import Tensor
 
 from lightning_demo.compression.tiling import Tiling
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+STRIDED_KINDS = {torch.float32: 0, torch.bfloat16: 2, torch.float16: 4}
 ABSENT = -1
-
-_STRIDED = {dtype: 2 * number for number, dtype in enumerate(DTYPES)}
 
 
 def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -35,38 +33,41 @@ def tile_places(slots: Sequence[int], tilings: Sequence[Tiling], device: torch.d
 class TensorTable:
     """A row of (address, kind, address of offsets) for each slot's tensor.
 
-    The kind is twice the dtype's place in ``DTYPES``, plus one if every row of the matrix starts on a multiple of
-    four elements. Only a tensor that is not contiguous has offsets: each row's, and then each column's.
+    The kind is the dtype's from ``STRIDED_KINDS``, plus one if every row of a tile starts on a multiple of four
+    elements. Only a tensor that is not contiguous has offsets: each row's, and then each column's.
     """
 
-    def __init__(self, tilings: Sequence[Tiling], device: torch.device) -> None:
-        self._tilings, self._device = tilings, device
-        self._can_align = [tiling.cols % 4 == 0 and tiling.width % 4 == 0 for tiling in tilings]
+    def __init__(self, params: Sequence[Tensor], tilings: Sequence[Tiling], device: torch.device) -> None:
+        self._device = device
+        self._slots = [
+            (param.dtype, tiling.row_dims, tiling.cols % 4 == 0 and tiling.width % 4 == 0)
+            for param, tiling in zip(params, tilings, strict=True)
+        ]
         self._offsets = lru_cache(maxsize=2 * len(tilings))(self._new_offsets)
         self._rows: list[int] = []
-        self._table = torch.empty(0)
+        self.table = torch.empty(0)
         self._in_use: list[Tensor] = []
 
     def of(self, tensors: Sequence[Tensor | None]) -> Tensor:
         """The table, which is sent to the device only if it has changed. It is valid until the next call."""
         rows: list[int] = []
         self._in_use = []
-        for tensor, tiling, can_align in zip(tensors, self._tilings, self._can_align, strict=True):
+        for tensor, (dtype, row_dims, can_align) in zip(tensors, self._slots, strict=True):
             if tensor is None:
                 rows += (0, ABSENT, 0)
                 continue
-            if tensor.dtype not in _STRIDED:  # a gradient may have any dtype
+            if tensor.dtype is not dtype:  # a gradient's need not be its weight's
                 tensor = tensor.float()
                 self._in_use.append(tensor)
-            address, kind = tensor.data_ptr(), _STRIDED[tensor.dtype]
+            address, kind = tensor.data_ptr(), STRIDED_KINDS[tensor.dtype]
             if tensor.is_contiguous():
                 rows += (address, kind + (can_align and address % 16 == 0), 0)
             else:
-                self._in_use.append(self._offsets(tensor.shape, tensor.stride(), tiling.row_dims))
+                self._in_use.append(self._offsets(tensor.shape, tensor.stride(), row_dims))
                 rows += (address, kind, self._in_use[-1].data_ptr())
         if rows != self._rows:
-            self._rows, self._table = rows, upload(rows, torch.int64, self._device)
-        return self._table
+            self._rows, self.table = rows, upload(rows, torch.int64, self._device)
+        return self.table
 
     def _new_offsets(self, shape: Sequence[int], strides: Sequence[int], row_dims: int) -> Tensor:
         sides = []

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from lightning_demo.kernels import tables
+from lightning_demo.kernels.ptx import PREFETCH_STRIDE, prefetch
 
 ABSENT = tl.constexpr(tables.ABSENT)
-KINDS = tl.constexpr(2 * len(tables.DTYPES))
+KINDS = tl.constexpr(2 * len(tables.STRIDED_KINDS))
 
 
 @triton.jit
@@ -68,12 +69,23 @@ def _offsets(
 
 
 @triton.jit
-def load_tile(table: tl.tensor, slot: tl.tensor, place: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+def prefetch_tile(table: tl.tensor, slot: tl.tensor, place: tl.tuple, spec: tl.constexpr) -> None:
+    kind = kind_of(table, slot)
+    if kind % 2 == 1:
+        top, left, rows, cols = place
+        index = PREFETCH_STRIDE * tl.arange(0, spec.block_size // PREFETCH_STRIDE)
+        row = tl.minimum(top + index // spec.block_width, rows - 1)
+        col = tl.minimum(left + index % spec.block_width, cols - 1)
+        prefetch(tl.load(table + 3 * slot) + (row * cols + col) * tl.where(kind < 2, 4, 2))
+
+
+@triton.jit
+def load_tile(table: tl.tensor, slot: tl.tensor, place: tl.tuple, kinds: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
     """A block in fp32, with zeros outside the tensor."""
     actual = kind_of(table, slot)
     block = tl.full((spec.block_size,), 0.0, tl.float32)
     for kind in tl.static_range(KINDS):
-        if actual == kind:
+        if kinds >> kind & 1 == 1 and actual == kind:
             pointers, inside = pointers_to(table, slot, place, kind, spec)
             block = tl.load(pointers, inside, other=0.0).to(tl.float32)
     return block

@@ -4,11 +4,10 @@ import triton
 import triton.language as tl
 
 from lightning_demo.kernels.codec import decode
-from lightning_demo.kernels.floats import INTERPRETED, rounded
-from lightning_demo.kernels.tiles import KINDS, kind_of, locate, pointers_to
+from lightning_demo.kernels.floats import rounded
+from lightning_demo.kernels.ptx import prefetch, where_equal
+from lightning_demo.kernels.tiles import KINDS, kind_of, locate, pointers_to, prefetch_tile
 from lightning_demo.kernels.transform import transform
-
-_OPERAND = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)
 
 
 @triton.jit(do_not_specialize=["bodies", "stride", "workers", "rates"])
@@ -22,16 +21,23 @@ def update_kernel(
     rates: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
-    identity: tl.tensor,
+    ruler: tl.tensor,
     takes_sign: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
-    """``X <- (1 - decay) X - step size * phi(sum)``. The bases are None for the identity transform."""
+    """``X <- (1 - decay) X - step size * phi(sum)``.
+
+    The bases are None for the identity transform. ``ruler`` holds 0, 1, 2, ... in fp16.
+    """
+    records = bodies + tl.program_id(0).to(tl.int64) * spec.codec.tile_bytes
+    thread = tl.arange(0, 32 * spec.warps)
+    prefetch(records + tl.minimum(thread // 2, workers - 1) * stride + thread % 2 * (spec.codec.tile_bytes - 1))
     slot, place = locate(owners, slots, spec)
     step_size, decay = tl.load(rates + 2 * slot), tl.load(rates + 2 * slot + 1)
     if (step_size == 0) & (decay == 0):
         return
-    direction = _sum(bodies + tl.program_id(0).to(tl.int64) * spec.codec.tile_bytes, stride, workers, identity, spec)
+    prefetch_tile(weights, slot, place, spec)
+    direction = _sum(records, stride, workers, ruler, spec)
     if left is not None:
         direction = transform(direction, left, right, spec)
     if takes_sign:
@@ -39,17 +45,15 @@ def update_kernel(
 
     actual = kind_of(weights, slot)
     for kind in tl.static_range(KINDS):
-        if actual == kind:
+        if spec.weight_kinds >> kind & 1 == 1 and actual == kind:
             pointers, inside = pointers_to(weights, slot, place, kind, spec)
-            # Rounded after each operation, as torch does.
+            # Rounded after each operation, as torch does, and with the one fused product named so that all kinds agree.
             decayed = rounded(tl.load(pointers, inside).to(tl.float32) * (1 - decay), pointers.dtype.element_ty)
-            tl.store(pointers, rounded(decayed - step_size * direction, pointers.dtype.element_ty), inside)
+            tl.store(pointers, rounded(tl.fma(-step_size, direction, decayed), pointers.dtype.element_ty), inside)
 
 
 @triton.jit
-def _sum(
-    records: tl.tensor, stride: tl.tensor, workers: tl.tensor, identity: tl.tensor, spec: tl.constexpr
-) -> tl.tensor:
+def _sum(records: tl.tensor, stride: tl.tensor, workers: tl.tensor, ruler: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Add up the workers' coefficients, in rank order.
 
     Scattering values to (row, column) is the product of two matrices with a one-hot line for each value. Tensor cores
@@ -58,17 +62,18 @@ def _sum(
     total = tl.full((spec.block_height, spec.block_width), 0.0, tl.float32)
     first, count = tl.full((), 0, tl.int32), workers * spec.codec.k * spec.terms_per_value
     while first < count:
-        rows, columns = _factors(records, stride, workers, first, identity, spec)
+        positions, values = _terms(records, stride, workers, first, spec)
+        down, across = _marks(ruler, spec.block_height, spec), _marks(ruler, spec.block_width, spec)
+        rows = _one_hot(down, positions // spec.width, tl.full(values.shape, 1.0, tl.float32))
+        columns = _one_hot(across, positions % spec.width, values)
         total = tl.dot(tl.trans(rows), columns, total)
-        first += rows.shape[0]
+        first += spec.terms_at_once
     return tl.reshape(total, (spec.block_size,))
 
 
 @triton.jit
-def _factors(
-    records: tl.tensor, stride: tl.tensor, workers: tl.tensor, first: tl.tensor, identity: tl.tensor, spec: tl.constexpr
-) -> tl.tuple:
-    """The one-hot rows and columns of a term for each thread, from the term ``first`` on."""
+def _terms(records: tl.tensor, stride: tl.tensor, workers: tl.tensor, first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The positions and bf16 values of some terms of the sum, from the term ``first`` on."""
     codec: tl.constexpr = spec.codec
     term = first + tl.arange(0, spec.terms_at_once)
     number = term // spec.terms_per_value
@@ -79,11 +84,24 @@ def _factors(
         for part in tl.static_range(2):
             values = tl.where(term % 3 > part, values - rounded(values, tl.bfloat16), values)
         values = rounded(values, tl.bfloat16)
-    rows = _one_hot(identity, positions // spec.width, spec.block_height)
-    return rows, _one_hot(identity, positions % spec.width, spec.block_width) * values.to(_OPERAND)[:, None]
+    return positions, values
 
 
 @triton.jit
-def _one_hot(identity: tl.tensor, index: tl.tensor, length: tl.constexpr) -> tl.tensor:
-    at = (index & length - 1)[:, None] * 256 + tl.arange(0, length)[None, :]
-    return tl.load(identity + at, eviction_policy="evict_last").to(_OPERAND)
+def _marks(ruler: tl.tensor, length: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """Lines of 0, 1, 2, ...
+
+    The compiler lays out the one-hot lines like the latest load. After this one a thread has eight neighbours, and
+    writes them to shared memory at once; after ``arange``, or a load before the loop, it writes them one by one.
+    """
+    lines: tl.constexpr = 8 * spec.terms_at_once // length
+    line = ruler + tl.arange(0, length)[None, None, :]
+    return tl.load(tl.broadcast_to(line, (1, lines, length)), eviction_policy="evict_last")
+
+
+@triton.jit
+def _one_hot(marks: tl.tensor, index: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """A line for each value, with zeros but at its index."""
+    shape: tl.constexpr = (index.shape[0] // marks.shape[1], marks.shape[1], 1)
+    lines = where_equal(marks, tl.reshape(index.to(tl.float16), shape), tl.reshape(values, shape))
+    return tl.reshape(lines, (index.shape[0], marks.shape[2]))

@@ -1,12 +1,10 @@
 """Choosing the fastest stages that work on every rank."""
 
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from lightning_demo.kernels import support
 from lightning_demo.optim.demo.layout import Layout
 from lightning_demo.optim.demo.rules import Rule
 from lightning_demo.optim.demo.stages import Stages
@@ -14,7 +12,6 @@ from lightning_demo.options import DeMoOptions
 
 # A tile must fit in one block's registers.
 _LARGEST_CHUNK, _LARGEST_TOPK = 64, 256
-_LONGEST_REASON = 400
 
 
 def choose_stages(layout: Layout, rule: Rule, all_gather_object: Callable[[Any], list[Any]]) -> Stages:
@@ -24,12 +21,9 @@ def choose_stages(layout: Layout, rule: Rule, all_gather_object: Callable[[Any],
     """
     if not _kernels_cover(rule.options):
         return Stages(layout, rule)
-    stages, suits, failure = Stages(layout, rule), _kernels_suit(layout), None
-    if suits and layout.slots:
-        try:
-            stages = _checked_kernels(layout, rule)
-        except Exception as error:  # a compiler can fail in many ways, and the other ranks are waiting
-            failure = f"{type(error).__name__}: {str(error).strip()[-_LONGEST_REASON:]}"
+    # An empty layout leaves the choice to the other ranks.
+    suits = all(support.suits(slot.param.device, slot.param.dtype) for slot in layout.slots)
+    failure = support.failure_of(lambda: _check(layout, rule), layout.device) if suits and layout.slots else None
     verdicts = all_gather_object((suits, failure))
     failures = [(rank, failure) for rank, (_, failure) in enumerate(verdicts) if failure]
     if failures:
@@ -38,7 +32,11 @@ def choose_stages(layout: Layout, rule: Rule, all_gather_object: Callable[[Any],
             " torch path. Pass fused=False to choose it without this warning.",
             stacklevel=2,
         )
-    return stages if not failures and all(suits for suits, _ in verdicts) else Stages(layout, rule)
+    if failures or not layout.slots or not all(suits for suits, _ in verdicts):
+        return Stages(layout, rule)
+    from lightning_demo.kernels.stages import FusedStages
+
+    return FusedStages(layout, rule)
 
 
 def _kernels_cover(options: DeMoOptions) -> bool:
@@ -46,17 +44,10 @@ def _kernels_cover(options: DeMoOptions) -> bool:
     return options.fused and fits and options.transform != "random"
 
 
-def _kernels_suit(layout: Layout) -> bool:
-    """True for an empty layout, which leaves the choice to the other ranks."""
-    device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
-    return all(slot.param.device.type == device and slot.param.dtype != torch.float64 for slot in layout.slots)
-
-
-def _checked_kernels(layout: Layout, rule: Rule) -> Stages:
+def _check(layout: Layout, rule: Rule) -> None:
     # Imported late: Triton may be missing, and takes a while to load.
     from lightning_demo.kernels.check import check_tile
-    from lightning_demo.kernels.stages import FusedStages
+    from lightning_demo.kernels.stages import dtypes_of
 
     for bucket in layout.buckets:
-        check_tile(bucket.height, bucket.width, rule, layout.device)
-    return FusedStages(layout, rule)
+        check_tile(bucket.height, bucket.width, dtypes_of(bucket), rule, layout.device)

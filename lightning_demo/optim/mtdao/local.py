@@ -1,13 +1,16 @@
 """The step that a worker takes alone."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_demo.comm.link import Link
+from lightning_demo.kernels import support
 from lightning_demo.optim import gradients
 from lightning_demo.optim.mtdao.rules import SECOND_MOMENT, Rule
 from lightning_demo.optim.mtdao.state import Entry, Slot, row_runs, working_dtype
@@ -35,9 +38,9 @@ def gradient_norm(items: Sequence[Item], device: torch.device, node: Link | None
         infinity = torch.full((), torch.inf, dtype=torch.float32, device=device)
         return infinity if node is None else node.sum_(infinity)
     if node is None:
-        return gradients.norm([item.gradient for item in items], device)
-    own = gradients.norm([item.gradient for item in items if item.slot.is_sharded], device)
-    common = gradients.norm([item.gradient for item in items if not item.slot.is_sharded], device)
+        return _norm([item.gradient for item in items], device)
+    own = _norm([item.gradient for item in items if item.slot.is_sharded], device)
+    common = _norm([item.gradient for item in items if not item.slot.is_sharded], device)
     return node.sum_(own.square() + common.square() / node.size).sqrt()
 
 
@@ -48,8 +51,44 @@ def take_step(rule: Rule, items: Sequence[Item], norm: Tensor, proceed: Tensor |
     """
     clip = rule.options.clip
     scale = None if clip is None else (clip / (norm + 1e-6)).clamp_(max=1)
-    for batch in _batches(items, CPU_BATCH if norm.is_cpu else GPU_BATCH, rule):
+    if _kernels_serve([item.gradient for item in items], norm.device, rule):
+        from lightning_demo.kernels.local import step_in_kernels
+
+        items = step_in_kernels(rule, items, scale, proceed)
+    step_in_torch(rule, items, scale, proceed)
+
+
+def step_in_torch(rule: Rule, items: Sequence[Item], scale: Tensor | None, proceed: Tensor | None) -> None:
+    for batch in _batches(items, CPU_BATCH if items and items[0].gradient.is_cpu else GPU_BATCH, rule):
         _Step(rule, batch, proceed).take(scale)
+
+
+def _norm(tensors: Tensors, device: torch.device) -> Tensor:
+    if not _kernels_serve(tensors, device):
+        return gradients.norm(tensors, device)
+    from lightning_demo.kernels.local import norm_in_kernels
+
+    return norm_in_kernels(tensors, device)
+
+
+def _kernels_serve(tensors: Tensors, device: torch.device, rule: Rule | None = None) -> bool:
+    """For the step under ``rule``, or without one for the norm."""
+    dtypes = [dtype for dtype in {tensor.dtype for tensor in tensors} if support.suits(device, dtype)]
+    return bool(dtypes) and all(_kernel_works(dtype, device, rule) for dtype in dtypes)
+
+
+@cache
+def _kernel_works(dtype: torch.dtype, device: torch.device, rule: Rule | None) -> bool:
+    """Each process decides alone: unlike DeMo's update, a local step need not give the same bits on every rank."""
+
+    def check() -> None:
+        from lightning_demo.kernels import local  # late: Triton may be missing, and takes a while to load
+
+        return local.check_norm(dtype, device) if rule is None else local.check_step(rule, dtype, device)
+
+    if failure := support.failure_of(check, device):
+        warnings.warn(f"MT-DAO's Triton kernels failed ({failure}), so it uses the slower torch path.", stacklevel=2)
+    return failure is None
 
 
 @dataclass
