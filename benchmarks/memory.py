@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from models import GPT2_LAYER, with_gradients
+from models import MODELS, Shapes, with_gradients
 
 from lightning_demo.optim import DeMo
 
@@ -30,13 +30,13 @@ def peak_bytes(device: str) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(options: dict[str, Any] | None, device: str) -> tuple[int, int, int]:
+def measure(options: dict[str, Any] | None, shapes: Shapes, device: str) -> tuple[int, int, int]:
     def build(params: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(params) if options is None else DeMo(params, **options)
 
     torch.set_num_threads(1)
     build(with_gradients([(128, 128), (128,)], device)).step()  # loads the code, which is not the optimizer's memory
-    params = with_gradients(GPT2_LAYER * 4, device)
+    params = with_gradients(shapes, device)
     before, optimizer = peak_bytes(device), build(params)
     for _ in range(3):
         optimizer.step()
@@ -49,12 +49,15 @@ def measure(options: dict[str, Any] | None, device: str) -> tuple[int, int, int]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    device = parser.parse_args().device
+    parser.add_argument("--quick", action="store_true", help="Two variants on a tiny model, to see that it runs.")
+    args = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that glibc returns what is freed
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo"])  # which any optimizer imports
     adamw_peak = 0
-    for name, options in VARIANTS.items():
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            weights, state, peak = pool.apply(measure, (options, device))
+    for name, options in list(VARIANTS.items())[: 2 if args.quick else None]:
+        with context.Pool(1) as pool:
+            weights, state, peak = pool.apply(measure, (options, MODELS["tiny" if args.quick else "28M"], args.device))
         adamw_peak = adamw_peak or peak
         print(
             f"{name:<16} state {state / weights:.2f}x the weights, scratch {(peak - state) / 1e6:5.1f} MB,"

@@ -18,7 +18,7 @@ def gpt2(width: int, layers: int) -> Shapes:
 WIDTH = 768
 GPT2_LAYER = gpt2_layer(WIDTH)
 GPT2_EMBEDDING = (50257, WIDTH)
-MODELS = {"28M": GPT2_LAYER * 4, "124M": gpt2(WIDTH, 12), "1B": gpt2(2048, 18)}
+MODELS = {"tiny": gpt2_layer(64), "28M": GPT2_LAYER * 4, "124M": gpt2(WIDTH, 12), "1B": gpt2(2048, 18)}
 
 
 def with_gradients(shapes: Shapes, device: str = "cpu") -> list[nn.Parameter]:

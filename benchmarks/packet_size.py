@@ -3,6 +3,7 @@
 The last column is the defaults for a worker of 8 ranks, each of which sends a header and a padded share.
 """
 
+import argparse
 import math
 import sys
 from pathlib import Path
@@ -43,8 +44,11 @@ def bytes_from_a_node(params: list[torch.Tensor]) -> int:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="The first model only.")
+    models = list(MODELS.items())[: 1 if parser.parse_args().quick else None]
     print(f"{'':<32}{'parameters':>12}" + "".join(f"{name:>10}" for name in [*VARIANTS, "8 ranks"]))
-    for name, shapes in MODELS.items():
+    for name, shapes in models:
         params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
         count = sum(map(math.prod, shapes))
         ratios = [2 * count / DeMo(params, **options)._engine.packet_bytes for options in VARIANTS.values()]

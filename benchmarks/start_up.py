@@ -1,5 +1,6 @@
 """What the start-up hook adds to every Python program: its .pth line, timed in fresh interpreters."""
 
+import argparse
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,10 @@ print(time.perf_counter() - began, "_lightning_demo_hook" in sys.modules)
 
 
 def main() -> None:
-    runs = [subprocess.check_output([sys.executable, "-I", "-S", "-c", PROGRAM], text=True).split() for _ in range(61)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="Three runs, to see that it works.")
+    count, command = 3 if parser.parse_args().quick else 61, [sys.executable, "-I", "-S", "-c", PROGRAM]
+    runs = [subprocess.check_output(command, text=True).split() for _ in range(count)]
     assert all(loaded == "True" for _, loaded in runs)
     print(f"{1000 * statistics.median(float(seconds) for seconds, _ in runs):.2f} ms, the median of {len(runs)}")
 

@@ -1,0 +1,27 @@
+"""The benchmarks of speed and size still run, and print their figures. No time is judged here."""
+
+import re
+import sys
+
+import pytest
+from commands import ROOT, succeed
+
+RATIO = r"\d\.\d\dx \(.* ms, AdamW"
+# A pattern, and how many lines have it.
+FIGURES = {
+    "step_time": (RATIO, 7),
+    "mtdao_step_time": (RATIO, 4),
+    "scale": (r"received \( ?10?\.0x\), .* scratch (?!0\.00)", 3),
+    "memory": (r"state 2\.00x the weights", 2),
+    "start_up": (r"\d ms, the median", 1),
+    "packet_size": (r"GPT-2 layers +28,351,488( +\d{2,3}\.\dx){5}", 1),
+}
+
+
+@pytest.mark.parametrize("name", FIGURES)
+def test_quick_mode_prints_its_figures(name):
+    if name == "memory" and sys.platform != "linux":
+        pytest.skip("reads /proc")
+    output = succeed(sys.executable, ROOT / "benchmarks" / f"{name}.py", "--quick")
+    pattern, lines = FIGURES[name]
+    assert len(re.findall(pattern, output)) == lines, output
