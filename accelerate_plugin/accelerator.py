@@ -71,7 +71,7 @@ def _prepare_model(
     trains = any(param.requires_grad for param in model.parameters())
     # Stock Accelerate leaves a frozen model unwrapped, except on CPUs, where DDP refuses it.
     if is_wrapped or evaluation_mode or not trains or accelerator.distributed_type == utils.DistributedType.NO:
-        return original(accelerator, model, device_placement, evaluation_mode or not trains)
+        return original(accelerator, model, device_placement, is_wrapped or evaluation_mode or not trains)
     handler = accelerator.ddp_handler
     if handler is not None and handler.comm_hook != utils.DDPCommunicationHookType.NO:
         raise ValueError(f"{refusal('a DDP communication hook')} Remove comm_hook from DistributedDataParallelKwargs.")

@@ -288,10 +288,10 @@ def refusals():
         prepare(with_demo({"topk": 5 + rank()}))
 
     forget_accelerate()
-    if not torch.cuda.is_available():
-        os.environ.pop("ACCELERATE_USE_CPU", None)
+    os.environ.pop("ACCELERATE_USE_CPU", None)
+    if (unconnected := Accelerator()).num_processes == 1:  # not with a GPU, or in older versions
         with pytest.raises(RuntimeError, match="2 processes were launched, but Accelerate did not connect them"):
-            DeMoPlugin().attach(Accelerator())
+            DeMoPlugin().attach(unconnected)
 
 
 def test_refusals_reach_every_rank(ranks):

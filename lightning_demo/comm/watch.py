@@ -4,6 +4,7 @@ A thread on each rank posts where the rank is, reads the alarm, and looks at the
 what it finds, and how soon.
 """
 
+import ctypes
 import faulthandler
 import os
 import sys
@@ -127,7 +128,10 @@ class Watch:
                 work.wait(timedelta(seconds=TICK_SECONDS))
             if work.is_completed():
                 break
-            self.check()
+            if self.cause:
+                # Never freed: gloo's thread would abort the process if it freed Python's tensors during the exit.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(work))
+                self.check()
         try:
             work.wait()
         except RuntimeError as error:
