@@ -1,8 +1,11 @@
 """The transformers ``Trainer``, which trains through its ``Accelerator`` but saves and logs by itself."""
 
 from collections.abc import Callable
+from functools import cache
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from accelerate_plugin import checkpoints, private
 from accelerate_plugin.patching import wrap
@@ -60,8 +63,16 @@ def _load(original: Original, trainer: Any, checkpoint: str | None) -> None:
     if checkpoint is None or session_of(trainer.accelerator) is None:
         original(trainer, checkpoint)
         return
+    if str(trainer.args.device) == "cpu:0":
+        _teach_torch_numbered_cpus()
     with checkpoints.loading(trainer.accelerator, lambda: checkpoint):
         original(trainer, checkpoint)
+
+
+@cache
+def _teach_torch_numbered_cpus() -> None:
+    """Older versions of Accelerate call the device "cpu:0", to which the Trainer then cannot load."""
+    torch.serialization.register_package(997, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 
 
 def _log(original: Original, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
