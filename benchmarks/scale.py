@@ -21,7 +21,8 @@ from lightning_demo.optim.demo.rules import Rule
 from lightning_demo.optim.demo.state import Buffers
 from lightning_demo.options import DeMoOptions
 
-ROUNDS = 5
+CASES = [(1, 8), (1, 80), (10, 8)]  # copies of the model, and workers
+ROUNDS = 9
 TIMERS = {"cpu": cpu_seconds, "cuda": queued_seconds}
 
 
@@ -37,9 +38,8 @@ def scratch_bytes(work: Callable[[], None], device: str) -> int:
     return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
-@torch.no_grad()
-def measure(shapes: Shapes, workers: int, device: str) -> tuple[float, int, int]:
-    """Seconds, bytes received, and bytes of scratch."""
+def prepare(shapes: Shapes, workers: int, device: str) -> tuple[Callable[[], None], int]:
+    """The update, and the bytes that it reads."""
     rule, params = Rule(DeMoOptions()), with_gradients(shapes, device)
     layout = Layout([(index, 0, param) for index, param in enumerate(params)], rule.options)
     stages = choose_stages(layout, rule, lambda verdict: [verdict])
@@ -51,11 +51,10 @@ def measure(shapes: Shapes, workers: int, device: str) -> tuple[float, int, int]
         stages.compress(body, buffers, recipes, stages.all_finite(recipes), step=0)
 
     rates = torch.full((len(layout.slots), 2), 1e-3, device=device)
-    update, seconds = partial(stages.update, bodies, rates, step=0), TIMERS[device]
-    time = statistics.median(seconds(update) for _ in range(ROUNDS))
-    return time, bodies.nbytes, scratch_bytes(update, device)
+    return partial(stages.update, bodies, rates, step=0), bodies.nbytes
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -63,15 +62,16 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     shapes = MODELS["tiny"] if args.quick else MODELS["124M"] if args.device == "cuda" else GPT2_LAYER
-    first = None
-    for copies, workers in [(1, 8), (1, 80), (10, 8)]:
-        time, received, scratch = measure(shapes * copies, workers, args.device)
-        first = first or (time, received)
+    updates, sizes = zip(*(prepare(shapes * copies, workers, args.device) for copies, workers in CASES), strict=True)
+    # The cases take turns, so that a machine's drift cancels out.
+    rounds = [[TIMERS[args.device](update) for update in updates] for _ in range(1 if args.quick else ROUNDS)]
+    times = [statistics.median(case) for case in zip(*rounds, strict=True)]
+    for (copies, workers), update, received, time in zip(CASES, updates, sizes, times, strict=True):
         parameters = copies * sum(torch.Size(shape).numel() for shape in shapes)
         print(
             f"{parameters / 1e6:6.1f}M parameters, {workers:2} workers: {received / 1e6:6.1f} MB received"
-            f" ({received / first[1]:4.1f}x), {1000 * time:7.2f} ms ({time / first[0]:4.1f}x),"
-            f" scratch {scratch / 1e6:.2f} MB"
+            f" ({received / sizes[0]:4.1f}x), {1000 * time:7.2f} ms ({time / times[0]:4.1f}x),"
+            f" scratch {scratch_bytes(update, args.device) / 1e6:.2f} MB"
         )
 
 

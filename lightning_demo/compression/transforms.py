@@ -67,7 +67,8 @@ def _multiply_(tiles: Tensor, left: Tensor | None, right: Tensor | None, scratch
 def _times(tiles: Tensor, right: Tensor, scratch: Tensor) -> Tensor:
     if tiles.is_cpu and tiles.numel() >= _LEAST_FOR_ONEDNN and _has_onednn():
         # torch.mm calls MKL, which leaves AVX-512 unused on AMD's processors and takes over twice as long there.
-        return torch.ops.mkldnn._linear_pointwise(tiles.flatten(0, 1), right.T, None, "none", [], "").view_as(tiles)
+        rows, weight = tiles.flatten(0, 1), right.T.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "").view_as(tiles)
     out = scratch[: tiles.numel()].view(-1, len(right))
     return torch.mm(tiles.flatten(0, 1), right, out=out).view_as(tiles)
 
