@@ -1,5 +1,6 @@
 """What only a GPU can show."""
 
+import gc
 import os
 import sys
 import warnings
@@ -152,12 +153,18 @@ def test_launches_do_not_grow_with_the_parameters(method):
     assert 0 < len(launches(layers=100)) <= len(launches(layers=2))
 
 
+def skip_without_memory(nbytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < nbytes:
+        pytest.skip(f"needs {nbytes / 1e9:.0f} GB of GPU memory")
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_offsets_past_two_to_the_31(transposed):
     """The last band of a huge matrix must move as the same band does alone."""
     rows, cols = (1 << 16) + 128, 1 << 15
-    if torch.cuda.mem_get_info()[0] < 13 * rows * cols:
-        pytest.skip("needs 28 GB of GPU memory")
+    skip_without_memory(13 * rows * cols)
     gradient = torch.randn(64, cols, device="cuda").bfloat16()
 
     def last_band(rows):
@@ -178,8 +185,7 @@ def test_offsets_past_two_to_the_31(transposed):
 
 def test_a_local_step_past_two_to_the_31():
     count = (1 << 31) + 3000
-    if torch.cuda.mem_get_info()[0] < 12 * count:
-        pytest.skip("needs 26 GB of GPU memory")
+    skip_without_memory(12 * count)
     weight = torch.zeros(count, dtype=torch.bfloat16, device="cuda")
     weight.grad = torch.zeros_like(weight)
     weight.grad[-5000:] = 1.0
@@ -192,6 +198,7 @@ def move_to_nccl(port):
     """NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk through sockets."""
     place = {"rank": rank(), "world_size": dist.get_world_size()}
     os.environ.update(NCCL_HOSTID=f"host{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.init()  # or a device mesh would give each rank a GPU of its own
     dist.destroy_process_group()
     dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", device_id=torch.device("cuda", 0), **place)
     dist.barrier()

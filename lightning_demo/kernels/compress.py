@@ -5,7 +5,6 @@ import triton.language as tl
 
 from lightning_demo.kernels.codec import to_picks
 from lightning_demo.kernels.floats import bits_of, from_bits, rounded
-from lightning_demo.kernels.ptx import PREFETCH_STRIDE, prefetch
 from lightning_demo.kernels.selection import choose
 from lightning_demo.kernels.tiles import ABSENT, kind_of, load_tile, locate, positions_in_tile
 from lightning_demo.kernels.transform import transform
@@ -49,11 +48,6 @@ def compress_kernel(
     """
     codec: tl.constexpr = spec.codec
     tile = tl.program_id(0).to(tl.int64)
-    ahead = PREFETCH_STRIDE * tl.arange(0, spec.block_size // PREFETCH_STRIDE)
-    ahead = tile * codec.size + tl.minimum(ahead, codec.size - 1)
-    prefetch(momenta + ahead)
-    if second_moments is not None:
-        prefetch(second_moments + ahead)
     slot, place = locate(owners, slots, spec)
     if (kind_of(gradients, slot) == ABSENT) | (tl.load(proceed) == 0):
         return
