@@ -18,6 +18,7 @@ class Settings:
     weights_every: int = 3
     momenta_every: tuple = (2,)
     second_moment_every: int | str = 5
+    period_warmup: int = 0
     outer: str = "average"
     outer_lr: float = 1.0
     outer_momentum: float = 0.9
@@ -87,6 +88,11 @@ class Reference:
 
         periods = {name: period for name, period in self.periods.items() if period != "never"}
         due = [name for name, period in periods.items() if self.steps % period == 0]
+        if self.steps < self.settings.period_warmup and "x" not in due:
+            period = 1
+            while 2 * period <= periods["x"] * self.steps / self.settings.period_warmup:
+                period *= 2
+            due += ["x"] * (self.steps % period == 0)
         if due or self.steps >= self.lands_at:
             self._land()
         if due:

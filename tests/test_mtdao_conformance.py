@@ -18,6 +18,10 @@ VARIANTS = {
     "sgdm, two momenta": Settings("sgdm", **TWO, weights_every=4),
     "nesterov": Settings(outer="nesterov", outer_lr=0.7, outer_momentum=0.6),
     "every step": Settings(weights_every=1, momenta_every=(1,), second_moment_every=1),
+    "a growing period": Settings(weights_every=6, period_warmup=11),
+    "a growing period, overlap": Settings(
+        overlap=True, weights_every=8, momenta_every=(8,), second_moment_every=8, period_warmup=12
+    ),
     "overlap": Settings(overlap=True, betas=(0.8,), outer="nesterov", outer_lr=0.7),
     "overlap by two steps": Settings(overlap=True, weights_every=8, momenta_every=(8,), second_moment_every=8),
 }

@@ -40,6 +40,7 @@ def test_options_survive_json(keywords):
         ({"weights_every": "never"}, "weights_every must be a whole number"),
         ({"momenta_every": 0.5}, "momenta_every must be .* or 'never'"),
         ({"second_moment_every": -1}, "second_moment_every must be"),
+        ({"period_warmup": -1}, "period_warmup must be a whole number, 0 or more"),
         ({"betas": 1}, "betas must be below 1"),
         ({"beta2": "0.9"}, "beta2 must be a number"),
         ({"clip": 0}, "clip must be a finite number above 0"),
@@ -63,6 +64,16 @@ def test_periods_follow_sync_every_unless_the_wire_is_compressed():
     assert periods(wire="compressed") == ["never", "never", 32]
     assert periods(wire="compressed", betas=[0.9, 0.99], omegas=[0.1, 0.2], momenta_every=4) == [4, 4, "never", 32]
     assert periods(preset="qhadopt") == [1, 1, 1]
+
+
+def test_the_period_of_the_weights_alone_doubles_during_its_warmup():
+    rule = Rule(MTDAOOptions(sync_every=8, period_warmup=16))
+
+    def steps(name):
+        return [step for step in range(1, 33) if name in rule.due(step)]
+
+    assert steps("weights") == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
+    assert steps("momentum_0") == steps("second_moment") == [8, 16, 24, 32]
 
 
 def test_an_optimizer_that_it_cannot_follow_needs_a_base():

@@ -28,6 +28,7 @@ class MTDAOKeywords(TypedDict, total=False):
     weights_every: int | None
     momenta_every: Period | Sequence[Period] | None
     second_moment_every: Period | None
+    period_warmup: int | None
     base: Base | None
     betas: float | Sequence[float] | None
     omegas: float | Sequence[float] | None
@@ -54,6 +55,7 @@ class MTDAOOptions(Options):
         weights_every: The parameters' period.
         momenta_every: One period for all first momenta, or one each. ``"never"`` keeps a momentum local.
         second_moment_every: The second moment's period, or ``"never"``.
+        period_warmup: Steps over which the parameters' period grows from 1, by doubling.
         base: The local update rule. ``"auto"`` follows the optimizer that is taken over.
         betas: The decay of each first momentum.
         omegas: The weight of each first momentum in the update. The gradient has the rest.
@@ -89,6 +91,7 @@ class MTDAOOptions(Options):
     weights_every: int | None = None
     momenta_every: tuple[Period, ...] | None = None
     second_moment_every: Period | None = None
+    period_warmup: int = 0
     base: Base = "auto"
     betas: tuple[float, ...] | None = None
     omegas: tuple[float, ...] | None = None
@@ -111,6 +114,7 @@ class MTDAOOptions(Options):
         if self.preset is not None:
             check_choice("preset", self.preset, tuple(self.presets))
         self._check_number("sync_every", int, 1, inf)
+        self._check_number("period_warmup", int, 0, inf)
         self._check_number("topk", int, 1, CHUNK**2, f" (a tile holds {CHUNK} x {CHUNK})")
         self._check_flag("overlap")
         self._check_flag("diagnostics")

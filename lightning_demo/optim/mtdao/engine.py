@@ -330,6 +330,8 @@ class MTDAOEngine(Engine):
             )
 
     def _warn_of_short_run(self, steps: int) -> None:
+        if self.rule.options.period_warmup:
+            return
         self._warn_once(
             "short run",
             f"MT-DAO averages the weights every {self.rule.weights_every} steps, but the run has only {steps}, so each"

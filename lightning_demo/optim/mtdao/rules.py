@@ -12,7 +12,7 @@ from lightning_demo.options.mtdao import Base, MTDAOOptions, Period
 # What is averaged goes by these names, and by "momentum_0", "momentum_1" and so on.
 WEIGHTS, SECOND_MOMENT = "weights", "second_moment"
 
-_BETA, _OMEGA, _WARMUP, _GAIN = 0.999, 0.9, 0.3, 3.0
+_BETA, _OMEGA, _WARMUP, _GAIN = 0.999, 0.9, 0.1, 2.0
 _NESTEROV_LR = 0.7
 
 Group = Mapping[str, Any]
@@ -95,7 +95,12 @@ class Rule:
 
     def due(self, step: int) -> tuple[str, ...]:
         """What is averaged after this step, counting from 1."""
-        return tuple(name for name, period in self.periods.items() if period != "never" and step % period == 0)
+        due = tuple(name for name, period in self.periods.items() if period != "never" and step % period == 0)
+        if step < (warmup := self.options.period_warmup) and WEIGHTS not in due:
+            grown = max(self.weights_every * step // warmup, 1)
+            if step % 2 ** (grown.bit_length() - 1) == 0:  # the largest power of two that it has reached
+                return (*due, WEIGHTS)
+        return due
 
     def settings(self) -> dict[str, Any]:
         """Every option, with what was left open filled in. ``None`` has no effect, or is read from the groups."""

@@ -82,14 +82,18 @@ class CompressedWire:
         return Sums(transfer.wait, results)
 
 
+def codec_of(tiling: Tiling, topk: int) -> TileCodec:
+    size, share = tiling.height * tiling.width, topk / CHUNK**2 * (_VECTOR_SHARE if tiling.is_vector else 1)
+    return TileCodec(size, min(max(round(share * size), 1), size), value_bits=1)
+
+
 class _Coder:
     """The largest DCT coefficients of each tile of one tensor, as signed pulses."""
 
     def __init__(self, shape: torch.Size, device: torch.device, topk: int) -> None:
         self._shape, self._device = shape, device
         self.tiling = tiling = Tiling.of(shape, CHUNK)
-        size, share = tiling.height * tiling.width, topk / CHUNK**2 * (_VECTOR_SHARE if tiling.is_vector else 1)
-        self.codec = TileCodec(size, min(max(round(share * size), 1), size), value_bits=1)
+        self.codec = codec_of(tiling, topk)
         self.nbytes = tiling.tiles * self.codec.tile_bytes
         self._basis = Basis.of("dct", tiling.height, tiling.width, 0, device)
 
