@@ -1,5 +1,6 @@
 """The Triton kernels with no GPU: run by the interpreter, and compiled. ``test_cuda.py`` runs the cases on a GPU."""
 
+import multiprocessing
 import os
 import re
 import sys
@@ -39,11 +40,12 @@ PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8)
 
 @pytest.fixture(scope="module")
 def interpreters():
-    """Two ranks. Triton reads its switch as it is imported, so they are not shared with other modules."""
-    ranks = Ranks(2)
+    """Two ranks. Triton reads its switch as it is imported, so they cannot come from the others' fork server."""
+    ranks, spawn = Ranks(2), multiprocessing.get_context("spawn")
 
     def run(function, *args):
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), mock.patch("multiprocessing.get_context") as context:
+            context.return_value = spawn
             return ranks.run(function, *args)
 
     yield run
@@ -116,15 +118,19 @@ def extreme_gradients(device):
 
 
 def same_bytes_as_the_torch_path(device):
-    gradient = torch.randn(64, 64, device=device) ** 5  # so that positions repeat
+    """Twice, so that nothing of one step may reach the next."""
+    gradients = torch.randn(2, 64, 64, device=device) ** 5  # so that positions repeat
     for value_bits in (1, 32):
         rule = Rule(DeMoOptions(transform="identity", update="sign", value_bits=value_bits))
-        layout, recipes = check.layout_of([torch.zeros_like(gradient)], rule), [Recipe(gradient, PLAIN, 1)]
-        bodies = torch.zeros(2, layout.body_bytes, dtype=torch.uint8, device=device)
-        for stages, body in zip((Stages(layout, rule), FusedStages(layout, rule)), bodies, strict=True):
-            stages.compress(body, new_buffers(layout, rule), recipes, stages.all_finite(recipes), step=0)
-        assert bodies.any()
-        assert torch.equal(*bodies)
+        layout = check.layout_of([torch.zeros_like(gradients[0])], rule)
+        both = Stages(layout, rule), FusedStages(layout, rule)
+        for gradient in gradients:
+            recipes = [Recipe(gradient, PLAIN, 1)]
+            bodies = torch.zeros(2, layout.body_bytes, dtype=torch.uint8, device=device)
+            for stages, body in zip(both, bodies, strict=True):
+                stages.compress(body, new_buffers(layout, rule), recipes, stages.all_finite(recipes), step=0)
+            assert bodies.any()
+            assert torch.equal(*bodies)
 
 
 def resting(device):
