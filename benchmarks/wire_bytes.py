@@ -1,79 +1,51 @@
-"""The callback's count of bytes against the kernel's, for DeMo and for DDP. Linux only.
+"""The bytes that cross between two hosts, by the kernel's count and by the callback's, for one and two ranks on each.
 
-It runs in a private network namespace, where loopback carries this job alone. That needs root, or user namespaces.
+The hosts are network namespaces: see hosts.py for what that needs.
 """
 
 import argparse
-import os
-import subprocess
 import sys
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
-import lightning as L
-import torch
-from torch.utils.data import DataLoader
+from hosts import Refused, Wire, two_hosts
+from link_job import Run, measure
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from shakespeare import GPT, load_windows
+from lightning_demo.options import MTDAOOptions
 
-FIRST, LAST = 5, 25  # the steps between which bytes are counted
-INSIDE = "WIRE_BYTES_INSIDE_NAMESPACE"
-
-
-def loopback_bytes() -> int:
-    (line,) = (line for line in Path("/proc/net/dev").read_text().splitlines() if line.strip().startswith("lo:"))
-    return int(line.partition(":")[2].split()[8])
-
-
-class Counted(L.LightningModule):
-    def __init__(self) -> None:
-        super().__init__()
-        self.gpt = GPT(width=256, layers=4)
-        self.readings: list[dict[str, float]] = []
-
-    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        return self.gpt(*batch)
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        if self.global_step in (FIRST, LAST):
-            self.trainer.strategy.barrier()
-            logged = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
-            self.readings.append({"kernel": loopback_bytes() / self.trainer.world_size, **logged})
-            self.trainer.strategy.barrier()
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters())
-
-
-def bytes_a_step(strategy: str, workers: int) -> dict[str, float]:
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    model = Counted()
-    trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=workers, max_steps=LAST, **quiet)
-    trainer.fit(model, DataLoader(load_windows(LAST * workers, seed=0)[0]))
-    first, last = model.readings
-    return {name: (last[name] - first[name]) / (LAST - FIRST) for name in last}
+# At this speed the shaper cuts offloaded packets into frames, so the kernel counts each frame's headers.
+WIRE = Wire(100)
+PERIOD = MTDAOOptions().sync_every
+RUNS = {
+    "DDP": Run("ddp", 6, warm_up=2),
+    "DeMo": Run("demo", 22, warm_up=2),
+    "MT-DAO": Run("mtdao", PERIOD + 2, warm_up=2),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=2)
-    workers = parser.parse_args().workers
-    if INSIDE not in os.environ:
-        inner = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, *sys.argv]
-        environment = {**os.environ, INSIDE: "1", "GLOO_SOCKET_IFNAME": "lo"}
-        sys.exit(
-            subprocess.call(["unshare", "--net", *(["--map-root-user"] * (os.geteuid() != 0)), *inner], env=environment)
-        )
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2], help="on each host")
+    parser.add_argument("--quick", action="store_true", help="a smaller model")
+    args = parser.parse_args()
+    size = {"width": 128, "layers": 1} if args.quick else {"width": 256, "layers": 4}
+    runs = [replace(run, batch=1, **size) for run in RUNS.values()]
 
-    demo, ddp = bytes_a_step("demo", workers), bytes_a_step("ddp", workers)
-    if torch.distributed.get_rank() == 0:
-        for name, counted, kernel in (
-            ("comm/sent_bytes", demo["comm/sent_bytes"], demo["kernel"]),
-            ("comm/ddp_bytes", demo["comm/ddp_bytes"], ddp["kernel"]),
-        ):
-            print(f"{name:<16} {counted:>12,.0f} a step, the kernel {kernel:>12,.0f}: {counted / kernel:.3f}")
+    print(
+        "| Method | Ranks a host | Kernel, bytes a step | Callback | Callback / kernel | DDP's / ours, by the kernel |"
+    )
+    print("|---|---|---|---|---|---|")
+    with two_hosts(WIRE) as hosts:
+        for ranks in args.ranks:
+            records = dict(zip(RUNS, measure(hosts, runs, ranks), strict=True))
+            for name, record in records.items():
+                kernel = record["step_bytes"]
+                counted = records["DeMo"]["step_ddp_bytes"] if name == "DDP" else record["step_sent_bytes"]
+                figures = f"{kernel:,.0f} | {counted:,.0f} | {counted / kernel:.3f}"
+                print(f"| {name} | {ranks} | {figures} | {records['DDP']['step_bytes'] / kernel:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Refused as error:
+        sys.exit(str(error))

@@ -1,0 +1,139 @@
+"""Two hosts on one Linux machine: private network namespaces, joined by a link of a given speed.
+
+It needs iproute2, util-linux, and root or user namespaces. The machine's own interfaces are never touched, and the
+hosts have no route to anything but each other.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+INTERFACE = "wire"
+ADDRESSES = ("192.0.2.1", "192.0.2.2")
+# What may pass at once after a pause, in seconds of the link. A large burst would carry a small packet for free.
+_BURST_SECONDS = 0.001
+
+
+class Refused(RuntimeError):
+    """This machine does not let us build the hosts."""
+
+
+class Wire(NamedTuple):
+    megabits: float | None = None  # a second, each way; None is as fast as the kernel can copy
+    round_trip_ms: float = 0
+
+    def __str__(self) -> str:
+        if self.megabits is None:
+            speed = "unshaped"
+        else:
+            speed = f"{self.megabits / 1000:g} Gbit/s" if self.megabits >= 1000 else f"{self.megabits:g} Mbit/s"
+        return speed + f", {self.round_trip_ms:g} ms" * (self.round_trip_ms > 0)
+
+
+def link_bytes() -> float:
+    """What has crossed the link, by the kernel's count on the calling process's host: the mean of the two ways."""
+    rows = (line.partition(":") for line in Path("/proc/net/dev").read_text().splitlines())
+    (counters,) = (counters.split() for name, _, counters in rows if name.strip() == INTERFACE)
+    return (int(counters[0]) + int(counters[8])) / 2
+
+
+class Hosts:
+    """Get one from :func:`two_hosts`."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._is_root, self._jobs = stack, os.geteuid() == 0, 0
+        self._pids: list[int] = []
+        # A namespace lasts as long as a process in it. This one ends with its input, so also if we are killed.
+        holder = ["sh", "-c", "echo && exec cat"]
+        self._pids.append(self._start_helper(["unshare", "--net", *["--map-root-user"] * (not self._is_root), *holder]))
+        self._pids.append(self._start_helper(self._inside(0, "unshare", "--net", *holder)))
+
+    def connect(self, wire: Wire) -> None:
+        if wire.round_trip_ms:
+            relay = [sys.executable, Path(__file__).with_name("delay.py"), wire.round_trip_ms / 2000, INTERFACE, "far"]
+            self._start_helper(self._inside(0, *relay))
+            self._configure(0, f"ip link set far netns {self._pids[1]}")
+            self._configure(1, f"ip link set far name {INTERFACE}")
+        else:
+            self._configure(0, f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {self._pids[1]}")
+        for host, address in enumerate(ADDRESSES):
+            self._configure(host, f"ip address add {address}/30 dev {INTERFACE}")
+            self._configure(host, f"ip link set {INTERFACE} up")
+            self._configure(host, "ip link set lo up")
+            if wire.megabits is not None:
+                burst = max(round(wire.megabits * 1e6 / 8 * _BURST_SECONDS), 3000)
+                shape = f"tbf rate {wire.megabits}mbit burst {burst} latency 400ms"
+                self._configure(host, f"tc qdisc add dev {INTERFACE} root {shape}")
+
+    def run(self, command: Sequence[Any], ranks_per_host: int = 1) -> Iterator[str]:
+        """Start a command as a job's ranks, and yield rank 0's lines. If any rank fails, so does this."""
+        self._jobs += 1
+        with ExitStack() as stack:
+            folder, ranks = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
+            for rank in range(2 * ranks_per_host):
+                host, local_rank = divmod(rank, ranks_per_host)
+                place = {
+                    **{"RANK": rank, "WORLD_SIZE": 2 * ranks_per_host, "NODE_RANK": host},
+                    **{"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": ranks_per_host},
+                    **{"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29500 + self._jobs},
+                    **{"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""},
+                }
+                environment = os.environ | {name: str(value) for name, value in place.items()}
+                out, err = (stack.enter_context((folder / f"{rank}.{kind}").open("w")) for kind in ("out", "err"))
+                ranks.append(subprocess.Popen(self._inside(host, *command), env=environment, stdout=out, stderr=err))
+                stack.callback(_end, ranks[-1])
+            output, unread, is_running = stack.enter_context((folder / "0.out").open()), "", True
+            while is_running:
+                time.sleep(0.2)
+                statuses = [process.poll() for process in ranks]
+                *lines, unread = (unread + output.read()).split("\n")
+                yield from lines
+                if failed := [rank for rank, status in enumerate(statuses) if status]:
+                    logs = (f"Rank {rank} failed:\n{(folder / f'{rank}.err').read_text()}" for rank in failed)
+                    raise RuntimeError("\n".join(logs))
+                is_running = None in statuses
+
+    def _inside(self, host: int, *command: Any) -> list[str]:
+        user = [] if self._is_root else ["--user", "--preserve-credentials"]
+        return ["nsenter", f"--target={self._pids[host]}", "--net", *user, *map(str, command)]
+
+    def _start_helper(self, command: list[str]) -> int:
+        """Returns once it has printed a line, by when it is in its namespace."""
+        pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = self._stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        self._stack.callback(_end, process)
+        if not process.stdout.readline():
+            raise Refused(process.stderr.read().strip().rpartition("\n")[2])
+        return process.pid
+
+    def _configure(self, host: int, command: str) -> None:
+        # Debian keeps tc out of an ordinary user's path.
+        environment = os.environ | {"PATH": os.pathsep.join((*os.get_exec_path(), "/usr/sbin", "/sbin"))}
+        result = subprocess.run(self._inside(host, *command.split()), env=environment, capture_output=True, text=True)
+        if result.returncode:
+            raise Refused(f"{command}: {result.stderr.strip()}")
+
+
+@contextmanager
+def two_hosts(wire: Wire) -> Iterator[Hosts]:
+    with ExitStack() as stack:
+        try:
+            hosts = Hosts(stack)
+            hosts.connect(wire)
+        except (Refused, FileNotFoundError) as error:
+            raise Refused(
+                f"Cannot build two network namespaces and a link ({wire}): {error}. That needs Linux with iproute2 and"
+                " util-linux, and root or user namespaces."
+            ) from None
+        yield hosts
+
+
+def _end(process: subprocess.Popen) -> None:
+    process.kill()
+    process.wait()
