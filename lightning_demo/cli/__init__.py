@@ -1,0 +1,1 @@
+"""The ``lightning-demo`` command. It starts on the standard library alone, and never imports Lightning itself."""

@@ -1,0 +1,59 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from lightning_demo import __version__
+from lightning_demo.cli import quantities
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("lightning-demo", description="Plan and check training across a slow network.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    plan_parser = _add_plan(commands)
+    doctor_parser = _add_doctor(commands)
+    args = parser.parse_args(arguments)
+    try:
+        if args.command == "plan":
+            from lightning_demo.cli.plan import plan
+
+            return plan(args)
+        from lightning_demo.cli.doctor import doctor
+
+        return doctor(args.device, args.timeout)
+    except quantities.BadInput as error:
+        (plan_parser if args.command == "plan" else doctor_parser).error(str(error))
+
+
+def _add_plan(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> argparse.ArgumentParser:
+    summary = "Predict the bytes and the time of a step under DDP, DeMo and MT-DAO, and print the settings to use."
+    parser = commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
+    model, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
+    model.add_argument("--params", type=quantities.parameters, metavar="COUNT", help="trained parameters, such as 1.3B")
+    model.add_argument("--checkpoint", metavar="PATH", help="a torch or safetensors file, or a folder of the latter")
+    add("--nodes", type=quantities.count, required=True, metavar="N", help="machines on the slow link")
+    add("--gpus-per-node", type=quantities.count, default=1, metavar="N", help="ranks on each (default: 1)")
+    add("--bandwidth", type=quantities.bandwidth, required=True, metavar="RATE", help="a node's, such as 1Gbit/s")
+    add("--latency", type=quantities.seconds, default=0.001, metavar="TIME", help="a round trip (default: 1ms)")
+    add("--step-time", type=quantities.seconds, required=True, metavar="TIME", help="on one node alone, such as 0.8s")
+    add("--dtype", choices=("fp32", "bf16", "fp16"), help="the weights' (default: the checkpoint's, or fp32)")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="where the job will run (default: cuda)")
+    add("--topk", type=quantities.count, metavar="K", help="DeMo's option")
+    add("--sync-every", type=quantities.count, metavar="K", help="MT-DAO's option")
+    return parser
+
+
+def _add_doctor(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> argparse.ArgumentParser:
+    summary = "Check the installation. Launched on several ranks, also measure the link and try both methods on it."
+    parser = commands.add_parser("doctor", help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda, if there is a GPU")
+    parser.add_argument(
+        "--timeout", type=quantities.seconds, default=120, metavar="TIME", help="to wait for a rank (default: 120s)"
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

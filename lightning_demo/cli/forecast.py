@@ -1,0 +1,100 @@
+"""How long a step will take. docs/command.md has the formulas and what they leave out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_demo.cli import payloads
+from lightning_demo.cli.payloads import Exchange
+from lightning_demo.optim.mtdao.rules import Rule
+from lightning_demo.options import DeMoOptions, MTDAOOptions
+
+PAYLOAD_SHARE = 0.94  # of an Ethernet link's rate, after TCP's headers and acknowledgements
+_BACKWARD_SHARE = 2 / 3  # of a step
+_DDP_BUCKET_BYTES = 25 << 20
+
+
+class _Work(NamedTuple):
+    """The seconds that a method's step takes beyond AdamW's."""
+
+    fixed: float
+    each_parameter: float
+    each_parameter_and_node: float = 0
+
+
+_WORK = {
+    ("demo", "cpu"): _Work(6e-3, 18e-9, 0.7e-9),
+    ("mtdao", "cpu"): _Work(1e-3, 1e-9),
+    ("demo", "cuda"): _Work(1e-3, 5e-12, 0.5e-12),
+    ("mtdao", "cuda"): _Work(1e-3, 10e-12),
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: int
+    ranks: int  # on each node
+    bandwidth: float  # bits a second, each way
+    latency: float  # the seconds of a round trip
+    step_time: float  # on one node alone
+    device: str
+
+    def seconds_for(self, exchange: Exchange) -> float:
+        # A round takes a whole round trip, as the receiver first says that it is ready.
+        return 8 * exchange.sent_bytes / (PAYLOAD_SHARE * self.bandwidth) + exchange.rounds * self.latency
+
+
+class Forecast(NamedTuple):
+    """An average step."""
+
+    method: str  # as in `strategy=`
+    overlap: bool
+    sent_bytes: float  # by each node
+    computing: float
+    waiting: float
+
+    @property
+    def seconds(self) -> float:
+        return self.computing + self.waiting
+
+
+def forecast(params: Sequence[Tensor], cluster: Cluster, demo: DeMoOptions, mtdao: MTDAOOptions) -> list[Forecast]:
+    """DDP, and each method without and with ``overlap``."""
+    return [_ddp(params, cluster), *_demo(params, cluster, demo), *_mtdao(params, cluster, mtdao)]
+
+
+def _ddp(params: Sequence[Tensor], cluster: Cluster) -> Forecast:
+    """Every bucket but the last can travel during the backward pass."""
+    exchange = payloads.ddp(params, cluster.nodes)
+    last_share = min(_DDP_BUCKET_BYTES / sum(param.nbytes for param in params), 1)
+    last = exchange._replace(sent_bytes=last_share * exchange.sent_bytes)
+    waiting = max(cluster.seconds_for(exchange) - _BACKWARD_SHARE * cluster.step_time, cluster.seconds_for(last))
+    return Forecast("ddp", False, exchange.sent_bytes, cluster.step_time, waiting)
+
+
+def _demo(params: Sequence[Tensor], cluster: Cluster, options: DeMoOptions) -> list[Forecast]:
+    exchange = payloads.demo(params, cluster.nodes, cluster.ranks, options)
+    computing, seconds = _computing("demo", params, cluster), cluster.seconds_for(exchange)
+    return [
+        Forecast("demo", overlap, exchange.sent_bytes, computing, max(seconds - overlap * cluster.step_time, 0))
+        for overlap in (False, True)
+    ]
+
+
+def _mtdao(params: Sequence[Tensor], cluster: Cluster, options: MTDAOOptions) -> list[Forecast]:
+    exchanges, computing = payloads.mtdao(params, cluster.nodes, options), _computing("mtdao", params, cluster)
+    sent, forecasts = sum(each.frequency * each.sent_bytes for each in exchanges), []
+    headers = (cluster.nodes - 1) * cluster.latency  # these are waited for at once
+    for overlap in (False, True):
+        hidden = Rule(replace(options, overlap=overlap)).delay * computing
+        waiting = sum(each.frequency * max(cluster.seconds_for(each) - hidden, headers) for each in exchanges)
+        forecasts.append(Forecast("mtdao", overlap, sent, computing, waiting))
+    return forecasts
+
+
+def _computing(method: str, params: Sequence[Tensor], cluster: Cluster) -> float:
+    work, elements = _WORK[method, cluster.device], sum(param.numel() for param in params)
+    each = work.each_parameter + cluster.nodes * work.each_parameter_and_node
+    return cluster.step_time + work.fixed + elements * each

@@ -1,0 +1,39 @@
+"""The link between workers, as the job's own collectives find it."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from lightning_demo.cli.forecast import PAYLOAD_SHARE
+from lightning_demo.comm.team import Team
+from lightning_demo.comm.traffic import ring_all_reduce_bytes
+
+_PINGS = 9
+_LEAST_BYTES, _MOST_BYTES = 1 << 16, 1 << 26  # for each rank
+_ENOUGH_SECONDS = 0.5
+
+
+def measure_link(team: Team, device: torch.device) -> tuple[float, float]:
+    """The bandwidth and the latency with which a forecast would give these collectives' times. Collective."""
+
+    def seconds(collective: Callable[[Tensor], Tensor], nbytes: int, repeats: int) -> float:
+        """The slowest rank's median, so that all ranks take the same branch."""
+        tensor, times = torch.zeros(nbytes // 4, device=device), []
+        for _ in range(repeats):
+            began = time.perf_counter()
+            collective(tensor).view(-1)[0].item()  # which waits for a GPU
+            times.append(time.perf_counter() - began)
+        return max(team.everyone.all_gather_object(median(times)))
+
+    rounds = team.workers - 1
+    latency = seconds(team.lane.all_gather, 4, _PINGS) / rounds
+    time_sum, waiting, nbytes = partial(seconds, team.lane.sum_), 2 * rounds * latency, _LEAST_BYTES
+    while nbytes < _MOST_BYTES and time_sum(nbytes, 1) < _ENOUGH_SECONDS + 4 * waiting:
+        nbytes *= 2
+    total = time_sum(nbytes, 3)
+    bits = 8 * team.node.size * ring_all_reduce_bytes(nbytes, team.workers)
+    return bits / PAYLOAD_SHARE / max(total - waiting, total / 2), latency

@@ -1,0 +1,86 @@
+"""Numbers with units, as people type and read them."""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Mapping
+
+_NUMBER_AND_UNIT = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*(.*?)\s*")
+_COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_MOST_PARAMETERS = 10**13
+_SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "min": 60}
+# "Gb" and "GB" are left out on purpose: they are mixed up too often.
+_BITS_A_SECOND = {
+    prefix + unit: size
+    for prefix, size in (("k", 1e3), ("m", 1e6), ("g", 1e9), ("t", 1e12))
+    for unit in ("bit", "bit/s", "bps")
+}
+
+
+class BadInput(ArgumentTypeError):
+    """The user's mistake, which is shown without a traceback."""
+
+
+def count(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) <= 10**6):
+        raise BadInput(f"expected a whole number from 1 to a million, got {text!r}")
+    return int(text)
+
+
+def parameters(text: str) -> int:
+    """
+    >>> parameters("1.3B"), parameters("124m"), parameters("7e9")
+    (1300000000, 124000000, 7000000000)
+    """
+    number = round(_parse(text, _COUNTS, "a count such as 124M, 1.3B or 7e9"))
+    if not 100 <= number <= _MOST_PARAMETERS:
+        raise BadInput(f"expected from 100 to 10T parameters, got {text!r}. Write billions as in 7B")
+    return number
+
+
+def bandwidth(text: str) -> float:
+    """In bits a second.
+
+    >>> bandwidth("100Mbit/s"), bandwidth("2.5 Gbps")
+    (100000000.0, 2500000000.0)
+    """
+    if not (bits := _parse(text, _BITS_A_SECOND, "bits a second, such as 100Mbit/s or 10Gbit/s (1 MB/s is 8Mbit/s)")):
+        raise BadInput(f"expected a rate above 0, got {text!r}")
+    return bits
+
+
+def seconds(text: str) -> float:
+    return _parse(text, _SECONDS, "a time with its unit, such as 50ms or 1.5s")
+
+
+def _parse(text: str, units: Mapping[str, float], expected: str) -> float:
+    match = _NUMBER_AND_UNIT.fullmatch(text)
+    if match is None or match[2].lower() not in units:
+        raise BadInput(f"expected {expected}, got {text!r}")
+    return float(match[1].replace("_", "")) * units[match[2].lower()]
+
+
+def show_count(number: float) -> str:
+    return _show(number, {"": 1, "k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}).replace(" ", "")
+
+
+def show_bytes(number: float) -> str:
+    return _show(number, {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12})
+
+
+def show_bandwidth(bits: float) -> str:
+    return _show(bits, {"kbit/s": 1e3, "Mbit/s": 1e6, "Gbit/s": 1e9})
+
+
+def show_seconds(number: float) -> str:
+    """
+    >>> show_seconds(0.01234), show_seconds(0.9999), show_seconds(4321)
+    ('12.3 ms', '1 s', '4320 s')
+    """
+    return _show(number, {"ms": 1e-3, "s": 1})
+
+
+def _show(number: float, units: Mapping[str, float]) -> str:
+    """Three digits, in the largest unit that fits."""
+    number = float(f"{number:.3g}")
+    unit = max((unit for unit in units if units[unit] <= number), key=units.__getitem__, default=next(iter(units)))
+    return f"{number / units[unit]:g} {unit}"
