@@ -87,16 +87,19 @@ class Recorder(L.Callback):
     def record(self) -> Record:
         first, last = self.readings
         steps = self.run.steps - self.run.warm_up
+        each = {f"step_{name}": (last[name] - first[name]) / steps for name in last}
+        dist.all_reduce(starved := torch.tensor(each["step_starved_seconds"]), dist.ReduceOp.MAX)
         return {
-            **{f"warm_up_{name}": first[name] for name in ("seconds", "bytes")},
-            **{f"step_{name}": (last[name] - first[name]) / steps for name in last},
+            "warm_up_seconds": first["seconds"],
+            **each | {"step_starved_seconds": float(starved)},
             "curve": [[step, seconds, self._validate(weights)] for step, seconds, weights in self.snapshots],
         }
 
     def _read(self, trainer: L.Trainer) -> None:
         counted = {name: float(trainer.callback_metrics.get(f"comm/{name}", 0)) for name in COUNTED}
         seconds = time.perf_counter() - self.began
-        self.readings.append({"seconds": seconds, "bytes": link_bytes() - self.bytes_before, **counted})
+        crossed, starved = link_bytes() - self.bytes_before, starved_seconds()
+        self.readings.append({"seconds": seconds, "bytes": crossed, "starved_seconds": starved, **counted})
 
     @torch.no_grad()
     def _validate(self, weights: Tensor) -> float:
@@ -108,6 +111,12 @@ class Recorder(L.Callback):
         total = sum(model(batch) * len(batch) for batch in windows[dist.get_rank() :: ranks].split(16))
         dist.all_reduce(total)
         return float(total) / len(windows)
+
+
+def starved_seconds() -> float:
+    """How long this thread has been ready to run without a core, if the kernel counts that."""
+    counts = Path("/proc/thread-self/schedstat")
+    return int(counts.read_text().split()[1]) / 1e9 if counts.exists() else 0
 
 
 def strategy_and_callback(run: Run) -> tuple[DDPStrategy, L.Callback]:

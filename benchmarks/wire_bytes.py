@@ -1,4 +1,4 @@
-"""The bytes that cross between two hosts, by the kernel's count and by the callback's, for one and two ranks on each.
+"""The bytes a step between two hosts, by the kernel's count and by the callback's, for one and two ranks on each.
 
 The hosts are network namespaces: see hosts.py for what that needs.
 """
@@ -20,6 +20,8 @@ RUNS = {
     "DeMo": Run("demo", 22, warm_up=2),
     "MT-DAO": Run("mtdao", PERIOD + 2, warm_up=2),
 }
+# It never averages, so all that crosses is the ranks' watch over each other, which goes by time and not by steps.
+SILENT = Run("mtdao", 42, {"sync_every": 1000}, warm_up=2)
 
 
 def main() -> None:
@@ -27,21 +29,20 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2], help="on each host")
     parser.add_argument("--quick", action="store_true", help="a smaller model")
     args = parser.parse_args()
-    size = {"width": 128, "layers": 1} if args.quick else {"width": 256, "layers": 4}
-    runs = [replace(run, batch=1, **size) for run in RUNS.values()]
+    runs = [replace(run, batch=1, width=256, layers=1 if args.quick else 4) for run in (*RUNS.values(), SILENT)]
 
-    print(
-        "| Method | Ranks a host | Kernel, bytes a step | Callback | Callback / kernel | DDP's / ours, by the kernel |"
-    )
-    print("|---|---|---|---|---|---|")
+    print("| Method | Ranks a host | Kernel | Of that, the watch | Callback | Callback / kernel | DDP / method |")
+    print("|---|---|---|---|---|---|---|")
     with two_hosts(WIRE) as hosts:
         for ranks in args.ranks:
-            records = dict(zip(RUNS, measure(hosts, runs, ranks), strict=True))
-            for name, record in records.items():
-                kernel = record["step_bytes"]
-                counted = records["DeMo"]["step_ddp_bytes"] if name == "DDP" else record["step_sent_bytes"]
-                figures = f"{kernel:,.0f} | {counted:,.0f} | {counted / kernel:.3f}"
-                print(f"| {name} | {ranks} | {figures} | {records['DDP']['step_bytes'] / kernel:.1f} |", flush=True)
+            ddp, demo, mtdao, silent = measure(hosts, runs, ranks)
+            watch_rate = silent["step_bytes"] / silent["step_seconds"]
+            for name, record in zip(RUNS, (ddp, demo, mtdao), strict=True):
+                kernel, watch = record["step_bytes"], 0 if record is ddp else watch_rate * record["step_seconds"]
+                counted = demo["step_ddp_bytes"] if record is ddp else record["step_sent_bytes"]
+                figures = f"{kernel:,.0f} | {watch:,.0f} | {counted:,.0f} | {counted / kernel:.3f}"
+                print(f"| {name} | {ranks} | {figures} | {ddp['step_bytes'] / kernel:.1f} |", flush=True)
+            print(f"With {ranks} on each host, the watch sends {watch_rate:,.0f} bytes a second.", file=sys.stderr)
 
 
 if __name__ == "__main__":

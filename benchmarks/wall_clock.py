@@ -1,0 +1,106 @@
+"""The time to DDP's loss on slow links: DeMo and MT-DAO beside DDP and torch's own ways of sending less.
+
+The hosts are network namespaces: see hosts.py for what that needs. A run that is in the results file is not repeated,
+so the command resumes. The `stretch` and `full` stages are timed, and want two idle cores.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+from hosts import Refused, Wire, two_hosts
+from link_job import Run, measure
+from wall_clock_results import Entry, Results, Stage, label_of
+
+MOST_STARVED = 0.1  # of a timed run, above which the machine was too busy
+DENSE = {"dense_steps": 10}  # of plain DDP, with which both of these hooks are meant to begin
+
+
+class Design(NamedTuple):
+    candidates: list[Run]  # DDP comes first
+    schedules: Sequence[int]  # DDP gets the first. The others get each in turn, until they reach its loss
+    stretch: Run
+    wires: Sequence[Wire]  # the full runs take the first
+
+
+def design(is_quick: bool) -> Design:
+    ranks, periods = ((4,), (8,)) if is_quick else ((4, 8, 16), (8, 16, 32))
+    settings = [
+        *((method, {}) for method in ("ddp", "fp16")),
+        *(("powersgd", {"rank": rank, **DENSE}) for rank in ranks),
+        *(("post_local", {"period": period, **DENSE}) for period in periods),
+        *((method, options) for method in ("demo", "mtdao") for options in ({}, {"overlap": True})),
+    ]
+    base = Run("ddp", 0, evaluations=2, width=16, layers=1) if is_quick else Run("ddp", 0, evaluations=20)
+    candidates = [replace(base, method=method, options=options) for method, options in settings]
+    # A stretch holds whole periods, and begins and ends while no averaging runs in the background.
+    stretch = replace(base, method="no_exchange", warm_up=16, steps=48 if is_quick else 80, evaluations=0)
+    if is_quick:
+        return Design(candidates, (20,), stretch, [Wire(100)])
+    return Design(candidates, (600, 750, 1000, 1400), stretch, [Wire(100), Wire(1000), Wire(2500), Wire(100, 50)])
+
+
+class Benchmark:
+    def __init__(self, design: Design, results: Results, methods: Sequence[str] | None) -> None:
+        self.design, self.results, self.methods = design, results, methods
+
+    def curve(self) -> None:
+        """Losses do not depend on the link, so these runs go at full speed."""
+        waiting = self.design.candidates
+        for steps in self.design.schedules:
+            self._run("curve", Wire(), [replace(run, steps=steps) for run in waiting])
+            tried = [run for run in waiting if any(self.results.select("curve", like=run))]
+            waiting = [run for run in tried if self.results.crossing(self.results.best_curve(run))[0] == inf]
+
+    def stretch(self) -> None:
+        alone = self.design.stretch
+        runs = [replace(alone, method=run.method, options=run.options) for run in self.design.candidates]
+        for wire in self.design.wires:
+            self._run("stretch", wire, [alone, *runs])
+
+    def full(self) -> None:
+        wire = self.design.wires[0]
+        self._run("full", wire, [self.results.best_curve(each.run).run for each in self.results.fastest(wire).values()])
+
+    def _run(self, stage: Stage, wire: Wire, runs: Sequence[Run]) -> None:
+        done = [entry.run for entry in self.results.select(stage, wire)]
+        if not (runs := [run for run in runs if run not in done and run.method in (self.methods or [run.method])]):
+            return
+        print(f"{stage}, {wire}: {len(runs)} runs to go", flush=True)
+        with two_hosts(wire) as hosts:
+            for number, (run, record) in enumerate(zip(runs, measure(hosts, runs), strict=True), 1):
+                self.results.add(Entry(stage, wire, run, record))
+                loss = f", loss {record['curve'][-1][2]:.4f}" if record["curve"] else ""
+                pace = f"{run.steps} steps of {1000 * record['step_seconds']:.0f} ms"
+                starved = record["step_starved_seconds"] / record["step_seconds"]
+                busy = f". A rank lacked a core for {starved:.0%} of that" * (
+                    stage != "curve" and starved > MOST_STARVED
+                )
+                print(f"  {number}/{len(runs)} {label_of(run)}: {pace}{loss}{busy}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="the file to add to; wall_clock_report.py reads it")
+    parser.add_argument("--stages", nargs="+", choices=get_args(Stage), default=get_args(Stage))
+    methods = ["no_exchange", *dict.fromkeys(run.method for run in design(is_quick=True).candidates)]
+    parser.add_argument("--methods", nargs="+", choices=methods, help="leave the others for later")
+    parser.add_argument("--quick", action="store_true", help="a tiny model and one link, to see that it all runs")
+    args = parser.parse_args()
+    plan, results = design(args.quick), Results(args.results)
+    if any(entry.run.width != plan.stretch.width for entry in results.entries):
+        parser.error(f"{args.results} holds runs of another model. Name a new file.")
+    benchmark = Benchmark(plan, results, args.methods)
+    for stage in args.stages:
+        getattr(benchmark, stage)()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Refused as error:
+        sys.exit(str(error))

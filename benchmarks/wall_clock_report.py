@@ -1,0 +1,146 @@
+"""The tables and the picture of docs/slow_links.md, from the results of wall_clock.py."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Sequence
+from math import inf
+from pathlib import Path
+
+from hosts import Wire
+from link_job import Run
+from wall_clock_results import DEFAULT_PATH, TOLERANCE, Entry, Results, label_of, name_of
+
+from lightning_demo.cli import models
+from lightning_demo.cli.forecast import Cluster, forecast
+from lightning_demo.cli.plan import title
+from lightning_demo.cli.quantities import show_bytes
+from lightning_demo.options import DeMoOptions, MTDAOOptions
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from shakespeare import GPT
+
+DDP = Run("ddp", 0)
+# Colours that stay apart for colour-blind readers.
+COLOURS = {
+    **{"DeMo": "#0072B2", "MT-DAO": "#009E73", "DDP": "#000000", "DDP, fp16 hook": "#888888"},
+    **{"PowerSGD": "#D55E00", "Post-local SGD": "#CC79A7"},
+}
+
+
+def print_table(heading: str, columns: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{heading}\n")
+    for row in (columns, ["---"] * len(columns), *rows):
+        print(f"| {' | '.join(map(str, row))} |".replace(" --- ", "---"))
+
+
+def show(number: float, form: str) -> str:
+    return "never" if number == inf else form.format(number)
+
+
+def full_runs(results: Results) -> None:
+    entries = sorted(results.select("full"), key=lambda entry: results.crossing(entry)[1])
+    ddp_seconds, rows = results.crossing(next(results.select("full", like=DDP)))[1], []
+    for entry in entries:
+        (_, seconds), record = results.crossing(entry), entry.record
+        pace = show_bytes(record["step_bytes"]), f"{1000 * record['step_seconds']:.0f} ms"
+        sooner = show(seconds, "{:.1f} s"), f"{ddp_seconds / seconds:.1f}×" if seconds < inf else ""
+        rows.append((label_of(entry.run), *pace, *sooner))
+    columns = ("Method", "Bytes a step", "Time a step", "Time to the target", "Sooner than DDP")
+    print_table(f"Whole runs at {entries[0].wire}", columns, rows)
+
+
+def curves(results: Results) -> None:
+    rows = []
+    for first in {label_of(entry.run): entry for entry in reversed(results.entries) if entry.stage == "curve"}.values():
+        best, loss = results.best_curve(first.run), first.record["curve"][-1][2]
+        against = f"{loss:.4f} ({loss / results.ddp_loss - 1:+.1%})"
+        rows.append((label_of(first.run), against, best.run.steps, show(results.crossing(best)[0], "{:.0f}")))
+    columns = ("Method", "Loss on DDP's schedule", "Schedule used", "Steps to the target")
+    print_table("Losses", columns, sorted(rows, key=lambda row: float(row[3].replace("never", "inf"))))
+
+
+def links(results: Results, wires: Sequence[Wire]) -> None:
+    fastest = [results.fastest(wire) for wire in wires]
+
+    def cell(entry: Entry) -> str:
+        settings = label_of(entry.run).removeprefix(name_of(entry.run))
+        return f"{show(results.seconds_to_target(entry), '{:.1f} s')} ({step_ms(entry):.0f} ms{settings})"
+
+    rows = ([name, *(cell(each[name]) for each in fastest)] for name in fastest[0])
+    print_table("Time to the target (and a step), from the curves and the stretches", ["Method", *wires], rows)
+
+
+def overlap(results: Results, wires: Sequence[Wire]) -> None:
+    def cell(wire: Wire, name: str) -> str:
+        plain, hidden = (results.fastest(wire)[each] for each in (name, f"{name}, overlap"))
+        waits = " → ".join(f"{1000 * each.record['step_wait_seconds']:.1f}" for each in (plain, hidden))
+        return f"{waits} ms | {step_ms(plain) / step_ms(hidden):.2f}×"
+
+    columns = ["Link", "DeMo waits", "Its steps are faster by", "MT-DAO waits", "Its steps are faster by"]
+    print_table("Overlap", columns, ([wire, cell(wire, "DeMo"), cell(wire, "MT-DAO")] for wire in wires))
+
+
+def predictions(results: Results, wires: Sequence[Wire]) -> None:
+    """`plan` is given the link as it was set up, and the time of a step with no exchange."""
+    alone = list(results.select("stretch", like=Run("no_exchange", 0)))
+    params = models.from_count(
+        sum(param.numel() for param in GPT(alone[0].run.width, alone[0].run.layers).parameters())
+    )
+    step_time, rows = sum(entry.record["step_seconds"] for entry in alone) / len(alone), {}
+    for wire in wires:
+        cluster = Cluster(2, 1, wire.megabits * 1e6, wire.round_trip_ms / 1000, step_time, "cpu")
+        for each in forecast(params, cluster, DeMoOptions(), MTDAOOptions()):
+            record = results.fastest(wire)[title(each)].record
+            row = rows.setdefault(title(each), [title(each), f"{each.sent_bytes / record['step_bytes'] - 1:+.0%}"])
+            row.append(f"{each.seconds / record['step_seconds'] - 1:+.0%}")
+    heading = f"The error of plan, given {1000 * step_time:.0f} ms a step"
+    print_table(heading, ["Method", f"Bytes, {wires[0]}", *(f"Time, {wire}" for wire in wires)], rows.values())
+
+
+def step_ms(entry: Entry) -> float:
+    return 1000 * entry.record["step_seconds"]
+
+
+def draw(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.2, 3.8), layout="constrained")
+    axes, target = figure.subplots(), (1 + TOLERANCE) * results.ddp_loss
+    entries = [entry for entry in results.select("full") if name_of(entry.run) in COLOURS]
+    for entry in sorted(entries, key=lambda entry: results.crossing(entry)[1]):
+        _, seconds, losses = zip(*entry.record["curve"], strict=True)
+        reached, colour = results.crossing(entry)[1], COLOURS[name_of(entry.run)]
+        width = 2.4 if entry.run.method in ("demo", "mtdao") else 1.3
+        axes.plot(
+            seconds, losses, color=colour, linewidth=width, label=f"{label_of(entry.run)}: {show(reached, '{:.0f} s')}"
+        )
+        axes.plot(reached, target, "o", color=colour, markersize=5)
+    axes.axhline(target, color="#888888", linestyle=":", linewidth=1, zorder=0)
+    axes.set(xlabel="Wall clock, seconds", ylabel="Validation loss", xlim=(0, None))
+    axes.set_title(f"A small GPT on two CPU hosts, {entries[0].wire} apart", loc="left", fontsize=11)
+    axes.legend(title=f"Within {TOLERANCE:.0%} of DDP's final loss (dotted) after", frameon=False, alignment="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="?", default=DEFAULT_PATH, help="default: the published ones")
+    parser.add_argument("--picture", type=Path, help="a file to draw in; needs pip install '.[benchmarks]'")
+    args = parser.parse_args()
+    results = Results(args.results)
+    if not any(results.select("full", like=DDP)):
+        parser.error(f"{args.results} has no whole run of DDP. Let wall_clock.py finish first.")
+    wires = list(dict.fromkeys(entry.wire for entry in results.select("stretch")))
+    full_runs(results)
+    curves(results)
+    links(results, wires)
+    overlap(results, wires)
+    predictions(results, wires)
+    if args.picture:
+        draw(results, args.picture)
+
+
+if __name__ == "__main__":
+    main()

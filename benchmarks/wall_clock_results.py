@@ -1,0 +1,100 @@
+"""The wall-clock benchmark's file of results, and what follows from them."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import pairwise
+from math import inf
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from hosts import Wire
+from link_job import Record, Run
+
+DEFAULT_PATH = Path(__file__).parent / "results" / "wall_clock.jsonl"
+TOLERANCE = 0.01  # above DDP's final loss
+
+# A whole run on an unshaped link, for its losses; a few timed steps; a whole timed run.
+Stage = Literal["curve", "stretch", "full"]
+
+
+class Entry(NamedTuple):
+    stage: Stage
+    wire: Wire
+    run: Run
+    record: Record
+
+
+class Results:
+    """A line of JSON for each run, added as it ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        lines = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+        self.entries = [Entry(each["stage"], Wire(*each["wire"]), Run(**each["run"]), each["record"]) for each in lines]
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("a") as file:
+            print(json.dumps(entry._asdict() | {"run": asdict(entry.run), "record": _short(entry.record)}), file=file)
+
+    def select(self, stage: Stage, wire: Wire | None = None, like: Run | None = None) -> Iterator[Entry]:
+        for entry in self.entries:
+            is_like = like is None or (entry.run.method, entry.run.options) == (like.method, like.options)
+            if entry.stage == stage and wire in (None, entry.wire) and is_like:
+                yield entry
+
+    @property
+    def ddp_loss(self) -> float:
+        return self._curves(Run("ddp", 0))[0].record["curve"][-1][2]
+
+    def crossing(self, entry: Entry) -> tuple[float, float]:
+        """The step and the second at which a run came within the tolerance, interpolated. Infinite if it never did."""
+        target, curve = (1 + TOLERANCE) * self.ddp_loss, entry.record["curve"]
+        for before, after in pairwise([curve[0], *curve]):
+            if after[2] <= target:
+                share = (before[2] - target) / (before[2] - after[2]) if before is not after else 0
+                return before[0] + share * (after[0] - before[0]), before[1] + share * (after[1] - before[1])
+        return inf, inf
+
+    def best_curve(self, like: Run) -> Entry:
+        """The schedule that reaches the target in the fewest steps, or else the one that comes closest."""
+        return min(self._curves(like), key=lambda e: (self.crossing(e)[0], e.record["curve"][-1][2]))
+
+    def seconds_to_target(self, stretch: Entry) -> float:
+        """The curve's steps at the stretch's pace."""
+        steps = self.crossing(self.best_curve(stretch.run))[0] - stretch.run.warm_up
+        return stretch.record["warm_up_seconds"] + steps * stretch.record["step_seconds"]
+
+    def fastest(self, wire: Wire) -> dict[str, Entry]:
+        """For each name, the stretch with the settings that reach the target first on this link."""
+        best: dict[str, Entry] = {}
+        for entry in self.select("stretch", wire):
+            if entry.run.method != "no_exchange":
+                best[name_of(entry.run)] = min(best.get(name_of(entry.run), entry), entry, key=self.seconds_to_target)
+        return best
+
+    def _curves(self, like: Run) -> list[Entry]:
+        if not (curves := list(self.select("curve", like=like))):
+            raise SystemExit(f"{self.path} has no loss curve for {label_of(like)}. Run its `curve` stage first.")
+        return curves
+
+
+def name_of(run: Run) -> str:
+    names = {"ddp": "DDP", "fp16": "DDP, fp16 hook", "powersgd": "PowerSGD", "post_local": "Post-local SGD"}
+    names |= {"demo": "DeMo", "mtdao": "MT-DAO", "no_exchange": "No exchange"}
+    return names[run.method] + ", overlap" * run.options.get("overlap", False)
+
+
+def label_of(run: Run) -> str:
+    settings = (f"{name} {value}" for name, value in run.options.items() if name not in ("overlap", "dense_steps"))
+    return ", ".join([name_of(run), *settings])
+
+
+def _short(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _short(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_short(each) for each in value]
+    return round(value, 5) if isinstance(value, float) else value
