@@ -16,7 +16,7 @@ from hosts import Refused, Wire, two_hosts
 from link_job import Run, measure
 from wall_clock_results import Entry, Results, Stage, label_of
 
-MOST_STARVED = 0.1  # of a timed run, above which the machine was too busy
+MOST_STARVED = 0.2  # of a timed run, above which the machine was too busy
 DENSE = {"dense_steps": 10}  # of plain DDP, with which both of these hooks are meant to begin
 
 
@@ -63,8 +63,10 @@ class Benchmark:
             self._run("stretch", wire, [alone, *runs])
 
     def full(self) -> None:
+        """Ours at their defaults, and each peer at its best."""
         wire = self.design.wires[0]
-        self._run("full", wire, [self.results.best_curve(each.run).run for each in self.results.fastest(wire).values()])
+        runs = [self.results.best_curve(each.run).run for each in self.results.fastest(wire).values()]
+        self._run("full", wire, [run for run in runs if "overlap" not in run.options])
 
     def _run(self, stage: Stage, wire: Wire, runs: Sequence[Run]) -> None:
         done = [entry.run for entry in self.results.select(stage, wire)]

@@ -106,7 +106,7 @@ def draw(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(7.2, 3.8), layout="constrained")
     axes, target = figure.subplots(), (1 + TOLERANCE) * results.ddp_loss
-    entries = [entry for entry in results.select("full") if name_of(entry.run) in COLOURS]
+    entries = list(results.select("full"))
     for entry in sorted(entries, key=lambda entry: results.crossing(entry)[1]):
         _, seconds, losses = zip(*entry.record["curve"], strict=True)
         reached, colour = results.crossing(entry)[1], COLOURS[name_of(entry.run)]

@@ -28,7 +28,7 @@ _WORK = {
     ("demo", "cpu"): _Work(6e-3, 18e-9, 0.7e-9),
     ("mtdao", "cpu"): _Work(1e-3, 1e-9),
     ("demo", "cuda"): _Work(1e-3, 5e-12, 0.5e-12),
-    ("mtdao", "cuda"): _Work(1e-3, 10e-12),
+    ("mtdao", "cuda"): _Work(1e-3, 5e-12),
 }
 
 
