@@ -37,6 +37,8 @@ class Peer(L.Callback):
         self.run, self.averager = run, None
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        # Lightning broadcasts a flag at every step, which would cost even local steps a round trip.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
         ddp, options = trainer.strategy.model, self.run.options
         if self.run.method == "no_exchange":
             ddp.register_comm_hook(None, noop_hook)
