@@ -16,7 +16,6 @@ from hosts import Refused, Wire, two_hosts
 from link_job import Run, measure
 from wall_clock_results import Entry, Results, Stage, label_of
 
-MOST_STARVED = 0.2  # of a timed run, above which the machine was too busy
 DENSE = {"dense_steps": 10}  # of plain DDP, with which both of these hooks are meant to begin
 
 
@@ -75,13 +74,10 @@ class Benchmark:
         print(f"{stage}, {wire}: {len(runs)} runs to go", flush=True)
         with two_hosts(wire) as hosts:
             for number, (run, record) in enumerate(zip(runs, measure(hosts, runs), strict=True), 1):
-                self.results.add(Entry(stage, wire, run, record))
+                self.results.add(entry := Entry(stage, wire, run, record))
                 loss = f", loss {record['curve'][-1][2]:.4f}" if record["curve"] else ""
                 pace = f"{run.steps} steps of {1000 * record['step_seconds']:.0f} ms"
-                starved = record["step_starved_seconds"] / record["step_seconds"]
-                busy = f". A rank lacked a core for {starved:.0%} of that" * (
-                    stage != "curve" and starved > MOST_STARVED
-                )
+                busy = ". The machine was busy: delete its line, and run it again" * entry.was_disturbed
                 print(f"  {number}/{len(runs)} {label_of(run)}: {pace}{loss}{busy}", flush=True)
 
 

@@ -34,19 +34,29 @@ def print_table(heading: str, columns: Sequence[object], rows: Iterable[Sequence
 
 
 def show(number: float, form: str) -> str:
-    return "never" if number == inf else form.format(number)
+    return "not reached" if number == inf else form.format(number)
+
+
+def headline(results: Results) -> list[Entry]:
+    """The whole runs, soonest first. A stretch and a curve stand in for one that is missing."""
+    whole = {name_of(entry.run): entry for entry in results.select("full")}
+    stretches = results.fastest(whole["DDP"].wire)
+    entries = (whole.get(name) or results.combined(stretches[name]) for name in COLOURS)
+    return sorted(entries, key=lambda entry: results.crossing(entry)[1])
+
+
+def pace(entry: Entry) -> str:
+    return f"{step_ms(entry):.0f} ms" + "†" * entry.was_disturbed
 
 
 def full_runs(results: Results) -> None:
-    entries = sorted(results.select("full"), key=lambda entry: results.crossing(entry)[1])
-    ddp_seconds, rows = results.crossing(next(results.select("full", like=DDP)))[1], []
-    for entry in entries:
-        (_, seconds), record = results.crossing(entry), entry.record
-        pace = show_bytes(record["step_bytes"]), f"{1000 * record['step_seconds']:.0f} ms"
-        sooner = show(seconds, "{:.1f} s"), f"{ddp_seconds / seconds:.1f}×" if seconds < inf else ""
-        rows.append((label_of(entry.run), *pace, *sooner))
-    columns = ("Method", "Bytes a step", "Time a step", "Time to the target", "Sooner than DDP")
-    print_table(f"Whole runs at {entries[0].wire}", columns, rows)
+    ddp, rows = next(results.select("full", like=DDP)), []
+    for entry in headline(results):
+        seconds, source = results.crossing(entry)[1], "A whole run" if entry.stage == "full" else "A stretch"
+        sooner = show(seconds, "{:.1f} s"), f"{results.crossing(ddp)[1] / seconds:.1f}×" if seconds < inf else ""
+        rows.append((label_of(entry.run), show_bytes(entry.record["step_bytes"]), pace(entry), *sooner, source))
+    columns = ("Method", "Bytes a step", "Time a step", "Time to the target", "Sooner than DDP", "Timed on")
+    print_table(str(ddp.wire), columns, rows)
 
 
 def curves(results: Results) -> None:
@@ -56,7 +66,7 @@ def curves(results: Results) -> None:
         against = f"{loss:.4f} ({loss / results.ddp_loss - 1:+.1%})"
         rows.append((label_of(first.run), against, best.run.steps, show(results.crossing(best)[0], "{:.0f}")))
     columns = ("Method", "Loss on DDP's schedule", "Schedule used", "Steps to the target")
-    print_table("Losses", columns, sorted(rows, key=lambda row: float(row[3].replace("never", "inf"))))
+    print_table("Losses", columns, sorted(rows, key=lambda row: float(row[3].replace("not reached", "inf"))))
 
 
 def links(results: Results, wires: Sequence[Wire]) -> None:
@@ -64,7 +74,7 @@ def links(results: Results, wires: Sequence[Wire]) -> None:
 
     def cell(entry: Entry) -> str:
         settings = label_of(entry.run).removeprefix(name_of(entry.run))
-        return f"{show(results.seconds_to_target(entry), '{:.1f} s')} ({step_ms(entry):.0f} ms{settings})"
+        return f"{show(results.seconds_to_target(entry), '{:.1f} s')} ({pace(entry)}{settings})"
 
     rows = ([name, *(cell(each[name]) for each in fastest)] for name in fastest[0])
     print_table("Time to the target (and a step), from the curves and the stretches", ["Method", *wires], rows)
@@ -74,7 +84,9 @@ def overlap(results: Results, wires: Sequence[Wire]) -> None:
     def cell(wire: Wire, name: str) -> str:
         plain, hidden = (results.fastest(wire)[each] for each in (name, f"{name}, overlap"))
         waits = " → ".join(f"{1000 * each.record['step_wait_seconds']:.1f}" for each in (plain, hidden))
-        return f"{waits} ms | {step_ms(plain) / step_ms(hidden):.2f}×"
+        return f"{waits} ms | {step_ms(plain) / step_ms(hidden):.2f}×" + "†" * (
+            plain.was_disturbed or hidden.was_disturbed
+        )
 
     columns = ["Link", "DeMo waits", "Its steps are faster by", "MT-DAO waits", "Its steps are faster by"]
     print_table("Overlap", columns, ([wire, cell(wire, "DeMo"), cell(wire, "MT-DAO")] for wire in wires))
@@ -90,9 +102,9 @@ def predictions(results: Results, wires: Sequence[Wire]) -> None:
     for wire in wires:
         cluster = Cluster(2, 1, wire.megabits * 1e6, wire.round_trip_ms / 1000, step_time, "cpu")
         for each in forecast(params, cluster, DeMoOptions(), MTDAOOptions()):
-            record = results.fastest(wire)[title(each)].record
+            record = (entry := results.fastest(wire)[title(each)]).record
             row = rows.setdefault(title(each), [title(each), f"{each.sent_bytes / record['step_bytes'] - 1:+.0%}"])
-            row.append(f"{each.seconds / record['step_seconds'] - 1:+.0%}")
+            row.append(f"{each.seconds / record['step_seconds'] - 1:+.0%}" + "†" * entry.was_disturbed)
     heading = f"The error of plan, given {1000 * step_time:.0f} ms a step"
     print_table(heading, ["Method", f"Bytes, {wires[0]}", *(f"Time, {wire}" for wire in wires)], rows.values())
 
@@ -106,19 +118,19 @@ def draw(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(7.2, 3.8), layout="constrained")
     axes, target = figure.subplots(), (1 + TOLERANCE) * results.ddp_loss
-    entries = list(results.select("full"))
-    for entry in sorted(entries, key=lambda entry: results.crossing(entry)[1]):
+    for entry in (entries := headline(results)):
         _, seconds, losses = zip(*entry.record["curve"], strict=True)
         reached, colour = results.crossing(entry)[1], COLOURS[name_of(entry.run)]
         width = 2.4 if entry.run.method in ("demo", "mtdao") else 1.3
-        axes.plot(
-            seconds, losses, color=colour, linewidth=width, label=f"{label_of(entry.run)}: {show(reached, '{:.0f} s')}"
-        )
+        label = f"{label_of(entry.run)}: {show(reached, '{:.0f} s')}"
+        axes.plot(seconds, losses, "-" if entry.stage == "full" else "--", color=colour, linewidth=width, label=label)
         axes.plot(reached, target, "o", color=colour, markersize=5)
     axes.axhline(target, color="#888888", linestyle=":", linewidth=1, zorder=0)
     axes.set(xlabel="Wall clock, seconds", ylabel="Validation loss", xlim=(0, None))
     axes.set_title(f"A small GPT on two CPU hosts, {entries[0].wire} apart", loc="left", fontsize=11)
     axes.legend(title=f"Within {TOLERANCE:.0%} of DDP's final loss (dotted) after", frameon=False, alignment="left")
+    if any(entry.stage != "full" for entry in entries):
+        axes.set_title("dashed: timed on a stretch of the run", loc="right", fontsize=8, color="#555555")
     axes.spines[["top", "right"]].set_visible(False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

@@ -13,6 +13,7 @@ from link_job import Record, Run
 
 DEFAULT_PATH = Path(__file__).parent / "results" / "wall_clock.jsonl"
 TOLERANCE = 0.01  # above DDP's final loss
+MOST_STARVED = 0.2  # of a timed run, spent waiting for a core
 
 # A whole run on an unshaped link, for its losses; a few timed steps; a whole timed run.
 Stage = Literal["curve", "stretch", "full"]
@@ -23,6 +24,12 @@ class Entry(NamedTuple):
     wire: Wire
     run: Run
     record: Record
+
+    @property
+    def was_disturbed(self) -> bool:
+        return (
+            self.stage != "curve" and self.record["step_starved_seconds"] > MOST_STARVED * self.record["step_seconds"]
+        )
 
 
 class Results:
@@ -62,10 +69,17 @@ class Results:
         """The schedule that reaches the target in the fewest steps, or else the one that comes closest."""
         return min(self._curves(like), key=lambda e: (self.crossing(e)[0], e.record["curve"][-1][2]))
 
+    def combined(self, stretch: Entry) -> Entry:
+        """The stretch, with the losses of its settings' best curve at its own pace."""
+        record, warm_up = stretch.record, stretch.run.warm_up
+        curve = [
+            [step, record["warm_up_seconds"] + (step - warm_up) * record["step_seconds"], loss]
+            for step, _, loss in self.best_curve(stretch.run).record["curve"]
+        ]
+        return stretch._replace(record=record | {"curve": curve})
+
     def seconds_to_target(self, stretch: Entry) -> float:
-        """The curve's steps at the stretch's pace."""
-        steps = self.crossing(self.best_curve(stretch.run))[0] - stretch.run.warm_up
-        return stretch.record["warm_up_seconds"] + steps * stretch.record["step_seconds"]
+        return self.crossing(self.combined(stretch))[1]
 
     def fastest(self, wire: Wire) -> dict[str, Entry]:
         """For each name, the stretch with the settings that reach the target first on this link."""
