@@ -34,7 +34,7 @@ def print_table(heading: str, columns: Sequence[object], rows: Iterable[Sequence
 
 
 def show(number: float, form: str) -> str:
-    return "not reached" if number == inf else form.format(number)
+    return "–" if number == inf else form.format(number)
 
 
 def headline(results: Results) -> list[Entry]:
@@ -66,7 +66,7 @@ def curves(results: Results) -> None:
         against = f"{loss:.4f} ({loss / results.ddp_loss - 1:+.1%})"
         rows.append((label_of(first.run), against, best.run.steps, show(results.crossing(best)[0], "{:.0f}")))
     columns = ("Method", "Loss on DDP's schedule", "Schedule used", "Steps to the target")
-    print_table("Losses", columns, sorted(rows, key=lambda row: float(row[3].replace("not reached", "inf"))))
+    print_table("Losses", columns, sorted(rows, key=lambda row: float(row[3].replace("–", "inf"))))
 
 
 def links(results: Results, wires: Sequence[Wire]) -> None:
