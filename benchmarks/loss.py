@@ -1,96 +1,67 @@
-"""The example's validation loss under DeMo and under DDP, with the same optimizer, seed and batches."""
+"""Run what is missing from the tables of docs/loss.md and docs/papers.md, and redraw them.
+
+Every finished run is a line of the results file, so it can be stopped and started again. Delete a line to repeat its
+run. A result does not follow a change of the defaults or of the code.
+"""
 
 import argparse
-import json
+import os
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import lightning as L
-import torch
-from torch.utils.data import DataLoader
+from losses import papers, studies
+from losses.runs import Results, Run
+from losses.tables import Cells, markdown, redrawn
 
-from lightning_demo import CommSavings, DeMoStrategy
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from shakespeare import load_windows, warm_up_and_decay
-from train_lightning import BATCH, CharacterModel
+HERE = Path(__file__).parent
+PAGES = [HERE.parent / "docs" / name for name in ("loss.md", "papers.md")]
+TABLES = {table.__name__: table for table in (*studies.TABLES, *papers.TABLES)}
 
 
-class Lion(torch.optim.Optimizer):
-    """The sign method of arXiv 2302.06675, which torch does not ship."""
-
-    def __init__(self, params: Any, lr: float) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": 0.1})
-
-    def step(self, closure: Any) -> Any:
-        loss = closure()
-        with torch.no_grad():
-            for group in self.param_groups:
-                for param in group["params"]:
-                    momentum = self.state[param].setdefault("momentum", torch.zeros_like(param))
-                    param.mul_(1 - group["lr"] * group["weight_decay"])
-                    param.sub_(momentum.lerp(param.grad, 0.1).sign_(), alpha=group["lr"])
-                    momentum.lerp_(param.grad, 0.01)
-        return loss
-
-
-class OtherOptimizer(CharacterModel):
-    def __init__(self, lr: float, name: str) -> None:
-        super().__init__(lr)
-        self.name = name
-        if name == "muon":  # it takes matrices only
-            for param in self.parameters():
-                param.requires_grad_(param.ndim == 2)
-
-    def configure_optimizers(self) -> Any:
-        if self.name == "sgd":
-            optimizer = torch.optim.SGD(self.parameters(), self.lr, momentum=0.9)
-        elif self.name == "lion":
-            optimizer = Lion(self.parameters(), self.lr)
-        else:
-            matrices = [param for param in self.parameters() if param.requires_grad]
-            optimizer = torch.optim.Muon(matrices, self.lr, adjust_lr_fn="match_rms_adamw")
-        steps = self.trainer.max_steps
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: warm_up_and_decay(step, steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
-
-
-def validation_loss(args: argparse.Namespace, seed: int, options: dict[str, Any] | None) -> float:
-    L.seed_everything(seed, verbose=False)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = L.Trainer(
-        strategy="ddp" if options is None else DeMoStrategy(**options),
-        accelerator="cpu",
-        devices=args.workers,
-        max_steps=args.steps,
-        gradient_clip_val=1.0,
-        callbacks=[CommSavings(table=False)],
-        **quiet,
-    )
-    train, validation = load_windows(args.steps * BATCH * args.workers, seed)
-    model = CharacterModel(args.lr) if args.optimizer == "adamw" else OtherOptimizer(args.lr, args.optimizer)
-    trainer.fit(model, DataLoader(train, BATCH), DataLoader(validation, 4 * BATCH))
-    return float(trainer.callback_metrics["val_loss"])
+def shrunk(run: Run) -> Run:
+    return run.but(steps=4, workers=2, batch=2, width=32, layers=1, lr=0.01, seed=0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--optimizer", default="adamw", choices=["adamw", "sgd", "lion", "muon"])
-    parser.add_argument("--lr", type=float, default=3e-3)
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--options", type=json.loads, nargs="+", default=[{}], help="""Such as '{"topk": 8}'.""")
+    parser.add_argument("tables", nargs="*", metavar="table", help=f"By default all: {', '.join(TABLES)}.")
+    parser.add_argument("--only", choices=["real", "simulated", "draw"], help="Leave the other runs out.")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="For the simulated runs.")
+    parser.add_argument("--bf16", action="store_true", help="Simulated runs compute their gradients in bf16.")
+    parser.add_argument("--cores", type=int, default=os.cpu_count())
+    parser.add_argument("--results", type=Path, default=HERE / "results" / "loss.jsonl")
+    parser.add_argument("--quick", action="store_true", help="Tiny runs, by default of one table. Nothing is kept.")
     args = parser.parse_args()
+    if unknown := [name for name in args.tables if name not in TABLES]:
+        parser.error(f"there is no table {unknown[0]!r}; choose from {', '.join(TABLES)}")
+    names = args.tables or (["real_ranks"] if args.quick else list(TABLES))
 
-    for seed in args.seeds:
-        ddp = validation_loss(args, seed, None)
-        for options in args.options:
-            demo = validation_loss(args, seed, options)
-            if torch.distributed.get_rank() == 0:
-                setting = f"{args.optimizer}, lr {args.lr}, {args.steps} steps, {args.workers} workers, seed {seed}"
-                print(f"{setting}, {options}: DDP {ddp:.4f}, DeMo {demo:.4f} ({demo / ddp - 1:+.2%})", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "loss.jsonl" if args.quick else args.results
+
+        def draw() -> tuple[dict[str, str], list[Run]]:
+            results = Results(path, shrunk if args.quick else None)
+            tables = {name: markdown(TABLES[name](Cells(results))) for name in names}
+            return tables, [run for run in results.missing if args.only in (None, "real" if run.real else "simulated")]
+
+        failed = _work(args, path, lambda: draw()[1])
+        tables = draw()[0]
+    for name, table in tables.items():
+        print(f"\n{name}\n{table}")
+        for page in () if args.quick else PAGES:
+            page.write_text(redrawn(page.read_text(encoding="utf-8"), name, table), encoding="utf-8")
+    if failed:
+        sys.exit("These runs failed:\n" + "\n".join(map(str, failed)))
+
+
+def _work(args: argparse.Namespace, path: Path, find_missing: Callable[[], list[Run]]) -> list[Run]:
+    if not find_missing():
+        return []
+    from losses import jobs  # Lightning takes seconds to import
+
+    return jobs.work(jobs.Machine(path, args.cores, args.device, args.bf16), find_missing)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,84 @@
+"""The user's optimizers, which a method then takes over."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_demo.optim.demo import rules as demo
+from lightning_demo.optim.mtdao import rules as mtdao
+from lightning_demo.optim.takeover import source_of
+from lightning_demo.options.job import METHODS
+from losses.runs import Run
+
+EPS = 1e-8
+NARROW = {"width": 32, "layers": 1}  # the model from which CompleteP carries a learning rate
+
+
+class Lion(Optimizer):
+    """The sign method of arXiv 2302.06675, which torch does not ship."""
+
+    def __init__(self, params: Iterable[Tensor], lr: float) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": 0.1})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        for group in self.param_groups:
+            for param in group["params"]:
+                momentum = self.state[param].setdefault("momentum", torch.zeros_like(param))
+                param.mul_(1 - group["lr"] * group["weight_decay"])
+                param.sub_(momentum.lerp(param.grad, 0.1).sign_(), alpha=group["lr"])
+                momentum.lerp_(param.grad, 0.01)
+
+
+def optimizers_for(model: nn.Module, run: Run) -> list[Optimizer]:
+    def adamw(params: Any) -> Optimizer:
+        return torch.optim.AdamW(params, run.lr, betas=(0.9, 0.99), eps=EPS, weight_decay=0.1, fused=True)
+
+    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    match run.optimizer:
+        case "adamw":
+            return [adamw(params.values())]
+        case "completep":
+            return [adamw(complete_p_(model, run.width / NARROW["width"], run.layers / NARROW["layers"], run.lr))]
+        case "sgd":
+            return [torch.optim.SGD(params.values(), run.lr, momentum=0.9)]
+        case "lion":
+            return [Lion(params.values(), run.lr)]
+        case "muon":  # for the blocks' matrices, as its authors advise
+            hidden = [params.pop(name) for name in list(params) if "blocks" in name and params[name].ndim == 2]
+            return [torch.optim.Muon(hidden, run.lr, adjust_lr_fn="match_rms_adamw"), adamw(params.values())]
+    raise ValueError(f"There is no optimizer {run.optimizer!r}.")
+
+
+@torch.no_grad()
+def complete_p_(gpt: nn.Module, wider: float, deeper: float, lr: float) -> list[dict[str, Any]]:
+    """Rescale a new GPT by CompleteP (arXiv 2505.01618), and return its parameter groups.
+
+    CompleteP divides each residual branch by ``deeper`` and the logits by ``wider``. Under Adam that is the same as
+    dividing the last layer's weights and learning rate, so the example's model needs no change.
+    """
+    groups: dict[float, list[Tensor]] = {}
+    for name, param in gpt.named_parameters():
+        factor = 1 / wider if param.ndim == 2 and name.startswith(("blocks", "head")) else 1.0
+        if ".out." in name or ".mlp.3." in name:
+            factor /= deeper
+            param /= deeper
+        elif name == "head.1.weight":
+            param /= wider**0.5  # torch's initialisation has the other half
+        groups.setdefault(factor, []).append(param)
+    return [{"params": params, "lr": lr * factor, "weight_decay": 0.1 / factor} for factor, params in groups.items()]
+
+
+def rule_of(run: Run, optimizer: Optimizer) -> Any:
+    """The rule by which the run's method would step in this optimizer's place."""
+    options = METHODS[run.method].from_keywords(run.keywords)
+    return {"demo": demo, "mtdao": mtdao}[run.method].Rule.following(source_of(optimizer, options.title), options)
+
+
+def set_rates(optimizers: Iterable[Optimizer], factor: float) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor

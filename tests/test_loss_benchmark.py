@@ -1,0 +1,98 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+sys.path.append(str(BENCHMARKS))
+
+import loss  # noqa: E402
+from losses import optimizers, real, stacked  # noqa: E402
+from losses.runs import Results, Run, record  # noqa: E402
+from losses.tables import Cells, markdown  # noqa: E402
+from losses.tasks import TASKS  # noqa: E402
+
+SMALL = Run(steps=9, workers=2, batch=2, width=32, layers=2, lr=0.02)
+RUNS = [
+    SMALL,
+    SMALL.but(split=True, seed=1, optimizer="lion"),
+    SMALL.under("demo"),
+    SMALL.under("demo", beta=0.9, alpha=0.5).at(0.01),
+    SMALL.under("demo", update="muon", overlap=True),
+    SMALL.under("demo", preset="paper", transform="random", chunk=16),
+    SMALL.under("demo", transform="identity").but(optimizer="sgd"),
+    SMALL.under("mtdao"),
+    SMALL.under("mtdao", sync_every=8, period_warmup=8, gain=1),
+    SMALL.under("mtdao", sync_every=4, gain=4).but(optimizer="completep"),
+    SMALL.under("mtdao", sync_every=4, overlap=True, wire="bf16"),
+    SMALL.under("mtdao", sync_every=2, wire="compressed"),
+    SMALL.under("mtdao", preset="diloco", sync_every=2),
+    SMALL.under("mtdao", preset="paper", betas=[0.5, 0.9], omegas=[0.3, 0.6], weights_every=4, momenta_every=[2, 3]),
+]
+
+
+# The keys' bias has a gradient of pure rounding error, which a sign or a tiny epsilon turns into whole steps.
+EPS = 1e-4
+
+
+def flat(model):
+    return torch.cat([param.detach().flatten() for name, param in model.named_parameters() if "qkv.bias" not in name])
+
+
+def on_real_ranks(run):
+    optimizers.EPS = EPS
+    model, scores = real.train(run)
+    return flat(model), scores
+
+
+@pytest.fixture(scope="module")
+def simulated():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(optimizers, "EPS", EPS)
+        return stacked.train(RUNS, torch.device("cpu"), torch.float32)
+
+
+def distance(run, weights, others):
+    """As a share of the way that the weights have come."""
+    return (weights - others).norm() / (weights - flat(TASKS["gpt"].model(run))).norm()
+
+
+@pytest.mark.parametrize("run", RUNS, ids=str)
+def test_the_simulation_equals_real_ranks(ranks, simulated, run):
+    weights, scores = ranks(2).run(on_real_ranks, run)[0]
+    model, simulated_scores = simulated[run]
+    assert distance(run, weights, flat(model)) < (0.05 if run.method == "demo" else 0.002)  # rounding flips signs
+    assert simulated_scores == pytest.approx(scores, rel=1e-3)
+    assert all(distance(run, weights, flat(simulated[other][0])) > 0.1 for other in RUNS if other != run)
+
+
+def test_results_are_kept_and_a_tuned_run_waits_for_its_whole_grid(tmp_path):
+    path, run = tmp_path / "results.jsonl", SMALL.under("mtdao", betas=(0.5, 0.9), omegas=(0.1, 0.2))
+    record(path, run.at(0.1), {"loss": 2.0})
+    record(path, run.at(0.3), {"loss": float("nan")})
+    results = Results(path)
+    assert results.tuned(run, (0.03, 0.1, 0.3)) is None
+    assert list(results.missing) == [run.at(0.03)]
+    record(path, run.at(0.03), {"loss": 2.5})
+    cells = Cells(Results(path))
+    assert cells.tuned(run, (0.3, 0.1, 0.03)) == run.at(0.1)
+    assert [cells.gap(run.at(lr), run.at(0.1)) for lr in (0.03, 0.3, 1)] == ["+25.0%", "diverged", "not run"]
+
+
+def test_the_docs_show_the_kept_results():
+    cells = Cells(Results(BENCHMARKS / "results" / "loss.jsonl"))
+    pages = "".join(page.read_text(encoding="utf-8") for page in loss.PAGES)
+    drawn = {name: markdown(table(cells)) for name, table in loss.TABLES.items()}
+    shown = dict(re.findall(r"<!-- table: (\w+) -->\n((?:\|.*\n)*)", pages))
+    assert shown == {name: table for name, table in drawn.items() if table.count("\n") > 2}
+
+
+def test_quick_mode_fills_a_table():
+    command = [sys.executable, BENCHMARKS / "loss.py", "--quick", "--cores", "4"]
+    output = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=600).stdout
+    rows = re.findall(r"^\| [\w -]+ \| ([\d.]+) \| ([\d.]+) \|$", output, re.MULTILINE)
+    assert len(rows) == 3
+    assert all(float(real) == pytest.approx(float(simulated), rel=0.01) for real, simulated in rows)
