@@ -21,7 +21,8 @@ TABLES = {table.__name__: table for table in (*studies.TABLES, *papers.TABLES)}
 
 
 def shrunk(run: Run) -> Run:
-    return run.but(steps=4, workers=2, batch=2, width=32, layers=1, lr=0.01, seed=0)
+    steps = 32 if run.keywords.get("diagnostics") else 4  # they are taken at an averaging
+    return run.but(steps=steps, workers=2, batch=2, width=32, layers=1, lr=0.01, seed=0)
 
 
 def main() -> None:
