@@ -43,7 +43,6 @@ class MTDAOEngine(Engine):
     def __init__(self, rule: Rule, team: Team, steps: int = 0) -> None:
         super().__init__(rule.options, team, steps)
         self.rule = rule
-        self.diagnostics: dict[str, float] = {}
         self._observer = Diagnostics(rule) if rule.options.diagnostics else None
         self._groups: Groups = []
         self._connected_ranks = 1
