@@ -29,15 +29,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="table", help=f"By default all: {', '.join(TABLES)}.")
     parser.add_argument("--only", choices=["real", "simulated", "draw"], help="Leave the other runs out.")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="For the simulated runs.")
-    parser.add_argument("--bf16", action="store_true", help="Simulated runs compute their gradients in bf16.")
     parser.add_argument("--cores", type=int, default=os.cpu_count())
     parser.add_argument("--results", type=Path, default=HERE / "results" / "loss.jsonl")
-    parser.add_argument("--quick", action="store_true", help="Tiny runs, by default of one table. Nothing is kept.")
+    parser.add_argument("--quick", action="store_true", help="Tiny runs, by default of two tables. Nothing is kept.")
     args = parser.parse_args()
     if unknown := [name for name in args.tables if name not in TABLES]:
         parser.error(f"there is no table {unknown[0]!r}; choose from {', '.join(TABLES)}")
-    names = args.tables or (["real_ranks"] if args.quick else list(TABLES))
+    names = args.tables or (["real_ranks", "overlap"] if args.quick else list(TABLES))
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "loss.jsonl" if args.quick else args.results
@@ -62,7 +60,7 @@ def _work(args: argparse.Namespace, path: Path, find_missing: Callable[[], list[
         return []
     from losses import jobs  # Lightning takes seconds to import
 
-    return jobs.work(jobs.Machine(path, args.cores, args.device, args.bf16), find_missing)
+    return jobs.work(path, args.cores, find_missing)
 
 
 if __name__ == "__main__":

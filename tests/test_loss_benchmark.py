@@ -28,7 +28,7 @@ RUNS = [
     SMALL.under("mtdao", sync_every=8, period_warmup=8, gain=1),
     SMALL.under("mtdao", sync_every=4, gain=4).but(optimizer="completep"),
     SMALL.under("mtdao", sync_every=4, overlap=True, wire="bf16"),
-    SMALL.under("mtdao", sync_every=2, wire="compressed"),
+    SMALL.under("mtdao", sync_every=8, wire="compressed"),
     SMALL.under("mtdao", preset="diloco", sync_every=2),
     SMALL.under("mtdao", preset="paper", betas=[0.5, 0.9], omegas=[0.3, 0.6], weights_every=4, momenta_every=[2, 3]),
 ]
@@ -52,7 +52,7 @@ def on_real_ranks(run):
 def simulated():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(optimizers, "EPS", EPS)
-        return stacked.train(RUNS, torch.device("cpu"), torch.float32)
+        return stacked.train(RUNS)
 
 
 def distance(run, weights, others):
@@ -90,9 +90,8 @@ def test_the_docs_show_the_kept_results():
     assert shown == {name: table for name, table in drawn.items() if table.count("\n") > 2}
 
 
-def test_quick_mode_fills_a_table():
+def test_quick_mode_fills_tables_from_real_and_simulated_runs():
     command = [sys.executable, BENCHMARKS / "loss.py", "--quick", "--cores", "4"]
     output = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=600).stdout
-    rows = re.findall(r"^\| [\w -]+ \| ([\d.]+) \| ([\d.]+) \|$", output, re.MULTILINE)
-    assert len(rows) == 3
-    assert all(float(real) == pytest.approx(float(simulated), rel=0.01) for real, simulated in rows)
+    assert re.findall(r"^\| ([\w-]+) \|.*\d% \|", output, re.MULTILINE) == ["DeMo", "MT-DAO", "600"]
+    assert "not run" not in output

@@ -4,7 +4,7 @@ from math import prod
 
 from losses.optimizers import NARROW
 from losses.runs import Run
-from losses.studies import LONG, SHORT, baseline, but, under
+from losses.studies import SHORT, baseline, but, under
 from losses.tables import Cells, Rows, as_code
 from losses.traffic import packet_bytes
 
@@ -29,11 +29,11 @@ def demo_ablations(cells: Cells) -> Rows:
     yield "Change", "Loss against DeMo's defaults", "Payload ratio"
     ddp = baseline(cells, SHORT)
     for options in (
-        *({"topk": topk} for topk in (8, 32, 256)),
-        *({"alpha": alpha} for alpha in (0.2, 0.5, 0.8)),
-        *({"beta": beta} for beta in (0.9, 0.99, 0.999)),
+        *({"topk": topk} for topk in (8, 256)),
+        *({"alpha": alpha} for alpha in (0.2, 0.5)),
+        *({"beta": beta} for beta in (0.9, 0.999)),
+        {"chunk": 16, "topk": 4},
         {"chunk": 32, "topk": 16},
-        {"chunk": 128, "topk": 256},
         *({"transform": transform} for transform in ("identity", "random")),
         *({"update": update} for update in ("sign", "muon", "identity")),
         {"value_bits": 32},
@@ -41,62 +41,61 @@ def demo_ablations(cells: Cells) -> Rows:
     ):
         run = under(ddp, "demo", **options)
         if "identity" in options.get("update", ""):  # AdamW's rate means nothing to it
-            run = run and cells.tuned(run, (0.3, 1, 3))
+            run = run and cells.tuned(run, (0.3, 1))
         yield as_code(options), cells.gap(run, under(ddp, "demo")), cells.saving(run, "payload")
 
 
 def equal_bytes(cells: Cells) -> Rows:
     yield "Method", "Saving", "Loss against DDP"
-    ddp = baseline(cells, SHORT, workers=2)
+    ddp = baseline(cells, SHORT)
+    pair = ddp and ddp.among(2)
     for name, run in (
-        ("DeMo", under(ddp, "demo")),
-        ("DiLoCo, every 200 steps", under(ddp, "mtdao", preset="diloco", sync_every=200)),
-        ("DeMo, `topk=384`", under(ddp, "demo", topk=384)),
-        ("DiLoCo, every 50 steps", under(ddp, "mtdao", preset="diloco", sync_every=50)),
-        ("PowerSGD, rank 1", but(under(ddp, "powersgd", matrix_approximation_rank=1), real=True)),
+        ("DeMo", under(pair, "demo")),
+        ("DiLoCo, every 200 steps", under(pair, "mtdao", preset="diloco", sync_every=200)),
+        ("DiLoCo, every 30 steps", under(pair, "mtdao", preset="diloco", sync_every=30)),
+        ("PowerSGD, rank 1", but(under(pair, "powersgd", matrix_approximation_rank=1), real=True)),
     ):
         yield name, cells.saving(run), cells.gap(run, ddp)
 
 
 def period_against_beta(cells: Cells) -> Rows:
-    yield "β", "Loss at 16 steps", "Added at 128", "Added at 512"
-    ddp = baseline(cells, LONG)
-    for beta in (0.9, 0.99, 0.995):
+    yield "β", "Loss at a period of 16", "Added at 128"
+    ddp = baseline(cells, SHORT)
+    for beta in (0.9, 0.99):
         options = {"preset": "paper", "betas": beta, "sync_every": 16}
         often = under(ddp, "mtdao", **options)
-        added = [cells.gap(under(ddp, "mtdao", **options, weights_every=period), often) for period in (128, 512)]
-        yield str(beta), cells.value(often), *added
+        yield str(beta), cells.value(often), cells.gap(under(ddp, "mtdao", **options, weights_every=128), often)
 
 
 def two_momenta(cells: Cells) -> Rows:
-    yield "Settings", "One momentum", "Two"
-    ddp = baseline(cells, LONG)
-    for options in ({}, {"preset": "paper"}):
-        both = under(ddp, "mtdao", **options, betas=(0.9, 0.999), omegas=(0.15, 0.8))
-        yield as_code(options), cells.value(under(ddp, "mtdao", **options)), cells.value(both)
+    yield "One momentum", "Two"
+    ddp = baseline(cells, SHORT)
+    both = under(ddp, "mtdao", betas=(0.9, 0.999), omegas=(0.15, 0.8))
+    yield cells.value(under(ddp, "mtdao")), cells.value(both)
 
 
 def alignments(cells: Cells) -> Rows:
     yield "Method", "Loss", "Cosine with the mean change", "With the mean momentum"
-    ddp = but(baseline(cells, SHORT, workers=2), workers=4, batch=8, real=True)
+    ddp = baseline(cells, SHORT)
+    pair = ddp and ddp.among(2).but(real=True)
     for name, options in (
         ("Local ADOPT", {"preset": "local_adopt"}),
         ("Local ADOPT with Nesterov", {"preset": "local_adopt", "outer": "nesterov"}),
         ("MT-DAO", {"preset": "paper"}),
     ):
-        run = under(ddp, "mtdao", diagnostics=True, **options)
+        run = under(pair, "mtdao", diagnostics=True, **options)
         cosines = [cells.value(run, 1, f"mtdao/cosine_{what}", "{:.2f}") for what in ("mean_change", "momentum")]
         yield name, cells.value(run), *cosines
 
 
 def complete_p(cells: Cells) -> Rows:
-    rates = (3e-3, 6e-3, 12e-3, 24e-3, 48e-3)
+    rates = (6e-3, 24e-3, 96e-3)
     yield "Model", *(f"{lr:g}" for lr in rates)
-    wide = Run(steps=SHORT, layers=4).under("mtdao")
+    wide = Run(steps=SHORT).under("mtdao")
     for name, run in (
         ("32 wide, 1 layer", wide.but(**NARROW)),
-        ("128 wide, 4 layers, CompleteP", wide.but(optimizer="completep")),
-        ("128 wide, 4 layers, one rate", wide),
+        ("64 wide, 2 layers, CompleteP", wide.but(optimizer="completep")),
+        ("64 wide, 2 layers, one rate", wide),
     ):
         yield name, *(cells.value(run.at(lr)) for lr in rates)
 

@@ -16,9 +16,9 @@ class Run:
     real: bool = False  # a process a worker, under Fabric; otherwise simulated
     steps: int = 600
     workers: int = 4
-    batch: int = 16  # for each worker
+    batch: int = 8  # for each worker
     split: bool = False  # each worker has its own part of the data
-    width: int = 128
+    width: int = 64
     layers: int = 2
     optimizer: str = "adamw"
     lr: float = 3e-3
@@ -31,6 +31,10 @@ class Run:
 
     def but(self, **fields: Any) -> "Run":
         return replace(self, **fields)
+
+    def among(self, workers: int) -> "Run":
+        """The same batches, dealt to another number of workers. That makes no difference to DDP."""
+        return replace(self, workers=workers, batch=self.workers * self.batch // workers)
 
     def at(self, lr: float) -> "Run":
         return replace(self, lr=float(f"{lr:.3g}"))

@@ -46,12 +46,11 @@ class Stack:
         self.shapes = [param.shape for param in params]
         groups = {param: index for index, group in enumerate(members[0].groups) for param in group["params"]}
         self._group_of = torch.cat([torch.full((param.numel(),), groups.get(param, 0)) for param in params])
-        self._group_of = self._group_of.to(weights.device)
 
     def coefficients(self, of: Callable[[Any, dict[str, Any]], Sequence[float]]) -> Sequence[Tensor]:
         """The values of ``of(rule, group)``, each shaped to broadcast over the weights."""
         values = torch.tensor([[of(member.rule, group) for group in member.groups] for member in self.members])
-        table = values.permute(2, 0, 1).contiguous().to(self.weights.device, non_blocking=True)[:, :, None]
+        table = values.permute(2, 0, 1)[:, :, None]
         return (table if table.shape[-1] == 1 else table[..., self._group_of]).unbind()
 
     def matrices(self, rows: Tensor) -> list[Tensor]:
@@ -84,7 +83,7 @@ class DeMo(Stack):
         options = self._rule.options
         self._tiles = Tiles(self.shapes, options.chunk, lambda tiling: codec_for(tiling, options).k, weights)
         self._momenta, self._second_moment = self._tiles.cut(torch.zeros_like(weights)), torch.zeros_like(weights)
-        decays = torch.tensor([[member.rule.beta, member.rule.alpha] for member in members], device=weights.device)
+        decays = torch.tensor([[member.rule.beta, member.rule.alpha] for member in members])
         self._beta, self._alpha = decays.T[..., None, None, None, None]
         self._in_flight: tuple[Tensor, Tensor] | None = None
 

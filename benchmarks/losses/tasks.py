@@ -51,7 +51,7 @@ class Characters(Task):
 
     def scores(self, model: nn.Module, run: Run) -> Scores:
         # A run of a few steps only tries the harness out.
-        windows = _characters()[1][: 10 * run.steps].to(next(model.parameters()).device)
+        windows = _characters()[1][: 10 * run.steps]
         return {"loss": float(sum(model(batch) * len(batch) for batch in windows.split(256)) / len(windows))}
 
 
