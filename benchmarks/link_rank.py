@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import re
 import sys
 import time
 from pathlib import Path
@@ -92,6 +94,7 @@ class Recorder(L.Callback):
         each = {f"step_{name}": (last[name] - first[name]) / steps for name in last}
         dist.all_reduce(starved := torch.tensor(each["step_starved_seconds"]), dist.ReduceOp.MAX)
         return {
+            "processor": processor(),
             "warm_up_seconds": first["seconds"],
             **each | {"step_starved_seconds": float(starved)},
             "curve": [[step, seconds, self._validate(weights)] for step, seconds, weights in self.snapshots],
@@ -113,6 +116,11 @@ class Recorder(L.Callback):
         total = sum(model(batch) * len(batch) for batch in windows[dist.get_rank() :: ranks].split(16))
         dist.all_reduce(total)
         return float(total) / len(windows)
+
+
+def processor() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else platform.machine()
 
 
 def starved_seconds() -> float:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from math import inf
 from pathlib import Path
+from statistics import fmean
 
 from hosts import Wire
 from link_job import Run
@@ -93,20 +94,22 @@ def overlap(results: Results, wires: Sequence[Wire]) -> None:
 
 
 def predictions(results: Results, wires: Sequence[Wire]) -> None:
-    """`plan` is given the link as it was set up, and the time of a step with no exchange."""
+    """`plan` is given the link as it was set up, and the time of a step with no exchange on that processor."""
     alone = list(results.select("stretch", like=Run("no_exchange", 0)))
     params = models.from_count(
         sum(param.numel() for param in GPT(alone[0].run.width, alone[0].run.layers).parameters())
     )
-    step_time, rows = sum(entry.record["step_seconds"] for entry in alone) / len(alone), {}
+    rows: dict[str, list[str]] = {}
     for wire in wires:
+        processor = next(results.select("stretch", wire)).record["processor"]
+        step_time = fmean(each.record["step_seconds"] for each in alone if each.record["processor"] == processor)
         cluster = Cluster(2, 1, wire.megabits * 1e6, wire.round_trip_ms / 1000, step_time, "cpu")
         for each in forecast(params, cluster, DeMoOptions(), MTDAOOptions()):
             record = (entry := results.fastest(wire)[title(each)]).record
             row = rows.setdefault(title(each), [title(each), f"{each.sent_bytes / record['step_bytes'] - 1:+.0%}"])
             row.append(f"{each.seconds / record['step_seconds'] - 1:+.0%}" + "†" * entry.was_disturbed)
-    heading = f"The error of plan, given {1000 * step_time:.0f} ms a step"
-    print_table(heading, ["Method", f"Bytes, {wires[0]}", *(f"Time, {wire}" for wire in wires)], rows.values())
+    columns = ["Method", f"Bytes, {wires[0]}", *(f"Time, {wire}" for wire in wires)]
+    print_table("The error of plan", columns, rows.values())
 
 
 def step_ms(entry: Entry) -> float:
