@@ -115,6 +115,13 @@ class Reference:
         if self.update == "muon" and rows > 1:
             self.trusted &= self.trusted.all()
             return newton_schulz(mean[:rows, :cols]) * (1 if self.preset == "paper" else math.sqrt(max(rows, cols)))
+        if self.update == "adam":
+            total, (height, width) = mean * self.workers, (self.tiling.height, self.tiling.width)
+            for top in range(0, rows, height):
+                for start in range(0, cols, width):
+                    tile = total[top : top + height, start : start + width]
+                    tile /= max(tile.square().mean().sqrt(), 0.1)
+            return total[:rows, :cols].clamp(-1, 1) / math.erf(1 / math.sqrt(2))
         if self.transform != "identity":  # there, zeros are exact
             self.trusted &= mean.abs() > DOUBT * largest_sent
-        return mean[:rows, :cols].sign() * (math.sqrt(math.pi / 2) if self.update == "adam" else 1)
+        return mean[:rows, :cols].sign()

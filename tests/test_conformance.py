@@ -42,7 +42,7 @@ def test_paper_preset_is_the_papers_settings(ranks):
 
 
 def test_defaults_are_the_documented_ones(ranks):
-    defaults = {"topk": 64, "chunk": 64, "beta": 0.95, "alpha": 1.0, "update": "adam", "transform": "dct"}
+    defaults = {"topk": 64, "chunk": 64, "beta": 0.99, "alpha": 1.0, "update": "adam", "transform": "dct"}
     assert_matches_reference(ranks(2).run(train, {})[0][-1], {**defaults, "value_bits": 1}, 2)
 
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from fronts import METHODS, Run
+from fronts import Run
 from ranks import rank
 from test_job_nodes import on_nodes
 
@@ -29,7 +29,7 @@ class Lagging(Run):
         time.sleep(0.2 * (rank() == 1))
 
 
-@pytest.mark.parametrize(("front", "method"), zip(("trainer", "accelerate"), METHODS, strict=True))
+@pytest.mark.parametrize(("front", "method"), [("trainer", "demo"), ("accelerate", "mtdao")])
 def test_they_reach_the_logs_and_name_the_slowest_rank(ranks, front, method):
     figures = ranks(3).run(on_nodes, Lagging(front, method, {"diagnostics": True}, steps=16), per_node=3)[0]["figures"]
     assert figures["comm/slowest_rank"] == 1

@@ -311,3 +311,16 @@ def overflow_on_rank_1(scaled):
 
 def test_rank_that_overflows_under_a_grad_scaler_sits_the_step_out(ranks):
     assert identical(*ranks(2).run(overflow_on_rank_1, True), *ranks(2).run(overflow_on_rank_1, False))
+
+
+def test_a_tile_comes_to_rest_after_its_last_gradient():
+    """As the embedding of a rare token must. A sign would keep moving it by whole steps."""
+    weight = nn.Parameter(torch.zeros(64, 64))
+    optimizer, moves = DeMo([weight], lr=1.0), []
+    for step in range(200):
+        weight.grad = noise(64, 64, seed=0) if step == 0 else torch.zeros(64, 64)
+        before = weight.detach().clone()
+        optimizer.step()
+        moves.append((weight - before).abs().mean().item())
+    assert moves[0] > 0.5
+    assert moves[-1] < 1e-3

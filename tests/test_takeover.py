@@ -151,7 +151,7 @@ def test_schedulers_drive_each_group(built_first):
         ours.step()
         stock.step()
         for param, old, group in zip(params, before, stock.param_groups, strict=True):
-            assert (param - old).abs().max().item() == pytest.approx(1.2533 * group["lr"], rel=1e-3)
+            assert (param - old).abs().max().item() == pytest.approx(1.4648 * group["lr"], rel=1e-3)
         for scheduler in schedulers:
             scheduler.step()
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.optim.demo import rules as demo
 from lightning_demo.optim.demo.layout import codec_for
+from lightning_demo.optim.demo.update import soft_sign_
 from lightning_demo.optim.mtdao import rules as mtdao
 from lightning_demo.optim.mtdao.rules import SECOND_MOMENT, WEIGHTS
 from lightning_demo.optim.mtdao.wires import codec_of
@@ -93,8 +94,11 @@ class DeMo(Stack):
             conditioning = self._rule.conditioning(self.members[0].groups[0])
             self._second_moment.mul_(conditioning.beta2).addcmul_(gradients, gradients, value=1 - conditioning.beta2)
             gradients *= self._second_moment.div(1 - conditioning.beta2**number).add_(conditioning.eps**2).rsqrt_()
-        mean = self._tiles.join([self._exchange(*each, number) for each in self._tiles.cut(gradients).items()])
-        direction = mean if self._rule.update == "identity" else mean.sign()
+        means = [self._exchange(*each, number) for each in self._tiles.cut(gradients).items()]
+        if self._rule.update == "adam":
+            means = [soft_sign_(tiles * gradients.shape[1]) for tiles in means]
+        mean = self._tiles.join(means)
+        direction = mean if self._rule.update in ("identity", "adam") else mean.sign()
         if self._rule.update == "muon":
             for out, matrices in zip(self.matrices(direction), self.matrices(mean), strict=True):
                 scale = self._rule.muon_scale({}, Tiling.of(matrices.shape[-2:], self._rule.options.chunk))

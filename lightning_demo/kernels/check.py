@@ -94,7 +94,7 @@ def compare_update(layout: Layout, rule: Rule, bodies: Tensor, rates: Tensor) ->
     sums = after(Stages(layout, linear), [torch.zeros_like(param) for param in params], torch.ones_like(rates))
     results = after(Stages(layout, rule), initial, rates), after(FusedStages(layout, rule), initial, rates)
     for param, total, expected, actual in zip(params, sums, *results, strict=True):
-        if rule.update != "identity" and rule.options.transform != "identity":
+        if rule.update == "sign" and rule.options.transform != "identity":
             actual = torch.where(total.abs() < 1e-5 * total.abs().max(), expected, actual)
         require_close("the weights", actual, expected, max(torch.finfo(param.dtype).eps, 1e-5))
 

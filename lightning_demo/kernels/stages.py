@@ -112,7 +112,7 @@ class FusedStages(Stages):
                     plan,
                     *(data, data.stride(0), len(data)),
                     *(*plan.places, weights, rates),
-                    *(*plan.inverse, plan.ruler, self.rule.update != "identity"),
+                    *(*plan.inverse, plan.ruler, self.rule.update),
                     num_warps=plan.spec.warps,
                     maxnreg=plan.spec.registers(_UPDATING_AT_ONCE),
                 )

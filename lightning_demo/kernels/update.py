@@ -8,6 +8,9 @@ from lightning_demo.kernels.floats import rounded
 from lightning_demo.kernels.ptx import prefetch, where_equal
 from lightning_demo.kernels.tiles import KINDS, kind_of, locate, pointers_to, prefetch_tile
 from lightning_demo.kernels.transform import transform
+from lightning_demo.optim.demo.rules import LEAST_RMS
+
+_LEAST_SQUARE = tl.constexpr(LEAST_RMS**2)
 
 
 @triton.jit(do_not_specialize=["bodies", "stride", "workers", "rates"])
@@ -22,7 +25,7 @@ def update_kernel(
     left: tl.tensor,
     right: tl.tensor,
     ruler: tl.tensor,
-    takes_sign: tl.constexpr,
+    update: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
     """``X <- (1 - decay) X - step size * phi(sum)``.
@@ -40,7 +43,10 @@ def update_kernel(
     direction = _sum(records, stride, workers, ruler, spec)
     if left is not None:
         direction = transform(direction, left, right, spec)
-    if takes_sign:
+    if update == "adam":
+        mean_square = tl.sum(direction * direction) * (1 / (spec.height * spec.width))
+        direction = tl.minimum(tl.maximum(direction * tl.rsqrt(tl.maximum(mean_square, _LEAST_SQUARE)), -1.0), 1.0)
+    elif update == "sign":
         direction = tl.where(direction > 0, 1.0, tl.where(direction < 0, -1.0, 0.0))
 
     actual = kind_of(weights, slot)

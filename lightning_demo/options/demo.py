@@ -34,7 +34,7 @@ class DeMoOptions(Options):
     Attributes:
         topk: Coefficients sent for each ``chunk`` x ``chunk`` tile, each step.
         chunk: The side of a tile.
-        beta: Momentum decay. The paper's 0.999 keeps what was not sent until it is stale.
+        beta: Momentum decay. ``None`` follows the update rule.
         alpha: The share of a sent coefficient that leaves the momentum. ``None`` follows the update rule.
         update: The update rule. ``"auto"`` follows the optimizer that is taken over.
         transform: The basis in which coefficients are chosen.
@@ -54,7 +54,7 @@ class DeMoOptions(Options):
 
     topk: int = 64
     chunk: int = 64
-    beta: float = 0.95
+    beta: float | None = None
     alpha: float | None = None
     update: Update = "auto"
     transform: Transform = "dct"
@@ -67,7 +67,8 @@ class DeMoOptions(Options):
     def __post_init__(self) -> None:
         self._check_number("chunk", int, 2, MAX_CHUNK)
         self._check_number("topk", int, 1, self.chunk**2, f" (a tile holds chunk x chunk = {self.chunk**2})")
-        self._check_number("beta", float, 0, 1)
+        if self.beta is not None:
+            self._check_number("beta", float, 0, 1)
         if self.alpha is not None:
             self._check_number("alpha", float, 0, 1)
         check_choice("value_bits", self.value_bits, (1, 32))

@@ -25,8 +25,8 @@ class DeMo(WorkerOptimizer):
 
         X \leftarrow X - \eta \, (\varphi(T^{-1} \operatorname{mean}_\text{workers} Q) + \lambda X).
 
-    By default :math:`G` is first divided by its running RMS and :math:`\varphi` is :math:`\sqrt{\pi/2}` times the sign,
-    which suits AdamW's learning rates.
+    By default :math:`G` is first divided by its running RMS, and :math:`\varphi` divides a tile by its own RMS and
+    clamps it, scaled to suit AdamW's learning rates.
 
     Do not wrap the model in ``DistributedDataParallel``. In a process group, build the
     optimizer on every rank: like DDP, it starts by copying rank 0's parameters to the others.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import pi, sqrt
+from math import erf, sqrt
 from typing import Any
 
 from lightning_demo.compression.tiling import Tiling
@@ -16,8 +16,10 @@ _UPDATES: dict[Family, Update] = {
     "muon": "muon",
     "other": "adam",
 }
-# The sign of a unit normal z has E[z sign(z)] = sqrt(2 / pi). This gives back the length of Adam's step.
-_SIGN_GAIN = sqrt(pi / 2)
+# A unit normal z has E[z clamp(z, -1, 1)] = erf(1 / sqrt(2)). This gives back the length of Adam's step.
+_CLAMP_GAIN = 1 / erf(sqrt(0.5))
+# Live gradients keep a tile's RMS near 1 or above. Below this, its steps fade with its gradients, as Adam's do.
+LEAST_RMS = 0.1
 _MOST_MUON_GAIN = 2.0
 
 
@@ -56,7 +58,9 @@ class Rule:
 
     @property
     def beta(self) -> float:
-        return self.options.beta
+        if self.options.beta is not None:
+            return self.options.beta
+        return 0.99 if self.update == "adam" else 0.95
 
     @property
     def alpha(self) -> float:
@@ -73,7 +77,7 @@ class Rule:
 
     def settings(self) -> dict[str, Any]:
         """Every option, with what was left open filled in."""
-        return {**vars(self.options), "update": self.update, "alpha": self.alpha}
+        return {**vars(self.options), "update": self.update, "beta": self.beta, "alpha": self.alpha}
 
     def conditioning(self, group: Mapping[str, Any]) -> Conditioning:
         is_adam = self.family == "adam"
@@ -86,7 +90,7 @@ class Rule:
 
     def rates(self, group: Mapping[str, Any]) -> tuple[float, float]:
         """The (step size, decay) of ``X <- (1 - decay) X - step size * update``."""
-        lr, gain = float(group["lr"]), _SIGN_GAIN if self.update == "adam" else 1.0
+        lr, gain = float(group["lr"]), _CLAMP_GAIN if self.update == "adam" else 1.0
         if self.family == "sgd" and self.update == "identity":
             # Under a steady gradient G, SGD moves by lr G / (1 - momentum) and our M settles at G / gain.
             momentum = float(group.get("momentum", 0))

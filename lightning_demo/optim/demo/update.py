@@ -12,9 +12,16 @@ from torch import Tensor
 from lightning_demo.compression.transforms import Basis
 from lightning_demo.optim.demo.layout import Bucket, Layout, Piece, Slot
 from lightning_demo.optim.demo.muon import orthogonalize_
-from lightning_demo.optim.demo.rules import Rule
+from lightning_demo.optim.demo.rules import LEAST_RMS, Rule
 
 _WORKERS_AT_ONCE = 4  # decoding takes scratch space for each
+
+
+def soft_sign_(tiles: Tensor) -> Tensor:
+    """Each tile over its RMS, clamped to [-1, 1]. As bounded as a sign, which would add five times the noise."""
+    norms = torch.linalg.vector_norm(tiles, dim=(-2, -1), keepdim=True)
+    rms = norms.mul_(tiles.shape[-2:].numel() ** -0.5).clamp_(min=LEAST_RMS)
+    return tiles.mul_(rms.reciprocal_()).clamp_(-1, 1)
 
 
 class Updater:
@@ -35,7 +42,9 @@ class Updater:
                 continue
             tiles = self._basis(bucket).inverse_(self._sum(bucket, data), self._spare)
             is_muon = self._rule.update == "muon" and bucket.height > 1
-            if not is_muon and self._rule.update != "identity":
+            if self._rule.update == "adam":
+                soft_sign_(tiles)
+            elif not is_muon and self._rule.update != "identity":
                 tiles.sign_()
             for piece in pieces:
                 rows = piece.slot.tiling.join(tiles[piece.tiles], piece.rows.stop - piece.rows.start, self._spare)
