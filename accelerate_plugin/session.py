@@ -12,13 +12,15 @@ from lightning_demo.job import sharding
 from lightning_demo.job.loop import LoopJob
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
-from lightning_demo.savings import ClosingReport, Savings
 
 _ATTRIBUTE = "_demo_session"
 
 
 class Session:
     def __init__(self, accelerator: Any, options: Options, job_options: JobOptions) -> None:
+        # The plugin may load in the middle of importing transformers, which older torchmetrics import in turn.
+        from lightning_demo.savings import ClosingReport, Savings
+
         self.options, self.job_options = options, job_options
         self.savings = Savings()
         self.report = ClosingReport(self.savings)

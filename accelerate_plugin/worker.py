@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
@@ -19,7 +19,9 @@ from accelerate_plugin.patching import wrap
 from accelerate_plugin.plugin import Plugin
 from accelerate_plugin.roll_call import call_roll_at_launch
 from accelerate_plugin.session import require_session
-from lightning_demo.savings import Savings
+
+if TYPE_CHECKING:
+    from lightning_demo.savings import Savings
 
 
 def start_worker() -> None:
@@ -53,7 +55,7 @@ def start_worker() -> None:
         atexit.register(_finish, savings)
 
 
-def _finish(savings: list[Savings]) -> None:
+def _finish(savings: "list[Savings]") -> None:
     has_stepped, has_crashed = any(each.totals()["steps"] for each in savings), hasattr(sys, "last_value")
     if not (has_stepped or has_crashed) and os.environ.get("RANK", "0") == "0":
         print(

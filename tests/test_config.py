@@ -134,6 +134,7 @@ def test_file_without_the_block_is_passed_on_untouched(tmp_path):
         (CLEAN.replace("MULTI_GPU", "multigpu"), "Did you mean 'MULTI_GPU'"),
         (CLEAN.replace("num_processes: 2\n", ""), "num_processes.*It is missing"),
         (CLEAN.replace("num_processes: 2", "num_processes: two"), "num_processes must be a whole number"),
+        ("num_machines: 2\nmain_process_port: 0\n" + CLEAN, "cannot agree on `main_process_port: 0`"),
         ("num_machines: 3\n" + CLEAN, r"multiple of num_machines \(3\)"),
     ],
 )

@@ -166,5 +166,5 @@ def gan_under_accelerate(method, compiled):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_hand_written_loop_ends_with_one_model(ranks, method):
-    plain, compiled = (ranks(2).run(gan_under_accelerate, method, compiled) for compiled in (False, True))
-    assert identical(*plain, *compiled)
+    forms = (False, True) if torch.__version__ >= "2.5" else (False,)  # 2.4 cannot checkpoint a compiled module
+    assert identical(*(each for compiled in forms for each in ranks(2).run(gan_under_accelerate, method, compiled)))

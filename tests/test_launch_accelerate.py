@@ -114,7 +114,7 @@ def test_launch_without_the_block_is_stock(tmp_path):
 
 
 def test_module_launcher_and_a_script_that_never_prepares(tmp_path):
-    (tmp_path / "script.py").write_text("import accelerate")
+    (tmp_path / "script.py").write_text("import accelerate, sys; assert 'torchmetrics' not in sys.modules")
     launcher = sys.executable, "-m", "accelerate.commands.launch"
     assert "no step was taken" in succeed(*launcher, "--config", DEMO, "script.py", cwd=tmp_path)
 

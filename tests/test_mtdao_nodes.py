@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 from mtdao_runs import LR, STEPS, WEIGHT_DECAY, advance, as_on_a_large_gpu_model, initial_weights, through_a_file
 from ranks import collectives, identical, rank, snapshot
 from toys import BATCH, loss_of, network
@@ -12,6 +13,7 @@ from lightning_demo.optim import checkpoint, shards
 from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import MTDAOOptions
 
+needs_fsdp2 = pytest.mark.skipif(not hasattr(dist.fsdp, "fully_shard"), reason="FSDP2 needs torch 2.6")
 PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5, "diagnostics": True}
 VARIANTS = [PERIODS, {**PERIODS, "wire": "compressed"}, {**PERIODS, "wire": "bf16", "overlap": True}]
 
@@ -100,6 +102,7 @@ def merged(state_dicts):
     return {**state_dicts[0], checkpoint.KEY: checkpoint.merge(each[checkpoint.KEY] for each in state_dicts)}
 
 
+@needs_fsdp2
 @pytest.mark.parametrize("more", [{"clip": 0.1}, {"overlap": True, "outer": "nesterov"}], ids=str)
 def test_fsdp_matches_whole_weights_and_their_checkpoints_are_interchangeable(ranks, more):
     options = {**PERIODS, **more}
@@ -125,5 +128,6 @@ def compressed_shards_and_refusals():
     return results["own"]
 
 
+@needs_fsdp2
 def test_shards_take_the_compressed_wire_and_must_stay_within_a_worker(ranks):
     assert identical(*ranks(4).run(compressed_shards_and_refusals))

@@ -33,7 +33,7 @@ def but(run: Run | None, **fields: Any) -> Run | None:
 
 def baseline(cells: Cells, steps: int) -> Run | None:
     """The small GPT under DDP, at its best rate."""
-    return cells.tuned(Run(steps=steps), RATES if steps == SHORT else RATES[:-1])
+    return cells.tuned(Run(steps=steps), RATES if steps == SHORT else [lr / 2 for lr in RATES])
 
 
 def _against(cells: Cells, ddp: Run, variants: Sequence[tuple[str, str, dict[str, Any]]]) -> Rows:
@@ -64,7 +64,8 @@ def tuned_gpt(cells: Cells) -> Rows:
         ddp = baseline(cells, steps)
         for workers in (2, 4, 16):
             run = ddp and ddp.among(workers).under("demo")
-            figures = str(workers), cells.gap(run, ddp, SEEDS), cells.saving(run)
+            seeds = 1 if (steps, workers) == (LONG, 16) else SEEDS
+            figures = str(workers), cells.gap(run, ddp, seeds), cells.saving(run)
             yield str(steps), cells.rate(ddp), cells.value(ddp, SEEDS), *figures
 
 

@@ -56,7 +56,7 @@ def markdown(rows: Rows) -> str:
     """A row is left out until its first result is in."""
     head, *body = rows
     body = [row for row in body if NOT_RUN not in row or any(isinstance(cell, Measured) for cell in row)]
-    lines = [f"| {' | '.join(row)} |".replace("|  |", "| |") for row in (head, *body)]
+    lines = [re.sub(" +", " ", f"| {' | '.join(row)} |") for row in (head, *body)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]) + "\n"
 
 
