@@ -165,3 +165,4 @@ if __name__ == "__main__":
         record = train(Run(**fields))
         if dist.get_rank() == 0:
             print(json.dumps(record), flush=True)
+    dist.barrier()  # gloo's thread aborts the process if it frees the last collective's tensors during the exit

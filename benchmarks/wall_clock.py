@@ -14,7 +14,7 @@ from typing import NamedTuple, get_args
 
 from hosts import Refused, Wire, two_hosts
 from link_job import Run, measure
-from wall_clock_results import Entry, Results, Stage, label_of
+from wall_clock_results import LEAN, Entry, Results, Stage, label_of
 
 DENSE = {"dense_steps": 10}  # of plain DDP, with which both of these hooks are meant to begin
 
@@ -33,6 +33,7 @@ def design(is_quick: bool) -> Design:
         *(("powersgd", {"rank": rank, **DENSE}) for rank in ranks),
         *(("post_local", {"period": period, **DENSE}) for period in periods),
         *((method, options) for method in ("demo", "mtdao") for options in ({}, {"overlap": True})),
+        ("mtdao", LEAN),
     ]
     base = Run("ddp", 0, evaluations=2, width=16, layers=1) if is_quick else Run("ddp", 0, evaluations=20)
     candidates = [replace(base, method=method, options=options) for method, options in settings]
@@ -62,7 +63,7 @@ class Benchmark:
             self._run("stretch", wire, [alone, *runs])
 
     def full(self) -> None:
-        """Ours at their defaults, and each peer at its best."""
+        """Ours without overlap, and each peer at its best."""
         wire = self.design.wires[0]
         runs = [self.results.best_curve(each.run).run for each in self.results.fastest(wire).values()]
         self._run("full", wire, [run for run in runs if "overlap" not in run.options])

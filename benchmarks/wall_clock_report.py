@@ -23,8 +23,12 @@ from shakespeare import GPT
 DDP = Run("ddp", 0)
 # Colours that stay apart for colour-blind readers.
 COLOURS = {
-    **{"DeMo": "#0072B2", "MT-DAO": "#009E73", "DDP": "#000000", "DDP, fp16 hook": "#888888"},
-    **{"PowerSGD": "#D55E00", "Post-local SGD": "#CC79A7"},
+    **{
+        "DeMo": "#0072B2",
+        "MT-DAO": "#009E73",
+        "MT-DAO, lean": "#56B4E9",
+    },
+    **{"DDP": "#000000", "DDP, fp16 hook": "#888888", "PowerSGD": "#D55E00", "Post-local SGD": "#CC79A7"},
 }
 
 

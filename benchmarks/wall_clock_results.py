@@ -13,6 +13,7 @@ from link_job import Record, Run
 
 DEFAULT_PATH = Path(__file__).parent / "results" / "wall_clock.jsonl"
 TOLERANCE = 0.01  # above DDP's final loss
+LEAN = {"wire": "bf16", "momenta_every": "never", "second_moment_every": "never"}  # MT-DAO with a sixth of its bytes
 MOST_STARVED = 0.2  # of a timed run, spent waiting for a core
 
 # A whole run on an unshaped link, for its losses; a few timed steps; a whole timed run.
@@ -98,11 +99,11 @@ class Results:
 def name_of(run: Run) -> str:
     names = {"ddp": "DDP", "fp16": "DDP, fp16 hook", "powersgd": "PowerSGD", "post_local": "Post-local SGD"}
     names |= {"demo": "DeMo", "mtdao": "MT-DAO", "no_exchange": "No exchange"}
-    return names[run.method] + ", overlap" * run.options.get("overlap", False)
+    return names[run.method] + ", overlap" * run.options.get("overlap", False) + ", lean" * (run.options == LEAN)
 
 
 def label_of(run: Run) -> str:
-    settings = (f"{name} {value}" for name, value in run.options.items() if name not in ("overlap", "dense_steps"))
+    settings = (f"{name} {value}" for name, value in run.options.items() if name in ("rank", "period"))
     return ", ".join([name_of(run), *settings])
 
 

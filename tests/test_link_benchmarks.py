@@ -78,7 +78,7 @@ def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(hosts):
 
 def test_the_wall_clock_benchmark_runs_resumes_and_reports(hosts, tmp_path):
     benchmark = [sys.executable, BENCHMARKS / "wall_clock.py", tmp_path / "results.jsonl", "--quick"]
-    assert "full, 100 Mbit/s: 6 runs to go" in succeed(*benchmark)
+    assert "full, 100 Mbit/s: 7 runs to go" in succeed(*benchmark)
     assert succeed(*benchmark) == ""
     report = succeed(sys.executable, BENCHMARKS / "wall_clock_report.py", tmp_path / "results.jsonl")
     whole_runs = {row[0].partition(", rank")[0]: row for row in rows(report.partition("Losses")[0])}
