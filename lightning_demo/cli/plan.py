@@ -12,7 +12,7 @@ from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.options.job import METHODS
 
 # The steps that a method is assumed to need for DDP's loss, as a multiple of DDP's, without and with overlap.
-_STEPS_NEEDED = {"ddp": (1.0, 1.0), "demo": (1.1, 1.8), "mtdao": (1.4, 1.6)}
+_STEPS_NEEDED = {"ddp": (1.0, 1.0), "demo": (1.1, 1.6), "mtdao": (1.4, 1.5)}
 _STRATEGIES = {"demo": "DeMoStrategy", "mtdao": "MTDAOStrategy"}
 _LEVERS = {"demo": "a smaller --topk", "mtdao": "a larger --sync-every"}
 
