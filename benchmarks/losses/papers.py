@@ -89,7 +89,7 @@ def alignments(cells: Cells) -> Rows:
 
 
 def complete_p(cells: Cells) -> Rows:
-    rates = (6e-3, 24e-3, 96e-3)
+    rates = (1.5e-3, 6e-3, 24e-3)
     yield "Model", *(f"{lr:g}" for lr in rates)
     wide = Run(steps=SHORT).under("mtdao")
     for name, run in (

@@ -117,7 +117,7 @@ def torch_muon(cells: Cells) -> Rows:
 
 def digits(cells: Cells) -> Rows:
     yield "Workers", "Rate", "DDP", "DeMo"
-    ddp = cells.tuned(Run("digits", real=True, steps=320, workers=2, batch=32, optimizer="sgd"), (0.03, 0.1, 0.3))
+    ddp = cells.tuned(Run("digits", real=True, steps=320, workers=2, batch=32, optimizer="sgd"), (0.01, 0.03, 0.1, 0.3))
     for workers in (2, 4):
         runs = [ddp and ddp.among(workers).under(method) for method in ("ddp", "demo")]
         yield str(workers), cells.rate(ddp), *(cells.value(run, SEEDS, "accuracy", "{:.1%}") for run in runs)
