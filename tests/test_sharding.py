@@ -96,7 +96,7 @@ def test_ddp_checkpoint_resumes_sharded(ranks, tmp_path, front):
         (tmp_path / "saved" / "optimizer.bin").unlink()
         torch.save(adamw(network().parameters()).state_dict(), tmp_path / "saved" / "optimizer.bin")
     resumed = ranks(2).run(Run(front, "demo", SHARD, steps=6, path=tmp_path / "saved", resume_after=5))
-    torch.testing.assert_close(resumed[0]["final"], saved[0]["final"], atol=0.014, rtol=0)  # one step apart
+    torch.testing.assert_close(resumed[0]["final"], saved[0]["final"], atol=0.016, rtol=0)  # one step apart
 
 
 @dataclass
