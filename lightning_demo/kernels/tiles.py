@@ -65,7 +65,7 @@ def _offsets(
     """The offsets of some rows or columns: from the list at ``address``, or evenly spaced if there is none."""
     index = tl.arange(0, block)
     listed = address.to(tl.pointer_type(tl.int64)) + skip + first + index
-    return tl.load(listed, (address != 0) & (index < count), other=(first + index) * stride)
+    return tl.load(listed, index < tl.where(address != 0, count, 0), other=(first + index) * stride)
 
 
 @triton.jit
