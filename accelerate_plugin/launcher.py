@@ -46,7 +46,6 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
             options, job_options = config_file.parse_block(config[config_file.BLOCK])
             config = config_file.tidy_accelerate_keys(config, _accelerate_keys())
             processes, on_cpu = _plan(config, args)
-            _choose_port(config, args)
     except (TypeError, ValueError) as error:
         raise SystemExit(f"accelerate launch: {path}: {error}") from None
     if config is None:
@@ -112,14 +111,15 @@ def _plan(config: dict[str, Any], args: argparse.Namespace) -> tuple[int, bool]:
     if on_cpu and processes > 1 and not uses_mpi:
         # Only this type goes through torchrun. MULTI_CPU and --cpu start a single process, and say nothing.
         config["distributed_type"], args.cpu = "MULTI_GPU", False
+    _choose_port(config, args, machines)
     return processes, on_cpu
 
 
-def _choose_port(config: dict[str, Any], args: argparse.Namespace) -> None:
+def _choose_port(config: dict[str, Any], args: argparse.Namespace, machines: int) -> None:
     """Port 0 means any free one. Older launchers pass the 0 on to the workers, which then wait in vain."""
     if (config.get("main_process_port") if args.main_process_port is None else args.main_process_port) != 0:
         return
-    if (args.num_machines or config.get("num_machines") or 1) > 1:
+    if machines > 1:
         raise ValueError("Several machines cannot agree on `main_process_port: 0`. Name a port, such as 29500.")
     with socket.socket() as probe:
         probe.bind(("", 0))

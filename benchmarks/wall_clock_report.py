@@ -23,12 +23,13 @@ from shakespeare import GPT
 DDP = Run("ddp", 0)
 # Colours that stay apart for colour-blind readers.
 COLOURS = {
-    **{
-        "DeMo": "#0072B2",
-        "MT-DAO": "#009E73",
-        "MT-DAO, lean": "#56B4E9",
-    },
-    **{"DDP": "#000000", "DDP, fp16 hook": "#888888", "PowerSGD": "#D55E00", "Post-local SGD": "#CC79A7"},
+    "DeMo": "#0072B2",
+    "MT-DAO": "#009E73",
+    "MT-DAO, lean": "#56B4E9",
+    "DDP": "#000000",
+    "DDP, fp16 hook": "#888888",
+    "PowerSGD": "#D55E00",
+    "Post-local SGD": "#CC79A7",
 }
 
 
@@ -98,15 +99,14 @@ def overlap(results: Results, wires: Sequence[Wire]) -> None:
 
 
 def predictions(results: Results, wires: Sequence[Wire]) -> None:
-    """`plan` is given the link as it was set up, and the time of a step with no exchange on that processor."""
+    """`plan` is given the link as it was set up, and the time of a step with no exchange."""
     alone = list(results.select("stretch", like=Run("no_exchange", 0)))
     params = models.from_count(
         sum(param.numel() for param in GPT(alone[0].run.width, alone[0].run.layers).parameters())
     )
     rows: dict[str, list[str]] = {}
+    step_time = fmean(entry.record["step_seconds"] for entry in alone)
     for wire in wires:
-        processor = next(results.select("stretch", wire)).record["processor"]
-        step_time = fmean(each.record["step_seconds"] for each in alone if each.record["processor"] == processor)
         cluster = Cluster(2, 1, wire.megabits * 1e6, wire.round_trip_ms / 1000, step_time, "cpu")
         for each in forecast(params, cluster, DeMoOptions(), MTDAOOptions()):
             record = (entry := results.fastest(wire)[title(each)]).record

@@ -90,12 +90,15 @@ def compare_update(layout: Layout, rule: Rule, bodies: Tensor, rates: Tensor) ->
         stages.update(bodies, rates, step=0)
         return [param.to(torch.float32, copy=True) for param in params]
 
-    linear = replace(rule, options=replace(rule.options, update="identity"))
-    sums = after(Stages(layout, linear), [torch.zeros_like(param) for param in params], torch.ones_like(rates))
+    sums = None
+    if rule.update == "sign" and rule.options.transform != "identity":
+        linear = replace(rule, options=replace(rule.options, update="identity"))
+        sums = after(Stages(layout, linear), [torch.zeros_like(param) for param in params], torch.ones_like(rates))
     results = after(Stages(layout, rule), initial, rates), after(FusedStages(layout, rule), initial, rates)
-    for param, total, expected, actual in zip(params, sums, *results, strict=True):
-        if rule.update == "sign" and rule.options.transform != "identity":
-            actual = torch.where(total.abs() < 1e-5 * total.abs().max(), expected, actual)
+    for index, (param, expected, actual) in enumerate(zip(params, *results, strict=True)):
+        if sums is not None:
+            sizes = sums[index].abs()
+            actual = torch.where(sizes < 1e-5 * sizes.max(), expected, actual)
         require_close("the weights", actual, expected, max(torch.finfo(param.dtype).eps, 1e-5))
 
 
