@@ -165,4 +165,6 @@ if __name__ == "__main__":
         record = train(Run(**fields))
         if dist.get_rank() == 0:
             print(json.dumps(record), flush=True)
-    dist.barrier()  # gloo's thread aborts the process if it frees the last collective's tensors during the exit
+    dist.barrier()
+    # An interpreter that shuts down right after a collective sometimes aborts, and the records are already out.
+    os._exit(0)
