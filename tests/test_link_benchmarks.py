@@ -92,10 +92,7 @@ def test_the_docs_hold_the_published_results(tmp_path):
     pytest.importorskip("matplotlib")
     report = succeed(sys.executable, BENCHMARKS / "wall_clock_report.py", "--picture", tmp_path / "picture.png")
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
-    # Not the last table, whose predictions follow the defaults.
-    measured, published = (
-        rows(report.partition("The error of plan")[0]),
-        rows((ROOT / "docs/slow_links.md").read_text()),
-    )
+    measured, published = rows(report), rows((ROOT / "docs/slow_links.md").read_text())
     assert len(measured) > 30
     assert [row for row in measured if row not in published] == []
+    assert max(map(int, re.findall(r"(\d+)%", report.partition("The error of plan")[2]))) <= 20

@@ -132,7 +132,9 @@ def test_the_times_follow_from_the_link():
     assert waits(1e11, 0)["ddp", False] == pytest.approx(8 * 25 * 2**20 / 1e11)
     assert waits(1e9, 0)["demo", False] == pytest.approx(32 / 220, rel=0.02)
     assert waits(1e9, 0)["demo", True] == 0
-    assert waits(1e9, 5)["demo", True] == pytest.approx(5 + 32 / 220 - 3, rel=0.02)
+    assert waits(1e7, 5)["demo", True] == pytest.approx(5 + 3200 / 220 - 3, rel=0.02)
+    # A message that is short beside the round trip is paced.
+    assert waits(1e9, 5)["demo", False] == pytest.approx(5 * 4 / 3, rel=0.02)
     assert waits(1e9, 0)["mtdao", True] < waits(1e9, 0)["mtdao", False] < 30 / 5
 
 

@@ -12,6 +12,8 @@ from lightning_demo.optim.mtdao.rules import Rule
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 
 PAYLOAD_SHARE = 0.94  # of an Ethernet link's rate, after TCP's headers and acknowledgements
+# BBR sends at this many times the rate that it has seen, which for short messages is one in a round trip.
+_PACING_GAIN = 2.89
 _BACKWARD_SHARE = 2 / 3  # of a step
 _DDP_BUCKET_BYTES = 25 << 20
 
@@ -44,7 +46,8 @@ class Cluster:
 
     def seconds_for(self, exchange: Exchange) -> float:
         # A round takes a whole round trip, as the receiver first says that it is ready.
-        return 8 * exchange.sent_bytes / (PAYLOAD_SHARE * self.bandwidth) + exchange.rounds * self.latency
+        trips = exchange.rounds * self.latency
+        return trips + max(8 * exchange.sent_bytes / (PAYLOAD_SHARE * self.bandwidth), trips / _PACING_GAIN)
 
 
 class Forecast(NamedTuple):
