@@ -1,5 +1,6 @@
 """One rank's side of `link_job.py`. Rank 0 prints a record for each run."""
 
+import gc
 import json
 import os
 import platform
@@ -166,5 +167,5 @@ if __name__ == "__main__":
         if dist.get_rank() == 0:
             print(json.dumps(record), flush=True)
     dist.barrier()
-    # An interpreter that shuts down right after a collective sometimes aborts, and the records are already out.
-    os._exit(0)
+    gc.collect()  # the Trainers hold the group, whose threads can abort an interpreter that is shutting down
+    dist.destroy_process_group()

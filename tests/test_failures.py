@@ -1,10 +1,13 @@
 """One rank fails or takes another path. Every process must end, and say why."""
 
+import atexit
 import os
+import re
 import signal
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -159,3 +162,25 @@ def test_export_on_the_main_process_gets_the_mean_from_ranks_that_are_ending(pro
     ended = processes.run(Exporting("accelerate", "mtdao", path=tmp_path / "weights.pt"))
     assert ended[0].status == ended[1].status == 0
     assert identical(torch.load(tmp_path / "weights.pt"), ranks(2).run(Run("accelerate", "mtdao"))[0]["final"])
+
+
+def count_gloo_threads_around_the_exit(run):
+    def count():
+        names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+        print("gloo threads:", names.count("pt_gloo_runloop"), flush=True)
+
+    atexit.register(count)  # the first handler runs last
+    torch.distributed.init_process_group("gloo")
+    torch.distributed.barrier()
+    count()
+    run()
+    count()
+
+
+@both_fronts
+@pytest.mark.parametrize(("method", "options"), [("demo", {"overlap": True}), ("mtdao", {})])
+def test_our_gloo_threads_end_before_the_interpreter_whose_shutdown_they_could_abort(processes, front, method, options):
+    for status, output in processes.run(count_gloo_threads_around_the_exit, Run(front, method, options)).values():
+        before, after, at_exit = map(int, re.findall(r"gloo threads: (\d+)", output))
+        assert status == 0
+        assert at_exit <= before < after

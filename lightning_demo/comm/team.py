@@ -1,5 +1,6 @@
 """Which ranks act as one worker, and the links within and between workers."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -50,6 +51,17 @@ class Team:
     def supervise(self, watch: Watch) -> None:
         for link in (self.everyone, self.node, self.lane):
             link.watch = watch
+
+    def disband(self) -> None:
+        """Destroy the groups that :meth:`form` made on gloo, and so wait for their threads. Local.
+
+        Such a thread frees a collective's tensors after it has woken the caller. If the interpreter has begun to shut
+        down by then, the process aborts.
+        """
+        for link in {self.everyone, self.node, self.lane}:
+            with suppress(RuntimeError, ValueError):  # the script has destroyed it
+                if link.group is not None and dist.get_backend(link.group) == "gloo":
+                    dist.destroy_process_group(link.group)
 
     @property
     def workers(self) -> int:

@@ -46,6 +46,8 @@ class Crew:
                     call()
         finally:
             self.watch.leave()
+        if self.is_connected and not self.watch.cause:
+            self.team.disband()
 
 
 _current: Crew | None = None
