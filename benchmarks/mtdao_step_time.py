@@ -13,6 +13,7 @@ VARIANTS = {
     "clip=1": partial(alone, clip=1.0),
     "two momenta": partial(alone, betas=(0.9, 0.999), omegas=(0.3, 0.6)),
     "preset='paper'": partial(alone, preset="paper"),
+    "base='muon'": partial(alone, base="muon"),
 }
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from reference import newton_schulz
 
 
 @dataclass
@@ -55,6 +56,10 @@ class Worker:
         update = (1 - sum(s.omegas)) * signal + sum(omega * values[j] for j, omega in enumerate(s.omegas))
         if s.base == "adam":
             update = update / (values["v"].sqrt() + 1e-8)
+        if s.base == "muon" and update.numel():
+            views = [update.reshape(math.prod(g.shape[:at]), -1) for at in range(g.ndim + 1)]
+            squarest = min(views, key=lambda view: max(view.shape))
+            update = 0.2 * math.sqrt(max(squarest.shape)) * newton_schulz(squarest).reshape(g.shape)
         values["x"] = values["x"] - lr * (s.gain * update + weight_decay * values["x"])
 
     def _average(self, name, new, beta):
@@ -69,7 +74,7 @@ class Reference:
         self.outer = [torch.zeros_like(anchor) for anchor in self.anchors]
         self.copies = [[Worker(anchor, settings) for _ in range(workers)] for anchor in self.anchors]
         self.periods = {**dict(enumerate(settings.momenta_every)), "x": settings.weights_every}
-        if settings.base != "sgdm":
+        if settings.base in ("adam", "adopt"):
             self.periods["v"] = settings.second_moment_every
         self.in_flight, self.lands_at = [], math.inf
 

@@ -13,7 +13,7 @@ from lightning_demo.compression.selection import largest
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.compression.transforms import Basis, exact_matmul, random_orthogonal
 from lightning_demo.optim.demo.header import Header, HeaderFormat
-from lightning_demo.optim.demo.muon import orthogonalize_
+from lightning_demo.optim.muon import orthogonalize_
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))

@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from marks import needs_muon
 from mtdao_runs import (
     STEPS,
     advance,
@@ -73,6 +74,22 @@ def test_local_adam_alone_is_torchs(cls, maximize):
             taken_over(optimizer, preset="local_adam", sync_every=3)
         results.append(fit(model, optimizer, own_batches(), scheduler))
     torch.testing.assert_close(*results, atol=1e-6, rtol=0)
+
+
+@needs_muon
+@pytest.mark.parametrize("adjust_lr_fn", [None, "match_rms_adamw"])
+def test_local_muon_alone_is_torchs_and_carries_on_from_its_state(adjust_lr_fn):
+    def matrices(params):
+        return [param for param in params if param.ndim == 2 and param.numel()]
+
+    params = initial_weights()
+    theirs = torch.optim.Muon(matrices(params), lr=0.02, momentum=0.8, adjust_lr_fn=adjust_lr_fn)
+    before = advance(params, theirs, range(4))[-1]
+    twins, ours = copy.deepcopy((params, theirs))
+    taken_over(ours, betas=0.8, omegas=0.8, momentum_warmup=0)  # Nesterov's form
+    expected, actual = advance(params, theirs, range(6, 10))[-1], advance(twins, ours, range(6, 10))[-1]
+    for start, torchs, own in zip(*map(matrices, (before, expected, actual)), strict=True):
+        assert (own - torchs).norm() <= 0.04 * (torchs - start).norm()  # torch works in bf16
 
 
 def test_betas_on_sgd_keep_the_length_of_its_step():
@@ -193,7 +210,7 @@ def test_an_overflow_is_a_step_without_a_gradient(ranks):
     assert identical(*ranks(2).run(overflow_on_rank_one))
 
 
-@pytest.mark.parametrize("base", ["adam", "adopt", "sgdm"])
+@pytest.mark.parametrize("base", ["adam", "adopt", "sgdm", "muon"])
 def test_a_masked_gradient_changes_nothing_and_stops_the_run_if_it_persists(base):
     model = network()
     optimizer = taken_over(torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1), base=base, clip=1.0)

@@ -25,6 +25,7 @@ PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5}
 VARIANTS = {
     "defaults": PERIODS,
     "nesterov on adopt, bf16": {**PERIODS, "base": "adopt", "outer": "nesterov", "wire": "bf16"},
+    "muon": {**PERIODS, "base": "muon"},
     "compressed": {"sync_every": 4, "wire": "compressed", "diagnostics": True},
     "overlap": {**PERIODS, "overlap": True, "diagnostics": True},
     "overlap by two steps, compressed": {"sync_every": 8, "momenta_every": 8, "overlap": True, "wire": "compressed"},
@@ -192,6 +193,15 @@ def test_the_same_rule_carries_on_from_torchs_state_exactly(make_optimizer):
     twins, ours = copy.deepcopy((params, theirs))
     take_over(ours, MTDAOOptions.from_keywords({"preset": "local_adam"} if "betas" in ours.defaults else {}))
     torch.testing.assert_close(advance(twins, ours, range(6, 10)), advance(params, theirs, range(6, 10)))
+
+
+def test_the_muon_base_takes_adams_first_moment_alone():
+    params = initial_weights()
+    optimizer = torch.optim.AdamW(params)
+    advance(params, optimizer, range(1))
+    gradient = params[3].grad
+    take_over(optimizer, MTDAOOptions(base="muon"))
+    torch.testing.assert_close(optimizer.state[params[3]], {"unshared": (), "step": 1, "momentum_0": gradient})
 
 
 def test_state_that_is_of_no_use_is_warned_of():

@@ -16,6 +16,8 @@ VARIANTS = {
     "adopt, two momenta, warm-up": Settings("adopt", **TWO, momentum_warmup=0.5, second_moment_every="never"),
     "sgdm": Settings("sgdm", betas=(0.9,), omegas=(1.0,), clip=5.0),
     "sgdm, two momenta": Settings("sgdm", **TWO, weights_every=4),
+    "muon": Settings("muon", momentum_warmup=0.5, clip=20.0),
+    "muon, two momenta, overlap": Settings("muon", **TWO, overlap=True),
     "nesterov": Settings(outer="nesterov", outer_lr=0.7, outer_momentum=0.6),
     "every step": Settings(weights_every=1, momenta_every=(1,), second_moment_every=1),
     "a growing period": Settings(weights_every=6, period_warmup=11),
@@ -53,12 +55,13 @@ def test_the_harness_notices_a_wrong_period(ranks):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
 def test_variant_matches_the_equations_on_cuda(ranks, settings):
-    assert_matches_reference(ranks(2).run(train, vars(settings), device="cuda"), settings)
+    atol = 1e-2 if settings.base == "muon" else 2e-5  # a GPU orthogonalises in bf16
+    assert_matches_reference(ranks(2).run(train, vars(settings), device="cuda"), settings, atol)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("base", ["adam", "adopt", "sgdm"])
+@pytest.mark.parametrize("base", ["adam", "adopt", "sgdm", "muon"])
 def test_a_local_step_reads_nothing_on_the_host(base, dtype):
     params, optimizer = build({"base": base, "clip": 1.0}, device="cuda", dtype=dtype)
     before = advance(params, optimizer, range(2))[-1]

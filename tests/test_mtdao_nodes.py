@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
+from marks import needs_fsdp2
 from mtdao_runs import LR, STEPS, WEIGHT_DECAY, advance, as_on_a_large_gpu_model, initial_weights, through_a_file
 from ranks import collectives, identical, rank, snapshot
 from toys import BATCH, loss_of, network
@@ -13,7 +14,6 @@ from lightning_demo.optim import checkpoint, shards
 from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import MTDAOOptions
 
-needs_fsdp2 = pytest.mark.skipif(not hasattr(dist.fsdp, "fully_shard"), reason="FSDP2 needs torch 2.6")
 PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5, "diagnostics": True}
 VARIANTS = [PERIODS, {**PERIODS, "wire": "compressed"}, {**PERIODS, "wire": "bf16", "overlap": True}]
 
@@ -120,6 +120,8 @@ def compressed_shards_and_refusals():
     model = model_on(team)
     with pytest.raises(ValueError, match="belong to different workers"):
         adamw_on(Team.of_group(), model.parameters(), {})
+    with pytest.raises(ValueError, match="whole matrices, but parameter 0 is sharded"):
+        adamw_on(team, model.parameters(), {"base": "muon"})
     first = team.everyone.all_gather_object(saved)[0]
     optimizer = adamw_on(team, model.parameters(), {})
     if rank() == 1:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed.fsdp
 from fronts import Run
+from marks import needs_fsdp2
 from test_agreement import warnings_of
 from test_job_nodes import on_nodes
 from torch import nn
@@ -38,10 +39,8 @@ def carry_on(name, **arguments):
     return result["final"], warned
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[needs_fsdp2] * ("shards" in name)) for name in SAVED])
 def test_version_1_resumes_as_it_did(ranks, name):
-    if "shards" in name and not hasattr(torch.distributed.fsdp, "fully_shard"):
-        pytest.skip("FSDP2 needs torch 2.6")
     expected = torch.load(FOLDER / "two_steps_later.pt", weights_only=True)[name]
     for final, warned in ranks(2 * SAVED[name][3]).run(carry_on, name, resume_after=5):
         assert "partial" not in warned

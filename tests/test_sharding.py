@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
 from fronts import FRONTS, METHODS, Run, accelerator, trainer
+from marks import needs_fsdp2
 from ranks import identical, rank, snapshot
 from safetensors.torch import load_file
 from test_job_nodes import become_nodes, on_nodes
@@ -22,7 +23,7 @@ from toys import adamw, loader, loss_of, network, own_batches
 from lightning_demo.job import sharding
 from lightning_demo.optim import MTDAO, DeMo
 
-pytestmark = pytest.mark.skipif(not hasattr(dist.fsdp, "fully_shard"), reason="FSDP2 needs torch 2.6")
+pytestmark = needs_fsdp2
 everywhere = pytest.mark.parametrize(("front", "method"), [(front, method) for front in FRONTS for method in METHODS])
 SHARD = {"shard": True}
 

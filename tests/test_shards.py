@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
 from conformance import LR, WEIGHT_DECAY
+from marks import needs_fsdp2
 from node_jobs import SETTINGS, team_of, through_a_file, warned
 from ranks import identical, rank, snapshot
 from reference import Reference
@@ -20,7 +21,7 @@ from lightning_demo.optim.shards import first_row, local
 from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import DeMoOptions
 
-pytestmark = pytest.mark.skipif(not hasattr(dist.fsdp, "fully_shard"), reason="FSDP2 needs torch 2.6")
+pytestmark = needs_fsdp2
 
 
 @cache

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from marks import needs_muon
 from reference import Reference
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
@@ -13,7 +14,6 @@ from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import DeMoOptions
 
 LOSSLESS = {"topk": 64, "chunk": 8, "value_bits": 32}
-needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 
 
 class Lion(torch.optim.Optimizer):

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from lightning_demo.options.base import Options, check_choice, checked_number
 
-Base = Literal["auto", "adam", "adopt", "sgdm"]
+Base = Literal["auto", "adam", "adopt", "sgdm", "muon"]
 Outer = Literal["average", "nesterov"]
 Wire = Literal["auto", "fp32", "bf16", "compressed"]
 Preset = Literal["paper", "local_adam", "local_adopt", "diloco", "adopt", "qhadopt"]

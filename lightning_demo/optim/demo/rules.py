@@ -6,6 +6,7 @@ from math import erf, sqrt
 from typing import Any
 
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.optim import muon
 from lightning_demo.optim.engine import Family, Source
 from lightning_demo.options import DeMoOptions, Update
 
@@ -109,10 +110,7 @@ class Rule:
             return 1.0 if self.options.preset == "paper" else sqrt(max(rows, cols))
         # Muon's steps add up over its momentum's memory, and ours is shorter: longer steps make up for some of it.
         theirs, ours = 1 - float(group.get("momentum", 0.95)), 1 - self.beta * (1 - self.alpha)
-        gain = min(sqrt(ours / theirs), _MOST_MUON_GAIN)
-        if group.get("adjust_lr_fn") == "match_rms_adamw":
-            return gain * 0.2 * sqrt(max(rows, cols))
-        return gain * sqrt(max(1, rows / cols))
+        return min(sqrt(ours / theirs), _MOST_MUON_GAIN) * muon.scale_of(group, rows, cols)
 
     def _is_coupled(self, group: Mapping[str, Any]) -> bool:
         return self.coupled_decay and not group.get("decoupled_weight_decay", False)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lightning_demo.compression.transforms import Basis
+from lightning_demo.optim import muon
 from lightning_demo.optim.demo.layout import Bucket, Layout, Piece, Slot
-from lightning_demo.optim.demo.muon import orthogonalize_
 from lightning_demo.optim.demo.rules import LEAST_RMS, Rule
 
 _WORKERS_AT_ONCE = 4  # decoding takes scratch space for each
@@ -66,12 +66,10 @@ class Updater:
     def _collect_for_muon(self, piece: Piece, rows: Tensor) -> None:
         slot, tiling = piece.slot, piece.slot.tiling
         if self._matrix is None:
-            # bf16 puts a GPU's tensor cores to work, as Muon itself does.
-            dtype = torch.bfloat16 if rows.is_cuda else torch.float32
-            self._matrix = rows.new_empty(tiling.rows, tiling.cols, dtype=dtype)
+            self._matrix = rows.new_empty(tiling.rows, tiling.cols, dtype=muon.dtype_on(rows.device))
         self._matrix[piece.rows] = rows
         if piece.is_last:
-            self._step(slot, slice(None), orthogonalize_(self._matrix, self._layout.slab_size))
+            self._step(slot, slice(None), muon.orthogonalize_(self._matrix, self._layout.slab_size))
             self._matrix = None
 
     def _step(self, slot: Slot, rows: slice, direction: Tensor) -> None:

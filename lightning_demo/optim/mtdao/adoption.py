@@ -1,4 +1,4 @@
-"""Carrying on from the state of torch's Adam or SGD, as a run under DDP leaves it."""
+"""Carrying on from the state of torch's Adam, SGD or Muon, as a run under DDP leaves it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +13,8 @@ from lightning_demo.optim.mtdao.state import Entry, Slot, new_buffer
 
 def adopt(rule: Rule, slot: Slot, foreign: Mapping[str, Any]) -> Entry | None:
     """The moments and their count, or ``None`` if the state is of no use to this rule."""
-    if rule.base == "sgdm":
-        return _from_sgd(rule, slot, foreign)
+    if rule.base == "sgdm" or (rule.base == "muon" and "momentum_buffer" in foreign):
+        return _from_buffer(rule, slot, foreign)
     first, second = _read(slot, foreign, "exp_avg"), _read(slot, foreign, "exp_avg_sq")
     if first is None or second is None or not (count := int(foreign.get("step", 0))):
         return None
@@ -23,17 +23,19 @@ def adopt(rule: Rule, slot: Slot, foreign: Mapping[str, Any]) -> Entry | None:
     second /= 1 - beta2**count
     if rule.base == "adopt":
         first /= second.sqrt().clamp_(min=rule.eps(slot.group))
-    return {"step": count, SECOND_MOMENT: second, **_momenta(rule, slot, first, beta1, count)}
+    entry = {"step": count, **_momenta(rule, slot, first, beta1, count)}
+    return {**entry, SECOND_MOMENT: second} if rule.has_second_moment else entry
 
 
-def _from_sgd(rule: Rule, slot: Slot, foreign: Mapping[str, Any]) -> Entry | None:
+def _from_buffer(rule: Rule, slot: Slot, foreign: Mapping[str, Any]) -> Entry | None:
     if (buffer := _read(slot, foreign, "momentum_buffer")) is None:
         return None
     if rule.follows_sgd:
         return {"step": 1, rule.momenta[0]: buffer}
     beta = float(slot.group.get("momentum", 0.9))
-    count = round(1 / max(1 - beta, 1e-3))  # SGD keeps none, so take the length of its memory
-    return {"step": count, **_momenta(rule, slot, buffer * (1 - beta), beta, count)}
+    count = round(1 / max(1 - beta, 1e-3))  # these keep none, so take the length of their memory
+    average = buffer if rule.family == "muon" else buffer * (1 - beta)  # SGD's is a sum
+    return {"step": count, **_momenta(rule, slot, average, beta, count)}
 
 
 def _momenta(rule: Rule, slot: Slot, average: Tensor, beta: float, count: int) -> dict[str, Tensor]:

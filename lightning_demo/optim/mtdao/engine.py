@@ -23,7 +23,7 @@ from lightning_demo.optim.mtdao.header import Header
 from lightning_demo.optim.mtdao.local import Item, gradient_norm, take_step
 from lightning_demo.optim.mtdao.rules import WEIGHTS, Rule
 from lightning_demo.optim.mtdao.stash import Stash, swap_back, swap_in_mean
-from lightning_demo.optim.mtdao.state import Entry, Slot, device_of, shard_holders, slots_of
+from lightning_demo.optim.mtdao.state import Entry, Slot, check_shards, device_of, shard_holders, slots_of
 
 # Devices on which a gradient that is not finite is masked, so that the host need not wait to learn of it.
 MASKING_DEVICES = ("cuda",)
@@ -79,8 +79,7 @@ class MTDAOEngine(Engine):
         slots, self._groups = slots_of(groups), groups
         description = self._describe_slots(slots, groups)
         self._raise_if_different(description)
-        for slot in slots:
-            shards.check_sharding(slot.param, f"MT-DAO's parameter {slot.index}", self.team)
+        check_shards(slots, self.rule, self.team)
         device_of([slot for slot in slots if slot.param.requires_grad])
         if broadcast and self._connected_ranks != self.team.everyone.size:
             replicas.copy_first_workers(slots, self.team)
@@ -267,6 +266,7 @@ class MTDAOEngine(Engine):
             # Tell of the change in a header of the old size, which a rank that made none can pair with.
             nothing = np.zeros((len(quantities), self._checked[2]), dtype=bool)
             self._exchange(Header(current[0], self.steps, 0, [0.0] * self._checked[1], nothing), description)
+            check_shards(slots, self.rule, self.team)
             self._checked = current
         marked = [{name for mark in marks for name in state.get(slot.param, {}).get(mark, ())} for slot in slots]
         changed = np.array([[name in names and name in each for each in marked] for name in quantities], dtype=bool)

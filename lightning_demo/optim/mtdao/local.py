@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_demo.comm.link import Link
+from lightning_demo.compression.tiling import Tiling
 from lightning_demo.kernels import support
-from lightning_demo.optim import gradients
+from lightning_demo.optim import gradients, muon
 from lightning_demo.optim.mtdao.rules import SECOND_MOMENT, Rule
 from lightning_demo.optim.mtdao.state import Entry, Slot, row_runs, working_dtype
 
@@ -51,7 +52,7 @@ def take_step(rule: Rule, items: Sequence[Item], norm: Tensor, proceed: Tensor |
     """
     clip = rule.options.clip
     scale = None if clip is None else (clip / (norm + 1e-6)).clamp_(max=1)
-    if _kernels_serve([item.gradient for item in items], norm.device, rule):
+    if rule.base != "muon" and _kernels_serve([item.gradient for item in items], norm.device, rule):
         from lightning_demo.kernels.local import step_in_kernels
 
         items = step_in_kernels(rule, items, scale, proceed)
@@ -107,7 +108,7 @@ def _batches(items: Sequence[Item], size: int, rule: Rule) -> Iterator[_Batch]:
         tensors = {name: slot.buffer(entry, name) for name in rule.moments(slot.group)}
         tensors |= {"weights": slot.weights, "gradient": gradient}
         key = (id(slot.group), entry["step"], slot.weights.dtype)
-        runs = row_runs(slot.weights, size)
+        runs = row_runs(slot.weights, slot.weights.numel() if rule.base == "muon" else size)
         for rows in runs:
             batch = filling.get(key) or filling.setdefault(key, _Batch(item))
             for name, tensor in tensors.items():
@@ -143,6 +144,8 @@ class _Step:
             if rule.base == "adopt":
                 update = self._mixed(self._normalized(gradient))
                 self._take_in(SECOND_MOMENT, gradient)
+            elif rule.base == "muon":
+                update = [self._orthogonalized(each) for each in self._mixed(gradient)]
             else:
                 update = self._as_sgd(gradient) if rule.follows_sgd else self._mixed(gradient)
             if self._proceed is not None:
@@ -186,6 +189,13 @@ class _Step:
                 mixed = _ops._foreach_lerp(mixed, momentum, omega / (weight + omega)) if weight else momentum
                 weight += omega
         return mixed
+
+    def _orthogonalized(self, update: Tensor) -> Tensor:
+        """In DeMo's view of it as a matrix. A vector is one row, and so is only brought to a fixed length."""
+        view = Tiling.of(update.shape, chunk=1)
+        matrix = update.reshape(view.rows, view.cols).to(muon.dtype_on(update.device, self._dtype), copy=True)
+        muon.orthogonalize_(matrix, GPU_BATCH).mul_(self._rule.muon_scale(self._group, view.rows, view.cols))
+        return matrix.to(self._dtype).reshape(update.shape)
 
     def _as_sgd(self, gradient: Tensors) -> Tensors:
         if not (momentum := float(self._group.get("momentum", 0))):

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from math import log
+from math import log, sqrt
 from typing import Any
 
+from lightning_demo.optim import muon
 from lightning_demo.optim.engine import Family, Source
 from lightning_demo.options.mtdao import Base, MTDAOOptions, Period
 
@@ -14,6 +15,7 @@ WEIGHTS, SECOND_MOMENT = "weights", "second_moment"
 
 _BETA, _OMEGA, _WARMUP, _GAIN = 0.999, 0.9, 0.1, 2.0
 _NESTEROV_LR = 0.7
+_BASES: dict[Family, Base] = {"adam": "adam", "sgd": "sgdm", "muon": "muon"}
 
 Group = Mapping[str, Any]
 
@@ -28,11 +30,12 @@ class Rule:
 
     @classmethod
     def following(cls, source: Source, options: MTDAOOptions) -> "Rule":
-        if source.family not in ("adam", "sgd") and options.base == "auto":
+        if source.family not in _BASES and options.base == "auto":
             raise TypeError(
                 f"MT-DAO replaces the optimizer's step, and has no update rule that matches {source.name}. Pick one"
-                " with the `base` option: 'adam', 'adopt' or 'sgdm', as in MTDAOStrategy(base='adam') or `base: adam`"
-                " in the config file, and a learning rate to suit it. The Adam family and SGD need no option."
+                " with the `base` option: 'adam', 'adopt', 'sgdm' or 'muon', as in MTDAOStrategy(base='adam') or"
+                " `base: adam` in the config file, and a learning rate to suit it. The Adam family, SGD and Muon need"
+                " no option."
             )
         return cls(options, source.family or "other", source.coupled_decay or source.family == "sgd")
 
@@ -40,7 +43,11 @@ class Rule:
     def base(self) -> Base:
         if self.options.base != "auto":
             return self.options.base
-        return "sgdm" if self.family == "sgd" else "adam"
+        return _BASES.get(self.family, "adam")
+
+    @cached_property
+    def has_second_moment(self) -> bool:
+        return self.base in ("adam", "adopt")
 
     @cached_property
     def follows_sgd(self) -> bool:
@@ -57,7 +64,8 @@ class Rule:
 
     @cached_property
     def gain(self) -> float:
-        return self.options.gain or (1.0 if self.base == "sgdm" else _GAIN)
+        keeps_its_length = self.base == "sgdm" or (self.family, self.base) == ("muon", "muon")
+        return self.options.gain or (1.0 if keeps_its_length else _GAIN)
 
     @cached_property
     def momentum_warmup(self) -> float:
@@ -78,7 +86,7 @@ class Rule:
         default: Period = "never" if options.wire == "compressed" else options.sync_every
         given = options.momenta_every or (default,)
         periods = dict(zip(self.momenta, given * len(self.momenta), strict=False))
-        if self.base != "sgdm":
+        if self.has_second_moment:
             periods[SECOND_MOMENT] = options.second_moment_every or default
         return {**periods, WEIGHTS: self.weights_every}
 
@@ -124,7 +132,7 @@ class Rule:
         """The running averages that a parameter of this group has."""
         if self.follows_sgd and not group.get("momentum"):
             return ()
-        return self.momenta if self.base == "sgdm" else (*self.momenta, SECOND_MOMENT)
+        return (*self.momenta, SECOND_MOMENT) if self.has_second_moment else self.momenta
 
     def decay(self, name: str, group: Group, number: int) -> float:
         """The share of a moment that outlives a parameter's ``number``-th gradient.
@@ -170,6 +178,10 @@ class Rule:
         if self.coupled_decay and not group.get("decoupled_weight_decay", False):
             return step_size, 0.0, weight_decay
         return step_size, lr * weight_decay, 0.0
+
+    def muon_scale(self, group: Group, rows: int, cols: int) -> float:
+        """The factor on an orthogonalised matrix that keeps the meaning of the user's learning rate."""
+        return muon.scale_of(group, rows, cols) if self.family == "muon" else muon.ADAMW_RMS * sqrt(max(rows, cols))
 
 
 def half_life(beta: float) -> float:

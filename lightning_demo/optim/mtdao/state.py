@@ -22,7 +22,7 @@ from lightning_demo.comm.link import Link
 from lightning_demo.comm.team import Team
 from lightning_demo.optim import shards
 from lightning_demo.optim.engine import Groups, OptimizerState
-from lightning_demo.optim.mtdao.rules import WEIGHTS, Group
+from lightning_demo.optim.mtdao.rules import WEIGHTS, Group, Rule
 
 ANCHOR, OUTER_MOMENTUM, ERROR, SENT = "anchor", "outer_momentum", "error", "sent_"
 
@@ -73,6 +73,16 @@ def slots_of(groups: Groups) -> list[Slot]:
         if param.requires_grad or not is_quantized_or_offloaded:
             slots.setdefault(id(param), Slot(index, param, group, weights.detach()))  # it may be listed twice
     return list(slots.values())
+
+
+def check_shards(slots: Sequence[Slot], rule: Rule, team: Team) -> None:
+    for slot in slots:
+        shards.check_sharding(slot.param, f"MT-DAO's parameter {slot.index}", team)
+        if rule.base == "muon" and len(shards.shard_shapes(slot.param)) > 1:
+            raise ValueError(
+                f"MT-DAO's base='muon' orthogonalises whole matrices, but parameter {slot.index} is sharded. Use AdamW"
+                " or base='adam', or do not shard the model."
+            )
 
 
 def shard_holders(slots: Sequence[Slot], team: Team) -> Link | None:

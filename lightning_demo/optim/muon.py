@@ -1,4 +1,8 @@
-"""Muon's orthogonalisation."""
+"""Muon's orthogonalisation, and the length of its step."""
+
+from collections.abc import Mapping
+from math import sqrt
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -6,6 +10,19 @@ from torch import Tensor
 # The quintic and the number of rounds that Muon uses, so that its learning rates carry over.
 _A, _B, _C = 3.4445, -4.775, 2.0315
 _ROUNDS = 5
+ADAMW_RMS = 0.2  # of its typical update, as in arXiv 2502.16982
+
+
+def scale_of(group: Mapping[str, Any], rows: int, cols: int) -> float:
+    """The factor that ``torch.optim.Muon`` puts on an orthogonalised matrix."""
+    if group.get("adjust_lr_fn") == "match_rms_adamw":
+        return ADAMW_RMS * sqrt(max(rows, cols))
+    return sqrt(max(1, rows / cols))
+
+
+def dtype_on(device: torch.device, working: torch.dtype = torch.float32) -> torch.dtype:
+    """bf16 puts a GPU's tensor cores to work, as Muon itself does."""
+    return torch.bfloat16 if device.type == "cuda" else working
 
 
 def orthogonalize_(matrix: Tensor, block_size: int) -> Tensor:

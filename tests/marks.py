@@ -1,0 +1,8 @@
+"""Marks for what older releases of torch lack."""
+
+import pytest
+import torch
+import torch.distributed.fsdp
+
+needs_fsdp2 = pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="FSDP2 needs torch 2.6")
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
