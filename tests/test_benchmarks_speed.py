@@ -10,7 +10,7 @@ RATIO = r"\d\.\d\dx \(.* ms, AdamW"
 # A pattern, and how many lines have it.
 FIGURES = {
     "step_time": (RATIO, 7),
-    "mtdao_step_time": (RATIO, 4),
+    "mtdao_step_time": (RATIO, 5),
     "scale": (r"received \( ?10?\.0x\), .* scratch (?!0\.00)", 3),
     "memory": (r"state 2\.00x the weights", 2),
     "start_up": (r"\d ms, the median", 1),
