@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from losses import real, stacked
+from losses import in_turn, real, stacked
 from losses.runs import Run, record
 from losses.traffic import savings
 
@@ -54,7 +54,7 @@ def _train(results: Path, run: Run, rank: int, port: int) -> None:
         torch.distributed.destroy_process_group()
         sys.stdout = None  # the strategies' closing tables
     else:
-        model, scores = stacked.train([run])[run]
+        model, scores = (stacked if run.task == "gpt" else in_turn).train(run)
     if rank == 0:
         record(results, run, {**scores, **savings(model, run)})
 

@@ -4,7 +4,7 @@ from math import prod
 
 from losses.optimizers import NARROW
 from losses.runs import Run
-from losses.studies import SHORT, baseline, but, under
+from losses.studies import SHORT, baseline, under
 from losses.tables import Cells, Rows, as_code
 from losses.traffic import packet_bytes
 
@@ -49,11 +49,17 @@ def equal_bytes(cells: Cells) -> Rows:
     yield "Method", "Saving", "Loss against DDP"
     ddp = baseline(cells, SHORT)
     pair = ddp and ddp.among(2)
+    outer_steps = ({}, {"outer_lr": 1, "outer_momentum": 0.6}, {"outer_lr": 1, "outer_momentum": 0.3})
+
+    def diloco(period: int) -> Run | None:
+        return pair and cells.best([pair.under("mtdao", preset="diloco", sync_every=period, **o) for o in outer_steps])
+
+    powersgd = pair and pair.under("powersgd", matrix_approximation_rank=1).but(real=True)
     for name, run in (
         ("DeMo", under(pair, "demo")),
-        ("DiLoCo, every 200 steps", under(pair, "mtdao", preset="diloco", sync_every=200)),
-        ("DiLoCo, every 30 steps", under(pair, "mtdao", preset="diloco", sync_every=30)),
-        ("PowerSGD, rank 1", but(under(pair, "powersgd", matrix_approximation_rank=1), real=True)),
+        ("DiLoCo, every 200 steps", diloco(200)),
+        ("DiLoCo, every 30 steps", diloco(30)),
+        ("PowerSGD, rank 1", powersgd and cells.tuned(powersgd, (1.5e-3, 3e-3, 6e-3))),
     ):
         yield name, cells.saving(run), cells.gap(run, ddp)
 

@@ -79,8 +79,10 @@ class Results:
         return [math.inf if (value := self._scores[self._stand_in(each)][name]) is None else value for each in runs]
 
     def tuned(self, run: Run, rates: Sequence[float]) -> Run | None:
-        """The run at the rate with the lowest loss on seed 0."""
-        runs = [run.at(lr) for lr in rates]
+        return self.best([run.at(lr) for lr in rates])
+
+    def best(self, runs: Sequence[Run]) -> Run | None:
+        """The one with the lowest loss on seed 0."""
         return min(runs, key=self.mean) if self._has(runs) else None
 
     def _has(self, runs: Iterable[Run]) -> bool:

@@ -1,155 +1,123 @@
-"""A step of each method, for stacked runs that differ only in their coefficients."""
+"""A step of each method, for one optimizer's parameters on stacked workers."""
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_demo.compression.tiling import Tiling
-from lightning_demo.optim.demo import rules as demo
 from lightning_demo.optim.demo.layout import codec_for
 from lightning_demo.optim.demo.update import soft_sign_
-from lightning_demo.optim.mtdao import rules as mtdao
 from lightning_demo.optim.mtdao.rules import SECOND_MOMENT, WEIGHTS
 from lightning_demo.optim.mtdao.wires import codec_of
 from lightning_demo.options.mtdao import CHUNK
-from losses.optimizers import optimizers_for, rule_of
+from losses.optimizers import rule_of
 from losses.runs import Run
 from losses.stacked_tiles import Bucket, Tiles, orthogonalized, transformed_
 
 
-class Member:
-    """A run with its model and optimizers. Members of one ``kind`` share a stack."""
+class Views(NamedTuple):
+    """One parameter, with a leading dimension of workers."""
 
-    def __init__(self, run: Run, model: nn.Module) -> None:
-        self.run, self.model, self.optimizers = run, model, optimizers_for(model, run)
-        self.groups, self.kind = self.optimizers[0].param_groups, (run.method,)
-        if run.method != "ddp":
-            (optimizer,) = self.optimizers
-            self.rule = rule_of(run, optimizer)
-            self.kind = (run.method, run.optimizer, *STACKS[run.method].shared_by(self.rule))
-
-    def move_into(self, weights: Tensor, gradients: Tensor) -> None:
-        """Give every worker the weights, and make the model a view of the first worker."""
-        params = list(self.model.parameters())
-        sizes = [param.numel() for param in params]
-        weights[:] = nn.utils.parameters_to_vector(params).detach()
-        for param, own, gradient in zip(params, weights[0].split(sizes), gradients[0].split(sizes), strict=True):
-            param.data, param.grad = own.view_as(param), gradient.view_as(param)
+    weights: Tensor
+    gradients: Tensor
 
 
 class Stack:
-    def __init__(self, members: Sequence[Member], weights: Tensor, gradients: Tensor) -> None:
-        self.members, self.weights, self.gradients = members, weights, gradients
-        params = list(members[0].model.parameters())
+    """Gives every worker the weights, and makes the parameters views of the first worker."""
+
+    def __init__(self, run: Run, optimizer: Optimizer) -> None:
+        self.optimizer, self.groups = optimizer, optimizer.param_groups
+        params = [param for group in self.groups for param in group["params"]]
         self.shapes = [param.shape for param in params]
-        groups = {param: index for index, group in enumerate(members[0].groups) for param in group["params"]}
-        self._group_of = torch.cat([torch.full((param.numel(),), groups.get(param, 0)) for param in params])
+        self.weights = nn.utils.parameters_to_vector(params).detach().repeat(run.workers, 1)
+        self.gradients = torch.empty_like(self.weights)
+        self.views = dict(zip(params, map(Views, self.parts(self.weights), self.parts(self.gradients)), strict=True))
+        for param, views in self.views.items():
+            param.data, param.grad = views.weights[0], views.gradients[0]
+        self._group_sizes = torch.tensor([sum(param.numel() for param in group["params"]) for group in self.groups])
 
-    def coefficients(self, of: Callable[[Any, dict[str, Any]], Sequence[float]]) -> Sequence[Tensor]:
-        """The values of ``of(rule, group)``, each shaped to broadcast over the weights."""
-        values = torch.tensor([[of(member.rule, group) for group in member.groups] for member in self.members])
-        table = values.permute(2, 0, 1)[:, :, None]
-        return (table if table.shape[-1] == 1 else table[..., self._group_of]).unbind()
+    def coefficients(self, of: Callable[[dict[str, Any]], Sequence[float]]) -> Sequence[Tensor]:
+        """The values of ``of(group)``, each shaped to broadcast over the weights."""
+        table = torch.tensor([of(group) for group in self.groups]).T
+        return (table if len(self.groups) == 1 else table.repeat_interleave(self._group_sizes, dim=1)).unbind()
 
-    def matrices(self, rows: Tensor) -> list[Tensor]:
-        parts = rows.split([shape.numel() for shape in self.shapes], dim=-1)
-        return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True) if len(shape) == 2]
-
-
-def clipped_(gradients: Tensor) -> Tensor:
-    return gradients.mul_((1 / (gradients.norm(dim=-1, keepdim=True) + 1e-6)).clamp_(max=1))
+    def parts(self, rows: Tensor) -> list[Tensor]:
+        parts = rows.split([shape.numel() for shape in self.shapes], dim=1)
+        return [part.unflatten(1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
 class DDP(Stack):
     def step(self, number: int) -> None:
-        self.gradients[:, 0] = clipped_(self.gradients.mean(dim=1))
-        for member in self.members:
-            for optimizer in member.optimizers:
-                optimizer.step()
-        self.weights[:, 1:] = self.weights[:, :1].clone()
+        self.optimizer.step()
+        self.weights[1:] = self.weights[0].clone()
 
 
 class DeMo(Stack):
-    @staticmethod
-    def shared_by(rule: demo.Rule) -> tuple[Any, ...]:
-        names = ("topk", "vector_topk", "chunk", "transform", "value_bits", "overlap", "preset")
-        return rule.update, *(getattr(rule.options, name) for name in names)
-
-    def __init__(self, members: Sequence[Member], weights: Tensor, gradients: Tensor) -> None:
-        super().__init__(members, weights, gradients)
-        self._rule = members[0].rule
+    def __init__(self, run: Run, optimizer: Optimizer) -> None:
+        super().__init__(run, optimizer)
+        self._rule = rule_of(run, optimizer)
         options = self._rule.options
-        self._tiles = Tiles(self.shapes, options.chunk, lambda tiling: codec_for(tiling, options).k, weights)
-        self._momenta, self._second_moment = self._tiles.cut(torch.zeros_like(weights)), torch.zeros_like(weights)
-        decays = torch.tensor([[member.rule.beta, member.rule.alpha] for member in members])
-        self._beta, self._alpha = decays.T[..., None, None, None, None]
+        self._tiles = Tiles(self.shapes, options.chunk, lambda tiling: codec_for(tiling, options).k)
+        self._momenta = self._tiles.cut(torch.zeros_like(self.weights))
+        self._second_moment = torch.zeros_like(self.weights)
         self._in_flight: tuple[Tensor, Tensor] | None = None
 
     def step(self, number: int) -> None:
-        gradients = clipped_(self.gradients)
-        if self._rule.has_second_moment:
-            conditioning = self._rule.conditioning(self.members[0].groups[0])
+        rule, gradients = self._rule, self.gradients
+        if rule.has_second_moment:
+            conditioning = rule.conditioning(self.groups[0])
             self._second_moment.mul_(conditioning.beta2).addcmul_(gradients, gradients, value=1 - conditioning.beta2)
             gradients *= self._second_moment.div(1 - conditioning.beta2**number).add_(conditioning.eps**2).rsqrt_()
         means = [self._exchange(*each, number) for each in self._tiles.cut(gradients).items()]
-        if self._rule.update == "adam":
-            means = [soft_sign_(tiles * gradients.shape[1]) for tiles in means]
+        if rule.update == "adam":
+            means = [soft_sign_(tiles * len(gradients)) for tiles in means]
         mean = self._tiles.join(means)
-        direction = mean if self._rule.update in ("identity", "adam") else mean.sign()
-        if self._rule.update == "muon":
-            for out, matrices in zip(self.matrices(direction), self.matrices(mean), strict=True):
-                scale = self._rule.muon_scale({}, Tiling.of(matrices.shape[-2:], self._rule.options.chunk))
-                out.copy_(orthogonalized(matrices)).mul_(scale)
-        step_size, decay = self.coefficients(lambda rule, group: rule.rates(group))
+        direction = mean if rule.update in ("identity", "adam") else mean.sign()
+        for out, part in zip(self.parts(direction), self.parts(mean), strict=True) if rule.update == "muon" else ():
+            if part.ndim == 3:
+                scale = rule.muon_scale(self.groups[0], Tiling.of(part.shape[1:], rule.options.chunk))
+                out.copy_(orthogonalized(part)).mul_(scale)
+        step_size, decay = self.coefficients(rule.rates)
         update = (direction * -step_size, 1 - decay)
-        if self._rule.options.overlap:
+        if rule.options.overlap:
             update, self._in_flight = self._in_flight, update
         if update is not None:
             torch.addcmul(update[0], self.weights, update[1], out=self.weights)
 
     def _exchange(self, bucket: Bucket, tiles: Tensor, number: int) -> Tensor:
-        options, momentum = self._rule.options, self._momenta[bucket]
-        basis = bucket.basis(options.transform, number - 1, tiles.device)
+        rule, options, momentum = self._rule, self._rule.options, self._momenta[bucket].mul_(self._rule.beta)
+        basis = bucket.basis(options.transform, number - 1)
         if options.transform == "random":
-            torch.addcmul(tiles, momentum, self._beta, out=momentum)
-            sent = bucket.sent(transformed_(basis.forward_, momentum.clone()), options.value_bits)
-            momentum.addcmul_(transformed_(basis.inverse_, sent), self._alpha, value=-1)
-            return sent.mean(dim=1, keepdim=True)
-        torch.addcmul(transformed_(basis.forward_, tiles), momentum, self._beta, out=momentum)
-        sent = bucket.sent(momentum, options.value_bits)
-        momentum.addcmul_(sent, self._alpha, value=-1)
-        return transformed_(basis.inverse_, sent.mean(dim=1, keepdim=True))
+            sent = bucket.sent(transformed_(basis.forward_, momentum.add_(tiles).clone()), options.value_bits)
+            momentum.sub_(transformed_(basis.inverse_, sent), alpha=rule.alpha)
+            return sent.mean(dim=0, keepdim=True)
+        sent = bucket.sent(momentum.add_(transformed_(basis.forward_, tiles)), options.value_bits)
+        momentum.sub_(sent, alpha=rule.alpha)
+        return transformed_(basis.inverse_, sent.mean(dim=0, keepdim=True))
 
 
 class MTDAO(Stack):
-    """The bases that stand in for AdamW."""
+    """The bases that stand in for AdamW and Muon."""
 
-    @staticmethod
-    def shared_by(rule: mtdao.Rule) -> tuple[Any, ...]:
-        return rule.base, rule.momenta
-
-    def __init__(self, members: Sequence[Member], weights: Tensor, gradients: Tensor) -> None:
-        super().__init__(members, weights, gradients)
-        self._rule = members[0].rule
-        self._moments = {name: torch.zeros_like(weights) for name in (*self._rule.momenta, SECOND_MOMENT)}
-        self._averagings = [
-            Averaging(member, {name: each[row] for name, each in {**self._moments, WEIGHTS: weights}.items()})
-            for row, member in enumerate(members)
-        ]
+    def __init__(self, run: Run, optimizer: Optimizer) -> None:
+        super().__init__(run, optimizer)
+        self._rule = rule_of(run, optimizer)
+        self._moments = {name: torch.zeros_like(self.weights) for name in (*self._rule.momenta, SECOND_MOMENT)}
+        self._averaging = Averaging(self._rule, self, {**self._moments, WEIGHTS: self.weights})
 
     def step(self, number: int) -> None:
-        self._step_alone(clipped_(self.gradients), number)
-        for averaging in self._averagings:
-            averaging.after_step(number)
+        self._step_alone(self.gradients, number)
+        self._averaging.after_step(number)
 
     def _step_alone(self, gradients: Tensor, number: int) -> None:
         base, second_moment = self._rule.base, self._moments[SECOND_MOMENT]
-        eps, signal = self._rule.eps(self.members[0].groups[0]), gradients
+        eps, signal = self._rule.eps(self.groups[0]), gradients
         *intakes, second_intake = self.coefficients(
-            lambda rule, group: [1 - rule.decay(name, group, number) for name in self._moments]
+            lambda group: [1 - self._rule.decay(name, group, number) for name in self._moments]
         )
         if base == "adopt":
             limit = (number - 1) ** 0.25
@@ -157,27 +125,27 @@ class MTDAO(Stack):
         second_moment.lerp_(gradients.square(), second_intake)
         if base == "adopt" and number == 1:
             return
-        step_size, decay, *omegas = self.coefficients(lambda rule, group: (*rule.rates(group)[:2], *rule.omegas))
+        (step_size, decay, _), omegas = self.coefficients(self._rule.rates), self._rule.omegas
         update = signal * (1 - sum(omegas))
         for name, intake, omega in zip(self._rule.momenta, intakes, omegas, strict=True):
-            update.addcmul_(self._moments[name].lerp_(signal, intake), omega)
+            update.add_(self._moments[name].lerp_(signal, intake), alpha=omega)
         if base == "adam":
             update /= second_moment.sqrt().add_(eps)
+        for part in self.parts(update) if base == "muon" else ():
+            matrices = part if part.ndim == 3 else part[:, None]
+            matrices.copy_(orthogonalized(matrices)).mul_(self._rule.muon_scale(self.groups[0], *matrices.shape[1:]))
         self.weights.mul_(1 - decay).addcmul_(update, step_size, value=-1)
 
 
 class Averaging:
-    """Of one run's workers."""
-
-    def __init__(self, member: Member, values: dict[str, Tensor]) -> None:
-        self._rule, self._group, self._values = member.rule, member.groups[0], values
+    def __init__(self, rule: Any, stack: Stack, values: dict[str, Tensor]) -> None:
+        self._rule, self._group, self._values = rule, stack.groups[0], values
         weights = values[WEIGHTS]
         self._anchor, self._outer_momentum = weights[0].clone(), torch.zeros_like(weights[0])
         self._sent: dict[str, Tensor] = {}
         self._sent_at = 0
         if self._rule.options.wire == "compressed":
-            shapes, topk = [param.shape for param in member.model.parameters()], self._rule.options.topk
-            self._tiles = Tiles(shapes, CHUNK, lambda tiling: codec_of(tiling, topk).k, weights)
+            self._tiles = Tiles(stack.shapes, CHUNK, lambda tiling: codec_of(tiling, rule.options.topk).k)
             self._error = torch.zeros_like(weights)
 
     def after_step(self, number: int) -> None:
@@ -217,7 +185,7 @@ class Averaging:
         self._error += changes
         tiles = []
         for bucket, each in self._tiles.cut(self._error).items():
-            basis = bucket.basis("dct", 0, changes.device)
+            basis = bucket.basis("dct", 0)
             tiles.append(transformed_(basis.inverse_, bucket.sent(transformed_(basis.forward_, each), value_bits=1)))
         sent = self._tiles.join(tiles)
         self._error -= sent

@@ -1,4 +1,4 @@
-"""The product's tiles, top-k and Muon, on rows that each hold all of a model's parameters."""
+"""The product's tiles, top-k and Muon, on rows that each hold all of an optimizer's parameters."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ class Bucket:
     width: int
     k: int
 
-    def basis(self, transform: str, step: int, device: torch.device) -> Basis:
-        return Basis.of(transform, self.height, self.width, step, device)
+    def basis(self, transform: str, step: int) -> Basis:
+        return Basis.of(transform, self.height, self.width, step, torch.device("cpu"))
 
     def sent(self, coefficients: Tensor, value_bits: int) -> Tensor:
         """What a packet keeps of the tiles, with zeros for the rest."""
@@ -38,17 +38,18 @@ def transformed_(transform: Callable[[Tensor, Tensor], Tensor], tiles: Tensor) -
 
 
 class Tiles:
-    def __init__(self, shapes: Sequence[torch.Size], chunk: int, k_of: Callable[[Tiling], int], like: Tensor) -> None:
+    def __init__(self, shapes: Sequence[torch.Size], chunk: int, k_of: Callable[[Tiling], int]) -> None:
+        sizes = [shape.numel() for shape in shapes]
         # Cut the elements' numbers, counting from 1, so that 0 is the padding.
-        numbers = torch.arange(1, like.shape[-1] + 1).split([shape.numel() for shape in shapes])
+        numbers = torch.arange(1, sum(sizes) + 1).split(sizes)
         cuts: dict[Bucket, list[Tensor]] = {}
         for shape, own in zip(shapes, numbers, strict=True):
             tiling = Tiling.of(shape, chunk)
             tiles = own.new_empty(tiling.tiles, tiling.height, tiling.width)
             tiling.cut(tiling.by_rows(own.view(shape)), tiles, tiles.new_empty(tiles.numel()))
             cuts.setdefault(Bucket(tiling.height, tiling.width, k_of(tiling)), []).append(tiles.flatten())
-        self._numbers = {bucket: torch.cat(each).to(like.device) for bucket, each in cuts.items()}
-        self._places = torch.cat(list(self._numbers.values())).argsort()[-like.shape[-1] :]
+        self._numbers = {bucket: torch.cat(each) for bucket, each in cuts.items()}
+        self._places = torch.cat(list(self._numbers.values())).argsort()[-sum(sizes) :]
 
     def cut(self, rows: Tensor) -> dict[Bucket, Tensor]:
         padded = F.pad(rows, (1, 0))
@@ -62,11 +63,11 @@ class Tiles:
 
 
 def orthogonalized(matrices: Tensor) -> Tensor:
-    """Muon's five Newton-Schulz rounds on a stack of matrices, in bf16 on a GPU."""
+    """Muon's five Newton-Schulz rounds on a stack of matrices."""
     is_tall = matrices.shape[-2] >= matrices.shape[-1]
-    tall = (matrices if is_tall else matrices.mT).flatten(0, -3)
-    tall = (tall / tall.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)).to(torch.bfloat16 if tall.is_cuda else None)
+    tall = matrices if is_tall else matrices.mT
+    tall = tall / tall.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
     for _ in range(5):
         gram = tall.mT @ tall
         tall = torch.baddbmm(tall, tall, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), beta=3.4445)
-    return (tall if is_tall else tall.mT).unflatten(0, matrices.shape[:-2])
+    return tall if is_tall else tall.mT

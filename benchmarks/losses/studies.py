@@ -17,6 +17,8 @@ _MTDAO_SETTINGS: tuple[dict[str, Any], ...] = (
     {"gain": 1},
     {"period_warmup": 512},
     {"gain": 1, "outer": "nesterov", "outer_lr": 0.8, "outer_momentum": 0.6},
+    {"outer_lr": 1.3},
+    {"weights_every": 16, "sync_every": 64},
     {"weights_every": 8, "sync_every": 64, "wire": "bf16"},
     {"sync_every": 4, "wire": "compressed"},
     {"preset": "local_adam"},
@@ -55,7 +57,10 @@ def example(cells: Cells) -> Rows:
         ('MT-DAO, `wire="compressed"`', "mtdao", {"wire": "compressed"}),
         ("Local Adam", "mtdao", {"preset": "local_adam"}),
     ]
-    return _against(cells, EXAMPLE.but(steps=LONG), variants)
+    ddp = EXAMPLE.but(steps=LONG)
+    yield from _against(cells, ddp, variants)
+    run = ddp.among(4).under("mtdao")
+    yield "MT-DAO, the same batches on 4 workers", cells.value(run), cells.gap(run, ddp), cells.saving(run)
 
 
 def tuned_gpt(cells: Cells) -> Rows:
@@ -64,9 +69,17 @@ def tuned_gpt(cells: Cells) -> Rows:
         ddp = baseline(cells, steps)
         for workers in (2, 4, 16):
             run = ddp and ddp.among(workers).under("demo")
-            seeds = 1 if (steps, workers) == (LONG, 16) else SEEDS
-            figures = str(workers), cells.gap(run, ddp, seeds), cells.saving(run)
+            figures = str(workers), cells.gap(run, ddp, SEEDS), cells.saving(run)
             yield str(steps), cells.rate(ddp), cells.value(ddp, SEEDS), *figures
+
+
+def mtdao_gpt(cells: Cells) -> Rows:
+    yield "Steps", "Workers", "Options", "MT-DAO", "Its saving"
+    for steps in (SHORT, LONG):
+        ddp = baseline(cells, steps)
+        for workers, options in ((2, {}), (4, {}), (16, {}), (4, {"base": "muon"})):
+            run = ddp and ddp.among(workers).under("mtdao", **options)
+            yield str(steps), str(workers), as_code(options), cells.gap(run, ddp, SEEDS), cells.saving(run)
 
 
 def mtdao_settings(cells: Cells) -> Rows:
@@ -79,12 +92,15 @@ def mtdao_settings(cells: Cells) -> Rows:
 
 def rates(cells: Cells) -> Rows:
     yield "Optimizer and method", *(f"{lr:g}" for lr in RATES)
-    ddp = Run(steps=SHORT)
+    ddp, muon = Run(steps=SHORT), Run(steps=SHORT, optimizer="muon")
     for title, run in (
         ("AdamW under DDP", ddp),
         ("AdamW under DeMo", ddp.under("demo")),
         ('AdamW under DeMo with `update="muon"`', ddp.under("demo", update="muon")),
-        ("Muon under DDP", ddp.but(optimizer="muon")),
+        ('AdamW under MT-DAO with `base="muon"`', ddp.under("mtdao", base="muon")),
+        ("Muon under DDP", muon),
+        ("Muon under DeMo", muon.under("demo")),
+        ("Muon under MT-DAO", muon.under("mtdao")),
     ):
         yield title, *(cells.value(run.at(lr)) for lr in RATES)
 
@@ -99,7 +115,7 @@ def changes(cells: Cells) -> Rows:
         ("Each worker has its own quarter of the text", but(ddp, split=True)),
         ("Three times the batch", but(ddp, batch=24)),
     ):
-        yield title, cells.value(run), *(cells.gap(under(run, name), run) for name in METHODS)
+        yield title, cells.value(run, SEEDS), *(cells.gap(under(run, name), run, SEEDS) for name in METHODS)
 
 
 def overlap(cells: Cells) -> Rows:
@@ -108,28 +124,24 @@ def overlap(cells: Cells) -> Rows:
     yield str(SHORT), *(cells.gap(under(ddp, name, overlap=True), under(ddp, name)) for name in METHODS)
 
 
-def torch_muon(cells: Cells) -> Rows:
-    yield "Rate", "DDP", "DeMo"
-    ddp = cells.tuned(Run(steps=SHORT, optimizer="muon"), RATES)
-    run = ddp and ddp.among(2).but(real=True).under("demo")
-    yield cells.rate(ddp), cells.value(ddp), cells.gap(run, ddp)
-
-
 def digits(cells: Cells) -> Rows:
-    yield "Workers", "Rate", "DDP", "DeMo"
+    yield "Workers", "Rate", "DDP", "DeMo", "Its saving"
     ddp = cells.tuned(Run("digits", real=True, steps=320, workers=2, batch=32, optimizer="sgd"), (0.01, 0.03, 0.1, 0.3))
-    for workers in (2, 4):
-        runs = [ddp and ddp.among(workers).under(method) for method in ("ddp", "demo")]
-        yield str(workers), cells.rate(ddp), *(cells.value(run, SEEDS, "accuracy", "{:.1%}") for run in runs)
+    for workers in (2, 4, 16):
+        runs = [ddp and ddp.among(workers).but(real=workers < 16).under(method) for method in ("ddp", "demo")]
+        accuracies = (cells.value(run, SEEDS, "accuracy", "{:.1%}") for run in runs)
+        yield str(workers), cells.rate(ddp), *accuracies, cells.saving(runs[1])
 
 
 def fine_tuning(cells: Cells) -> Rows:
-    yield "Trained", "Tokens", "Rate", "DDP", "DeMo"
+    yield "Trained", "Rate", "Workers", "DDP", "DeMo", "DeMo on rare tokens", "Its saving"
     for name, task, lr in (("Adapters", "adapters", 1e-3), ("Everything", "distilgpt2", 5e-5)):
-        ddp = Run(task, real=True, steps=64, workers=2, batch=2, lr=lr)
-        for tokens, score in (("All", "loss"), ("Rare", "rare_loss")):
-            gap = cells.gap(ddp.under("demo"), ddp, name=score)
-            yield name, tokens, cells.rate(ddp), cells.value(ddp, name=score), gap
+        pair = Run(task, real=True, steps=64, workers=2, batch=2, lr=lr)
+        many = pair.but(real=False, steps=32, workers=16, batch=1)
+        for ddp, run in ((pair, pair), (pair, pair.among(4).but(real=False)), (many, many)):
+            run = run.under("demo")
+            gaps = (cells.gap(run, ddp, SEEDS, score) for score in ("loss", "rare_loss"))
+            yield name, cells.rate(ddp), str(run.workers), cells.value(ddp, SEEDS), *gaps, cells.saving(run)
 
 
-TABLES = (real_ranks, example, tuned_gpt, changes, rates, torch_muon, mtdao_settings, overlap, digits, fine_tuning)
+TABLES = (real_ranks, example, tuned_gpt, mtdao_gpt, changes, rates, mtdao_settings, overlap, digits, fine_tuning)

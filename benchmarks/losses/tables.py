@@ -20,7 +20,7 @@ class Cells:
     """A cell for a run that is not there, or whose tuned rate is not yet known, says so."""
 
     def __init__(self, results: Results) -> None:
-        self.tuned, self.mean, self.each = results.tuned, results.mean, results.each
+        self.tuned, self.best, self.mean, self.each = results.tuned, results.best, results.mean, results.each
 
     def rate(self, run: Run | None) -> str:
         return NOT_RUN if run is None else f"{run.lr:g}"

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_demo.comm.team import Team
 from lightning_demo.comm.traffic import Traffic, ring_all_reduce_bytes
@@ -33,12 +34,16 @@ def savings(model: nn.Module, run: Run) -> Scores:
         packet = packet_bytes([param.shape for param in params], **run.keywords)
         return {"saving": ddp / ((run.workers - 1) * packet), "payload": 2 * elements / packet}
     if run.method == "mtdao":
-        rule = rule_of(run, optimizers_for(model, run)[0])
-        counts = Counter(name for step in range(run.steps) for name in rule.due(step + 1))
-        sent = sum(
-            count * choose_wire(rule, Team.of_group(), Traffic(), name, slot).bytes_sent(slot.param.shape, run.workers)
-            for name, count in counts.items()
-            for slot in slots_of([{"params": params}])
-        )
+        sent = sum(_averaged_bytes(run, optimizer) for optimizer in optimizers_for(model, run))
         return {"saving": run.steps * ddp / max(sent, 1)}
     return {}
+
+
+def _averaged_bytes(run: Run, optimizer: Optimizer) -> float:
+    rule = rule_of(run, optimizer)
+    counts = Counter(name for step in range(run.steps) for name in rule.due(step + 1))
+    return sum(
+        count * choose_wire(rule, Team.of_group(), Traffic(), name, slot).bytes_sent(slot.param.shape, run.workers)
+        for name, count in counts.items()
+        for slot in slots_of(optimizer.param_groups)
+    )
