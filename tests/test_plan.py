@@ -159,3 +159,10 @@ def test_the_printed_settings_work(arguments, expected, capsys):
         assert "demo_config" not in config
     else:
         assert strategy._arguments.options == parse_block(config["demo_config"])[0] == expected
+
+
+@pytest.mark.parametrize(("nodes", "is_cautioned"), [(2, False), (16, True)])
+def test_mtdao_on_many_nodes_comes_with_a_caution(nodes, is_cautioned, capsys):
+    output = plan(capsys, "--params=1M", "--latency=200ms", "--step-time=50ms", f"--nodes={nodes}")
+    assert "Use MT-DAO" in output
+    assert ("can learn far worse" in output) == is_cautioned
