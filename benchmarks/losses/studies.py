@@ -12,6 +12,7 @@ RATES = (3e-3, 6e-3, 12e-3, 24e-3)
 METHODS = ("demo", "mtdao")
 EXAMPLE = Run(workers=2, batch=16, width=128)
 
+_MUON = {"base": "muon"}
 _MTDAO_SETTINGS: tuple[dict[str, Any], ...] = (
     {},
     {"gain": 1},
@@ -59,8 +60,9 @@ def example(cells: Cells) -> Rows:
     ]
     ddp = EXAMPLE.but(steps=LONG)
     yield from _against(cells, ddp, variants)
-    run = ddp.among(4).under("mtdao")
-    yield "MT-DAO, the same batches on 4 workers", cells.value(run), cells.gap(run, ddp), cells.saving(run)
+    for title, options in (("MT-DAO on 4 workers", {}), ('MT-DAO on 4 workers, `base="muon"`', _MUON)):
+        run = ddp.among(4).under("mtdao", **options)
+        yield title, cells.value(run), cells.gap(run, ddp), cells.saving(run)
 
 
 def tuned_gpt(cells: Cells) -> Rows:
@@ -77,7 +79,7 @@ def mtdao_gpt(cells: Cells) -> Rows:
     yield "Steps", "Workers", "Options", "MT-DAO", "Its saving"
     for steps in (SHORT, LONG):
         ddp = baseline(cells, steps)
-        for workers, options in ((2, {}), (4, {}), (16, {}), (4, {"base": "muon"})):
+        for workers, options in ((2, {}), (4, {}), (16, {}), (4, _MUON), (16, _MUON)):
             run = ddp and ddp.among(workers).under("mtdao", **options)
             yield str(steps), str(workers), as_code(options), cells.gap(run, ddp, SEEDS), cells.saving(run)
 
@@ -114,6 +116,7 @@ def changes(cells: Cells) -> Rows:
         ("Three times the rate", ddp and ddp.at(ddp.lr * 3)),
         ("Each worker has its own quarter of the text", but(ddp, split=True)),
         ("Three times the batch", but(ddp, batch=24)),
+        ("16 workers, and so four times the batch", but(ddp, workers=16)),
     ):
         yield title, cells.value(run, SEEDS), *(cells.gap(under(run, name), run, SEEDS) for name in METHODS)
 
@@ -140,8 +143,9 @@ def fine_tuning(cells: Cells) -> Rows:
         many = pair.but(real=False, steps=32, workers=16, batch=1)
         for ddp, run in ((pair, pair), (pair, pair.among(4).but(real=False)), (many, many)):
             run = run.under("demo")
-            gaps = (cells.gap(run, ddp, SEEDS, score) for score in ("loss", "rare_loss"))
-            yield name, cells.rate(ddp), str(run.workers), cells.value(ddp, SEEDS), *gaps, cells.saving(run)
+            seeds = 1 if (task, run.workers) == ("distilgpt2", 16) else SEEDS  # each takes twenty minutes and 12 GB
+            gaps = (cells.gap(run, ddp, seeds, score) for score in ("loss", "rare_loss"))
+            yield name, cells.rate(ddp), str(run.workers), cells.value(ddp, seeds), *gaps, cells.saving(run)
 
 
 TABLES = (real_ranks, example, tuned_gpt, mtdao_gpt, changes, rates, mtdao_settings, overlap, digits, fine_tuning)
