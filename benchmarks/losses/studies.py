@@ -108,7 +108,7 @@ def rates(cells: Cells) -> Rows:
 
 
 def changes(cells: Cells) -> Rows:
-    yield "Change", "DDP", "DeMo", "MT-DAO"
+    yield "Change", "DDP", "DeMo", 'DeMo, `update="muon"`', "MT-DAO"
     ddp = baseline(cells, SHORT)
     for title, run in (
         ("None", ddp),
@@ -118,7 +118,8 @@ def changes(cells: Cells) -> Rows:
         ("Three times the batch", but(ddp, batch=24)),
         ("16 workers, and so four times the batch", but(ddp, workers=16)),
     ):
-        yield title, cells.value(run, SEEDS), *(cells.gap(under(run, name), run, SEEDS) for name in METHODS)
+        variants = under(run, "demo"), under(run, "demo", update="muon"), under(run, "mtdao")
+        yield title, cells.value(run, SEEDS), *(cells.gap(variant, run, SEEDS) for variant in variants)
 
 
 def overlap(cells: Cells) -> Rows:
