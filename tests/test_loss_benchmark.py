@@ -10,7 +10,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 sys.path.append(str(BENCHMARKS))
 
 import loss  # noqa: E402
-from losses import in_turn, optimizers, real, stacked  # noqa: E402
+from losses import in_turn, optimizers, real, stacked, tasks  # noqa: E402
 from losses.runs import Results, Run, record  # noqa: E402
 from losses.tables import Cells, markdown  # noqa: E402
 from losses.tasks import TASKS, ConvNet  # noqa: E402
@@ -85,6 +85,12 @@ DIGITS = Run("digits", steps=6, workers=2, batch=8, optimizer="sgd", lr=0.03)
 IN_TURN = [DIGITS, DIGITS.under("demo"), DIGITS.under("demo").but(workers=3, optimizer="adamw", lr=0.003)]
 
 
+def random_digits():
+    """Any images show the equality, and these need no scikit-learn."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.column_stack([16 * torch.rand(1300, 64, generator=generator), torch.arange(1300) % 10])
+
+
 def with_dropout(train, run):
     def build(run):
         model = ConvNet()
@@ -93,6 +99,7 @@ def with_dropout(train, run):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TASKS["digits"], "_build", build)
+        patch.setattr(tasks, "_digits", random_digits)
         model, scores = train(run)
     return flat(model), scores
 
