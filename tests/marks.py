@@ -6,3 +6,4 @@ import torch.distributed.fsdp
 
 needs_fsdp2 = pytest.mark.skipif(not hasattr(torch.distributed.fsdp, "fully_shard"), reason="FSDP2 needs torch 2.6")
 needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+needs_thread_names = pytest.mark.skipif(torch.__version__ < "2.5", reason="torch 2.4 does not name gloo's threads")

@@ -13,6 +13,7 @@ import pytest
 import torch
 from fronts import METHODS, Run
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from marks import needs_thread_names
 from ranks import identical, rank
 from toys import own_batches
 
@@ -177,6 +178,7 @@ def count_gloo_threads_around_the_exit(run):
     count()
 
 
+@needs_thread_names
 @both_fronts
 @pytest.mark.parametrize(("method", "options"), [("demo", {"overlap": True}), ("mtdao", {})])
 def test_our_gloo_threads_end_before_the_interpreter_whose_shutdown_they_could_abort(processes, front, method, options):
