@@ -17,9 +17,9 @@ from accelerate_plugin.contract import refusal
 from accelerate_plugin.patching import wrap
 from accelerate_plugin.session import job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
-from lightning_demo.job import sharding
-from lightning_demo.job.node_replica import NodeReplica
 from lightning_demo.optim.shards import is_dtensor
+from lightning_demo.runtime import sharding
+from lightning_demo.runtime.node_replica import NodeReplica
 
 Original = Callable[..., Any]
 
@@ -82,8 +82,8 @@ def _prepare_model(
     private.set_prepared(inner, False)
     job, arguments = require_session(accelerator).job, {} if handler is None else handler.to_kwargs()
     job.add_model(inner, share_buffers=arguments.get("broadcast_buffers", True))
-    if job.team.node.size > 1 and not sharding.is_sharded(inner):
-        prepared = compile_model(NodeReplica(inner, job.team.node, **arguments))
+    if job.topology.intra_node.size > 1 and not sharding.is_sharded(inner):
+        prepared = compile_model(NodeReplica(inner, job.topology.intra_node, **arguments))
     else:
         prepared = compile_model(Replica(inner, next(inner.parameters()).device))
     private.set_prepared(prepared, True)
@@ -157,7 +157,7 @@ def _get_state_dict(original: Original, accelerator: Any, model: Module, *args: 
     if require_session(accelerator).is_saving_state or not sharding.is_sharded(model):
         return original(accelerator, model, *args, **kwargs)
     if job := job_of(accelerator):
-        job.agree("a call to get_state_dict() or save_model()")
+        job.swap_in_average("a call to get_state_dict() or save_model()")
     return sharding.whole_state_dict(accelerator.unwrap_model(model, keep_torch_compile=False))
 
 

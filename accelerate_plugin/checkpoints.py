@@ -18,10 +18,10 @@ from torch.nn import Module
 
 from accelerate_plugin.private import prepared_optimizers
 from accelerate_plugin.session import require_session
-from lightning_demo.job.rank_files import RankFiles, loading_rank_files, write_atomically
-from lightning_demo.job.shard_files import has_shards, read_shards, remove_older_shards, write_shards
-from lightning_demo.job.sharding import is_sharded
 from lightning_demo.optim import checkpoint
+from lightning_demo.runtime.rank_files import RankFiles, loading_rank_files, write_atomically
+from lightning_demo.runtime.shard_files import has_shards, read_shards, remove_older_shards, write_shards
+from lightning_demo.runtime.sharding import is_sharded
 
 _RANK_FOLDER = "demo_ranks"
 _SHARDS_FILE = "demo_shards.json"  # for each model, where its weights are
@@ -48,12 +48,12 @@ class Save:
         Path(folder, _RANK_FOLDER).mkdir(parents=True, exist_ok=True)
         if self._has_rank_file:
             self._entries = [optimizer.state_dict()[checkpoint.KEY] for optimizer in self._optimizers]
-            RankFiles(Path(folder, _RANK_FOLDER), self._job.team).write(self._entries)
+            RankFiles(Path(folder, _RANK_FOLDER), self._job.topology).write(self._entries)
 
     def take_shards(self, weights: list[Any], folder: str | Path, beside_main_files: str | Path) -> None:
         """If the models are sharded, write their weights in Accelerate's place."""
         if any(map(has_shards, weights)):
-            self._pointers = write_shards(weights, Path(folder, _RANK_FOLDER), self._job.team)
+            self._pointers = write_shards(weights, Path(folder, _RANK_FOLDER), self._job.topology)
             weights.clear()
             self._wait_for_the_others()
         if self._writes_main_files and (self._pointers or Path(folder, _SHARDS_FILE).exists()):
@@ -79,7 +79,7 @@ class Save:
             write_atomically(Path(folder, _TOTALS_FILE), lambda path: torch.save(savings.totals(), path))
         self._wait_for_the_others()
         if self._is_together:
-            RankFiles(Path(folder, _RANK_FOLDER), self._job.team).remove_older(self._entries)
+            RankFiles(Path(folder, _RANK_FOLDER), self._job.topology).remove_older(self._entries)
             remove_older_shards(Path(folder, _RANK_FOLDER), self._pointers)
         for optimizer in self._optimizers:
             optimizer._engine.has_rank_files = False

@@ -10,7 +10,7 @@ import torch
 from accelerate_plugin import checkpoints, private
 from accelerate_plugin.patching import wrap
 from accelerate_plugin.session import job_of, session_of
-from lightning_demo.job import sharding
+from lightning_demo.runtime import sharding
 
 Original = Callable[..., Any]
 
@@ -48,14 +48,14 @@ def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
     if not sharding.is_sharded(trainer.model):
         return _agree_first(original, trainer, *args, **kwargs)
     if job := job_of(trainer.accelerator):
-        job.agree("a call to save_model()")
+        job.swap_in_average("a call to save_model()")
     with sharding.whole_weights(trainer.model):
         return original(trainer, *args, **kwargs)
 
 
 def _agree_first(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if job := job_of(trainer.accelerator):
-        job.agree()
+        job.swap_in_average()
     return original(trainer, *args, **kwargs)
 
 

@@ -13,9 +13,9 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from lightning_demo import __version__
-from lightning_demo.comm.private import default_store
 from lightning_demo.differences import describe_differences
 from lightning_demo.options import Options
+from lightning_demo.torch_patches import default_store
 
 # Launched workers start together, so they differ only by their time to import; GPU clusters' file systems can be slow.
 _CPU_IMPORT_SECONDS, _GPU_IMPORT_SECONDS = 30, 180

@@ -8,10 +8,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn import Module
 
-from lightning_demo.job import sharding
-from lightning_demo.job.loop import LoopJob
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
+from lightning_demo.runtime import sharding
+from lightning_demo.runtime.loop import LoopJob
 
 _ATTRIBUTE = "_demo_session"
 
@@ -19,7 +19,7 @@ _ATTRIBUTE = "_demo_session"
 class Session:
     def __init__(self, accelerator: Any, options: Options, job_options: JobOptions) -> None:
         # The plugin may load in the middle of importing transformers, which older torchmetrics import in turn.
-        from lightning_demo.savings import ClosingReport, Savings
+        from lightning_demo.runtime.savings import ClosingReport, Savings
 
         self.options, self.job_options = options, job_options
         self.savings = Savings()

@@ -21,7 +21,7 @@ from accelerate_plugin.roll_call import call_roll_at_launch
 from accelerate_plugin.session import require_session
 
 if TYPE_CHECKING:
-    from lightning_demo.savings import Savings
+    from lightning_demo.runtime.savings import Savings
 
 
 def start_worker() -> None:

@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from accelerate_plugin.session import Session
-from lightning_demo.optim.scaling import scaled_step
+from lightning_demo.runtime.scaling import scaled_step
 
 UNEVEN_INPUTS = "Every rank must take every step, so lightning-demo cannot join uneven inputs. Keep even_batches=True."
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from models import GPT2_EMBEDDING, GPT2_LAYER
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import DeMo
 from lightning_demo.optim.demo.members import Roster
 from lightning_demo.optim.demo.plan import Plan
@@ -32,15 +32,15 @@ MODELS = {
 VARIANTS = {"defaults": {}, "topk=32": {"topk": 32}, "topk=8": {"topk": 8}, "paper": {"preset": "paper"}}
 
 
-class NodeOfEight(Link):
+class NodeOfEight(Communicator):
     """Enough of a node to plan for. Sizes need no processes."""
 
     size = 8
 
 
 def bytes_from_a_node(params: list[torch.Tensor]) -> int:
-    team = Team(Link.alone(), NodeOfEight(), Link.alone())
-    return Plan(Roster([{"params": params}], {}), Rule(DeMoOptions()), team).worker_bytes
+    topology = Topology(Communicator.alone(), NodeOfEight(), Communicator.alone())
+    return Plan(Roster([{"params": params}], {}), Rule(DeMoOptions()), topology).worker_bytes
 
 
 def main() -> None:

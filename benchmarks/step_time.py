@@ -17,8 +17,8 @@ import torch
 from models import MODELS, with_gradients
 from torch import Tensor
 
-from lightning_demo.comm.link import Link, Pending
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.communicator import Communicator, Pending
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import DeMo
 
 Builder = Callable[[list[Tensor]], torch.optim.Optimizer]
@@ -27,7 +27,7 @@ SETTLING_ROUNDS = {"cpu": 1, "cuda": 10}  # the first allocates the state; the k
 BACKWARD_CYCLES = 20_000_000
 
 
-class Echo(Link):
+class Echo(Communicator):
     """Hands a worker its own packet as every peer's: all of a step's work for that many workers, and no network."""
 
     def __init__(self, workers: int) -> None:
@@ -113,7 +113,7 @@ def run(description: str, builders: dict[str, dict[str, Builder]]) -> None:
 def demo(workers: int, **options: Any) -> Builder:
     def build(params: list[Tensor]) -> DeMo:
         optimizer = DeMo(params, weight_decay=0.01, **options)
-        optimizer._engine.team = Team(Echo(workers), Link.alone(), Echo(workers))
+        optimizer._engine.topology = Topology(Echo(workers), Communicator.alone(), Echo(workers))
         return optimizer
 
     return build

@@ -5,7 +5,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_demo._lightning import Callback, pl
-from lightning_demo.savings import Savings
+from lightning_demo.runtime.savings import Savings
 
 
 class CommSavings(Callback):

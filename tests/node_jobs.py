@@ -9,27 +9,27 @@ import torch
 from conformance import LR, WEIGHT_DECAY, gradient, initial_weights
 from ranks import snapshot
 
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.demo import engine
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import DeMoOptions
+from lightning_demo.runtime.takeover import take_over
 
 SETTINGS = {"topk": 7, "chunk": 8, "beta": 0.9, "alpha": 1.0, "update": "adam", "transform": "dct", "value_bits": 1}
 
-team_of = cache(Team.form)
+topology_of = cache(Topology.form)
 
 
 class Job:
     def __init__(self, ranks_per_worker, weights=None, cls=torch.optim.AdamW, **options):
-        self.team = team_of(ranks_per_worker)
+        self.topology = topology_of(ranks_per_worker)
         self.params = initial_weights() if weights is None else [torch.nn.Parameter(w.clone()) for w in weights]
         self.optimizer = cls(self.params, LR, betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
-        take_over(self.optimizer, DeMoOptions.from_keywords({**SETTINGS, **options}), self.team)
+        take_over(self.optimizer, DeMoOptions.from_keywords({**SETTINGS, **options}), self.topology)
         self.engine = self.optimizer._engine
 
     def backward(self):
         for index, param in enumerate(self.params):
-            grad = gradient(index, param.shape, self.engine.steps, self.team.worker)
+            grad = gradient(index, param.shape, self.engine.steps, self.topology.worker)
             param.grad = grad if param.requires_grad else None
 
     def run(self, steps):

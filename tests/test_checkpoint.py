@@ -9,10 +9,10 @@ from test_optimizer import noise, take_steps
 from torch import nn
 from toys import loss_of, network
 
-from lightning_demo.comm import link
+from lightning_demo.distributed import communicator
 from lightning_demo.optim import DeMo
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import DeMoOptions
+from lightning_demo.runtime.takeover import take_over
 
 VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1.pt"
 
@@ -28,9 +28,9 @@ def save_after_three_steps(consolidate=True, **options):
     params, optimizer = build(**options)
     take_steps(optimizer, 3)
     if consolidate:
-        whole, link._GATHER_CHUNK_BYTES = link._GATHER_CHUNK_BYTES, 1000  # several rounds
+        whole, communicator._GATHER_CHUNK_BYTES = communicator._GATHER_CHUNK_BYTES, 1000  # several rounds
         optimizer.consolidate_state_dict()
-        link._GATHER_CHUNK_BYTES = whole
+        communicator._GATHER_CHUNK_BYTES = whole
     file = io.BytesIO()
     torch.save({"weights": snapshot(params), "optimizer": optimizer.state_dict()}, file)
     take_steps(optimizer, 3, first=3)

@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 from commands import ACCELERATE, EXAMPLES, ROOT, succeed
 from conformance import STEPS, assert_matches_reference, gradient, initial_weights, train
-from node_jobs import SETTINGS, Job, team_of
+from node_jobs import SETTINGS, Job, topology_of
 from ranks import Ranks, free_port, identical, rank, snapshot
 from test_mtdao_conformance import VARIANTS
 from torch.distributed.device_mesh import init_device_mesh
 
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.optim.shards import local
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import DeMoOptions
+from lightning_demo.runtime.takeover import take_over
 
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
@@ -226,7 +226,7 @@ def is_nccl():
 class CudaJob(Job):
     def backward(self):
         for index, param in enumerate(self.params):
-            grad = gradient(index, param.shape, self.engine.steps, self.team.worker)
+            grad = gradient(index, param.shape, self.engine.steps, self.topology.worker)
             param.grad = None if grad is None else grad.cuda()
 
 
@@ -265,7 +265,7 @@ def train_shards(fused):
     torch.manual_seed(0)
     model = fully_shard(torch.nn.Linear(16, 15, device="cuda"), mesh=mesh["shard"])
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
-    take_over(optimizer, DeMoOptions(**{**SETTINGS, "update": "identity"}, fused=fused), team_of(2))
+    take_over(optimizer, DeMoOptions(**{**SETTINGS, "update": "identity"}, fused=fused), topology_of(2))
     history = [snapshot(map(local, model.parameters()))]
     torch.manual_seed(rank())
     for _ in range(STEPS):

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_demo.cli import installation, trials
 from lightning_demo.cli.__main__ import main
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.base import WorkerOptimizer
 
 DOCTOR = ["-m", "lightning_demo.cli", "doctor"]
@@ -107,7 +107,7 @@ def test_a_rank_that_fails_stops_the_others_with_its_error(processes):
 
 def failed_trials(fault):
     """Each fault is on the last rank."""
-    team, load = Team.of_group(), WorkerOptimizer.load_state_dict
+    topology, load = Topology.of_group(), WorkerOptimizer.load_state_dict
 
     @torch.no_grad()
     def spoil(optimizer, *_):
@@ -123,11 +123,13 @@ def failed_trials(fault):
             entry["step"] += 5
 
     with pytest.MonkeyPatch.context() as patch, register_optimizer_step_post_hook(spoil) as hook:
-        if team.worker == 0:
+        if topology.worker == 0:
             hook.remove()
         elif fault == "load":
             patch.setattr(WorkerOptimizer, "load_state_dict", forgetful_load)
-        return {each.subject: each.detail for each in trials.run(team, torch.device("cpu")) if each.status == "FAIL"}
+        return {
+            each.subject: each.detail for each in trials.run(topology, torch.device("cpu")) if each.status == "FAIL"
+        }
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from ranks import identical, rank
 from test_paths import Thawed
 from toys import loss_of, own_batches
 
-from lightning_demo.job.topology import ranks_per_worker
+from lightning_demo.distributed.topology import ranks_per_worker
 
 
 def become_nodes(per_node=2):

@@ -15,7 +15,7 @@ import torch
 from ranks import Ranks, identical, rank, snapshot
 from test_mtdao_conformance import VARIANTS
 
-from lightning_demo.comm.link import Link
+from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.optim.demo.compress import Recipe
 from lightning_demo.optim.demo.fused import choose_stages
@@ -24,8 +24,8 @@ from lightning_demo.optim.demo.stages import Stages
 from lightning_demo.optim.demo.state import Buffers, buffer_names
 from lightning_demo.optim.mtdao import local
 from lightning_demo.optim.mtdao.state import slots_of
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import DeMoOptions, MTDAOOptions
+from lightning_demo.runtime.takeover import take_over
 
 triton = pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
 
@@ -309,7 +309,7 @@ def choose(trouble=None, device="cpu", **options):
     rule = Rule(DeMoOptions(**{"chunk": 4, "topk": 3, **options}))
     params = [torch.zeros(4, 4, dtype=torch.float64 if trouble == "float64" else None, device=device)] if rank() else []
     with in_trouble(trouble) as messages:
-        stages = choose_stages(check.layout_of(params, rule), rule, Link().all_gather_object)
+        stages = choose_stages(check.layout_of(params, rule), rule, Communicator().all_gather_object)
     return type(stages).__name__, messages
 
 

@@ -19,8 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 from toys import loss_of, network, own_batches
 
 from lightning_demo.optim import MTDAO
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import MTDAOOptions
+from lightning_demo.runtime.takeover import take_over
 
 
 def taken_over(optimizer, **options):
@@ -258,28 +258,28 @@ def test_disagreements_are_named_on_every_rank_or_repaired(ranks):
 def agree_and_resume():
     params, optimizer = build({"sync_every": 4})
     engine = optimizer._engine
-    assert engine.is_agreed
+    assert engine.is_synchronized
     advance(params, optimizer, range(4))
-    assert engine.is_agreed
+    assert engine.is_synchronized
     own = advance(params, optimizer, [4])[0]
-    assert not engine.is_agreed
+    assert not engine.is_synchronized
     with torch.inference_mode():
-        engine.agree(optimizer.param_groups, optimizer.state)
-    assert engine.is_agreed
+        engine.swap_in_average(optimizer.param_groups, optimizer.state)
+    assert engine.is_synchronized
     with collectives() as names:
-        engine.agree(optimizer.param_groups, optimizer.state)
+        engine.swap_in_average(optimizer.param_groups, optimizer.state)
         mean = snapshot(params)
         params[1].detach().fill_(7)
-        engine.resume(optimizer.param_groups, optimizer.state)
+        engine.restore_local(optimizer.param_groups, optimizer.state)
     assert not names
-    assert not engine.is_agreed
+    assert not engine.is_synchronized
     assert identical(snapshot(params), [own[0], torch.full((5,), 7.0), *own[2:]])
 
     params, optimizer = build({"sync_every": 4})
     for step in range(STEPS):  # the step resumes by itself
         last = advance(params, optimizer, [step])[0]
         with torch.inference_mode():
-            optimizer._engine.agree(optimizer.param_groups, optimizer.state)
+            optimizer._engine.swap_in_average(optimizer.param_groups, optimizer.state)
     assert identical(last, train({"sync_every": 4})[-1])
     return own, mean
 

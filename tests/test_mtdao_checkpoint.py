@@ -18,8 +18,8 @@ from ranks import identical, rank, snapshot
 from torch.nn.parallel import DistributedDataParallel
 from toys import loss_of, network
 
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import MTDAOOptions
+from lightning_demo.runtime.takeover import take_over
 
 PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5}
 VARIANTS = {
@@ -55,10 +55,10 @@ def stop_and_resume_at_every_step(options, dtype):
                 load_weights(new_params, agreed)
                 new.load_state_dict(saved)
             if is_managed:
-                assert engine.is_agreed
+                assert engine.is_synchronized
                 assert identical(snapshot(new_params), agreed)
                 new.load_state_dict(through_a_file(new.state_dict()))
-                engine.resume(new.param_groups, new.state)
+                engine.restore_local(new.param_groups, new.state)
             assert identical(snapshot(new_params), snapshot(params))
             assert identical(advance(new_params, new, range(stop, STEPS))[-1], expected[-1])
         assert identical(advance(params, optimizer, [stop])[0], expected[stop])

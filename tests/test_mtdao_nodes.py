@@ -9,31 +9,31 @@ from mtdao_runs import LR, STEPS, WEIGHT_DECAY, advance, as_on_a_large_gpu_model
 from ranks import collectives, identical, rank, snapshot
 from toys import BATCH, loss_of, network
 
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import checkpoint, shards
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import MTDAOOptions
+from lightning_demo.runtime.takeover import take_over
 
 PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5, "diagnostics": True}
 VARIANTS = [PERIODS, {**PERIODS, "wire": "compressed"}, {**PERIODS, "wire": "bf16", "overlap": True}]
 
 
-def adamw_on(team, params, options):
+def adamw_on(topology, params, options):
     optimizer = torch.optim.AdamW(params, LR, weight_decay=WEIGHT_DECAY)
-    take_over(optimizer, MTDAOOptions.from_keywords(options), team)
+    take_over(optimizer, MTDAOOptions.from_keywords(options), topology)
     return optimizer
 
 
 def train_as_workers_of(ranks_per_worker):
-    team, results = Team.form(ranks_per_worker), []
+    topology, results = Topology.form(ranks_per_worker), []
     for options in VARIANTS:
         params = initial_weights()
-        optimizer = adamw_on(team, params, options)
+        optimizer = adamw_on(topology, params, options)
         with as_on_a_large_gpu_model():
             with collectives() as names:
-                advance(params, optimizer, range(2), team.worker)
+                advance(params, optimizer, range(2), topology.worker)
             assert not names
-            own = advance(params, optimizer, range(2, STEPS), team.worker)[-1]
+            own = advance(params, optimizer, range(2, STEPS), topology.worker)[-1]
             with optimizer.agreed_weights():
                 results.append(
                     (own + snapshot(params), optimizer._engine.traffic.take(), optimizer._engine.diagnostics)
@@ -52,24 +52,24 @@ def test_a_node_is_one_worker_and_sends_no_more(ranks):
             assert diagnostics == pytest.approx(expected[2])
 
 
-def model_on(team):
+def model_on(topology):
     """Its last layer has one row, so one rank's shard is empty."""
     model = network().append(torch.nn.Linear(20, 1))
-    if team.node.size > 1:
+    if topology.intra_node.size > 1:
         from torch.distributed._composable.fsdp import fully_shard
         from torch.distributed.device_mesh import DeviceMesh
 
-        fully_shard(model, mesh=DeviceMesh.from_group(team.node.group or dist.group.WORLD, "cpu"))
+        fully_shard(model, mesh=DeviceMesh.from_group(topology.intra_node.group or dist.group.WORLD, "cpu"))
     return model
 
 
 def fit(model, optimizer, steps):
-    team = optimizer._engine.team
+    topology = optimizer._engine.topology
     for step in steps:
-        batch = torch.randn(2 * BATCH, 20, generator=torch.Generator().manual_seed(10 * step + team.worker))
-        optimizer._engine.resume(optimizer.param_groups, optimizer.state)
+        batch = torch.randn(2 * BATCH, 20, generator=torch.Generator().manual_seed(10 * step + topology.worker))
+        optimizer._engine.restore_local(optimizer.param_groups, optimizer.state)
         optimizer.zero_grad()
-        loss_of(model, batch.chunk(team.node.size)[team.node.rank]).backward()
+        loss_of(model, batch.chunk(topology.intra_node.size)[topology.intra_node.rank]).backward()
         optimizer.step()
     return whole(model)
 
@@ -79,9 +79,9 @@ def whole(model):
 
 
 def train_sharded(ranks_per_worker, options, others=None):
-    team = Team.form(ranks_per_worker)
-    model = model_on(team)
-    optimizer = adamw_on(team, model.parameters(), options)
+    topology = Topology.form(ranks_per_worker)
+    model = model_on(topology)
+    optimizer = adamw_on(topology, model.parameters(), options)
     fit(model, optimizer, range(5))
     with optimizer.agreed_weights():
         agreed, saved = whole(model), through_a_file(optimizer.state_dict())
@@ -89,8 +89,8 @@ def train_sharded(ranks_per_worker, options, others=None):
     diagnostics.pop("mtdao/mutual_information", None)  # it takes one variance for each shard
 
     def resumed(state_dict):
-        model = model_on(team)
-        optimizer = adamw_on(team, model.parameters(), options)
+        model = model_on(topology)
+        optimizer = adamw_on(topology, model.parameters(), options)
         optimizer.load_state_dict(state_dict)
         return fit(model, optimizer, range(5, 9))
 
@@ -116,14 +116,14 @@ def test_fsdp_matches_whole_weights_and_their_checkpoints_are_interchangeable(ra
 
 def compressed_shards_and_refusals():
     results, saved = train_sharded(2, {"sync_every": 3, "wire": "compressed"})
-    team = Team.form(2)
-    model = model_on(team)
+    topology = Topology.form(2)
+    model = model_on(topology)
     with pytest.raises(ValueError, match="belong to different workers"):
-        adamw_on(Team.of_group(), model.parameters(), {})
+        adamw_on(Topology.of_group(), model.parameters(), {})
     with pytest.raises(ValueError, match="whole matrices, but parameter 0 is sharded"):
-        adamw_on(team, model.parameters(), {"base": "muon"})
-    first = team.everyone.all_gather_object(saved)[0]
-    optimizer = adamw_on(team, model.parameters(), {})
+        adamw_on(topology, model.parameters(), {"base": "muon"})
+    first = topology.world.all_gather_object(saved)[0]
+    optimizer = adamw_on(topology, model.parameters(), {})
     if rank() == 1:
         with pytest.raises(ValueError, match="lacks row 35 of parameter 0"):
             optimizer.load_state_dict(first)

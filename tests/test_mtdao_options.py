@@ -6,8 +6,8 @@ import torch
 
 from lightning_demo.optim import MTDAO
 from lightning_demo.optim.mtdao.rules import Rule
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import MTDAOKeywords, MTDAOOptions
+from lightning_demo.runtime.takeover import take_over
 
 
 def test_keywords_and_options_have_the_same_names():

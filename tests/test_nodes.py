@@ -35,11 +35,11 @@ def measure(ranks_per_worker, update):
     job = Job(ranks_per_worker, [torch.zeros(shape) for shape in shapes], update=update)
     job.run(1)
     job.engine.traffic.take()
-    crossing, lane = [], job.team.lane
-    start = lane.start_all_gather
-    lane.start_all_gather = lambda packet: crossing.append(packet.nbytes) or start(packet)
+    crossing, replicate = [], job.topology.replicate
+    start = replicate.start_all_gather
+    replicate.start_all_gather = lambda packet: crossing.append(packet.nbytes) or start(packet)
     job.run(1)
-    del lane.start_all_gather
+    del replicate.start_all_gather
     held = sum(entry["momentum"].numel() for entry in job.optimizer.state.values() if "momentum" in entry)
     return {**job.engine.traffic.take(), "crossing": crossing, "held": held}
 
@@ -117,7 +117,7 @@ def meet_nan(ranks_per_worker, late):
     job = Job(ranks_per_worker)
     with reading_headers(late), warned() as messages:
         job.backward()
-        if job.team.worker == 1:
+        if job.topology.worker == 1:
             job.params[-1].grad.view(-1)[-1] = math.nan  # in one rank's share
         job.optimizer.step()
         weights = job.run(2)

@@ -12,7 +12,7 @@ from ranks import collectives, identical, rank
 from test_optimizer import take_steps
 
 from lightning_demo.optim import DeMo
-from lightning_demo.optim.scaling import scaled_step
+from lightning_demo.runtime.scaling import scaled_step
 
 
 def compare_histories(ranks_per_worker, options):

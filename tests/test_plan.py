@@ -14,9 +14,9 @@ from accelerate_plugin.config import parse_block
 from lightning_demo.cli import models, payloads
 from lightning_demo.cli.__main__ import main
 from lightning_demo.cli.forecast import Cluster, forecast
-from lightning_demo.comm.team import Team
-from lightning_demo.optim.takeover import take_over
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.options import DeMoOptions, MTDAOOptions
+from lightning_demo.runtime.takeover import take_over
 
 CLUSTER = ["--nodes=2", "--bandwidth=1Gbit/s", "--step-time=1s"]
 SHAPES = [(300, 70), (129, 64), (8, 3, 5, 5), (77,), ()]
@@ -103,7 +103,7 @@ def test_checkpoints_give_their_shapes_and_dtype(tmp_path, capsys):
 def sent_a_step(options, ranks_per_worker, steps):
     params = [nn.Parameter(torch.ones(shape)) for shape in SHAPES]
     optimizer = torch.optim.AdamW(params)
-    take_over(optimizer, options, Team.form(ranks_per_worker))
+    take_over(optimizer, options, Topology.form(ranks_per_worker))
     for _ in range(steps):
         for param in params:
             param.grad = torch.ones_like(param)

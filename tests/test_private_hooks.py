@@ -16,10 +16,8 @@ from lightning.fabric import Fabric
 from test_accelerate import forget_accelerate
 
 from accelerate_plugin import hf_trainer, private
-from lightning_demo import DeMoStrategy
-from lightning_demo.comm import private as comm_private
-from lightning_demo.optim import torch_private
-from lightning_demo.strategies.private import Shadows, evaluate_without_inference_mode, state_dicts
+from lightning_demo import DeMoStrategy, torch_patches
+from lightning_demo.strategies.patches import TrainerPatches, evaluate_without_inference_mode, state_dicts
 from lightning_demo.versions import SUPPORTED
 
 
@@ -53,15 +51,15 @@ def test_back_off_is_what_an_overflow_does():
             scaler.scale(optimizer.param_groups[0]["params"][0].sum() * factor).backward()
             scaler.step(optimizer)
             scaler.update()
-    torch_private.back_off(scalers[1], 4.0)
+    torch_patches.back_off(scalers[1], 4.0)
     assert scalers[0].state_dict() == scalers[1].state_dict()
 
 
 def count_collectives():
-    before = comm_private.collectives_begun()
+    before = torch_patches.collectives_begun()
     dist.all_reduce(torch.zeros(1))
     dist.barrier()
-    return comm_private.collectives_begun() - before, comm_private.default_store().add("count", 0)
+    return torch_patches.collectives_begun() - before, torch_patches.default_store().add("count", 0)
 
 
 def test_default_store_and_count_of_collectives(ranks):
@@ -71,11 +69,11 @@ def test_default_store_and_count_of_collectives(ranks):
 @pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
 def test_lightning_loops_and_signal_handlers(package):
     trainer = package.Trainer(accelerator="cpu", logger=False)
-    shadows, calls = Shadows(trainer), []
-    shadows.around_end_of_batch(lambda _: calls.append("batch"))
-    shadows.around_end_of_epoch(lambda _: calls.append("epoch"))
-    shadows.on_sigterm(lambda: calls.append("SIGTERM"))
-    shadows.on_requeue_signal(lambda: None)
+    patches, calls = TrainerPatches(trainer), []
+    patches.around_end_of_batch(lambda _: calls.append("batch"))
+    patches.around_end_of_epoch(lambda _: calls.append("epoch"))
+    patches.on_sigterm(lambda: calls.append("SIGTERM"))
+    patches.on_requeue_signal(lambda: None)
     trainer._signal_connector.register_signal_handlers()
     signal.raise_signal(signal.SIGTERM)
     trainer._signal_connector.teardown()
@@ -84,7 +82,7 @@ def test_lightning_loops_and_signal_handlers(package):
     for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
         assert "self.on_advance_end(" in inspect.getsource(type(loop).run)
     with pytest.raises(SystemExit) as caught:
-        shadows.exit_as_on_sigterm()
+        patches.exit_as_on_sigterm()
     assert type(caught.value) is package.utilities.exceptions.SIGTERMException
     assert trainer.received_sigterm
 

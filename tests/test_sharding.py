@@ -20,8 +20,8 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from toys import adamw, loader, loss_of, network, own_batches
 
-from lightning_demo.job import sharding
 from lightning_demo.optim import MTDAO, DeMo
+from lightning_demo.runtime import sharding
 
 pytestmark = needs_fsdp2
 everywhere = pytest.mark.parametrize(("front", "method"), [(front, method) for front in FRONTS for method in METHODS])

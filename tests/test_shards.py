@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.fsdp
 from conformance import LR, WEIGHT_DECAY
 from marks import needs_fsdp2
-from node_jobs import SETTINGS, team_of, through_a_file, warned
+from node_jobs import SETTINGS, through_a_file, topology_of, warned
 from ranks import identical, rank, snapshot
 from reference import Reference
 from test_optimizer import noise
@@ -18,8 +18,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from lightning_demo.optim import DeMo, checkpoint
 from lightning_demo.optim.shards import first_row, local
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import DeMoOptions
+from lightning_demo.runtime.takeover import take_over
 
 pytestmark = needs_fsdp2
 
@@ -48,7 +48,7 @@ class ShardedJob:
             self.optimizer = torch.optim.AdamW(self.params, LR, betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
             if before_take_over:
                 before_take_over(self)
-            take_over(self.optimizer, DeMoOptions.from_keywords(options), team_of(shards))
+            take_over(self.optimizer, DeMoOptions.from_keywords(options), topology_of(shards))
 
     def backward(self):
         self.optimizer.zero_grad()
@@ -192,16 +192,16 @@ def be_refused():
         with pytest.raises(
             TypeError, match=r"only \(Shard\(dim=0\),\) is supported. Use FSDP2 with a mesh of one node"
         ):
-            take_over(optimizer, DeMoOptions(), team_of(2))
+            take_over(optimizer, DeMoOptions(), topology_of(2))
     with pytest.raises(ValueError, match="belong to different workers"):
-        take_over(adamw(mesh["replicate"], Shard(0)), DeMoOptions(), team_of(2))
+        take_over(adamw(mesh["replicate"], Shard(0)), DeMoOptions(), topology_of(2))
     with pytest.raises(ValueError, match=r"but its worker is ranks \[0, 1, 2, 3\]"):
-        take_over(adamw(mesh["shard"], Shard(0)), DeMoOptions(), team_of(4))
+        take_over(adamw(mesh["shard"], Shard(0)), DeMoOptions(), topology_of(4))
     with pytest.raises(ValueError, match="a plain optimizer needs process_group="):
         DeMo(adamw(mesh["shard"], Shard(0)).param_groups[0]["params"])
 
     optimizer = adamw(mesh["shard"], Shard(0))
-    take_over(optimizer, DeMoOptions(), team_of(2))
+    take_over(optimizer, DeMoOptions(), topology_of(2))
     optimizer.param_groups[0]["params"][0].grad = distribute_tensor(torch.ones(8, 8), mesh["shard"], [Replicate()])
     with pytest.raises(ValueError, match="parameter 0 is not sharded like the parameter"):
         optimizer.step()

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.demo.compress import Recipe
 from lightning_demo.optim.demo.members import Roster
 from lightning_demo.optim.demo.plan import Bodies, Plan
@@ -70,7 +70,7 @@ class Exchange:
         self._rule, self._groups = rule_of(run, optimizer), optimizer.param_groups
         if self._rule.options.overlap:
             raise ValueError("Workers that take turns cannot overlap. Use real ranks.")
-        self._plan = Plan(Roster(self._groups, {}), self._rule, Team.of_group())
+        self._plan = Plan(Roster(self._groups, {}), self._rule, Topology.of_group())
         self._buffers = [Buffers(self._plan.own, self._rule, defaultdict(dict)) for _ in range(run.workers)]
         self._packets = torch.empty(run.workers, self._plan.packet_bytes, dtype=torch.uint8)
 

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from lightning_demo.optim.demo import rules as demo
 from lightning_demo.optim.mtdao import rules as mtdao
-from lightning_demo.optim.takeover import source_of
 from lightning_demo.options.job import METHODS
+from lightning_demo.runtime.takeover import source_of
 from losses.runs import Run
 
 EPS = 1e-8

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import Traffic, ring_all_reduce_bytes
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic, ring_all_reduce_bytes
 from lightning_demo.optim import DeMo
 from lightning_demo.optim.mtdao.averaging import choose_wire
 from lightning_demo.optim.mtdao.state import slots_of
@@ -43,7 +43,7 @@ def _averaged_bytes(run: Run, optimizer: Optimizer) -> float:
     rule = rule_of(run, optimizer)
     counts = Counter(name for step in range(run.steps) for name in rule.due(step + 1))
     return sum(
-        count * choose_wire(rule, Team.of_group(), Traffic(), name, slot).bytes_sent(slot.param.shape, run.workers)
+        count * choose_wire(rule, Topology.of_group(), Traffic(), name, slot).bytes_sent(slot.param.shape, run.workers)
         for name, count in counts.items()
         for slot in slots_of(optimizer.param_groups)
     )

@@ -15,10 +15,10 @@ from lightning_demo.cli import installation, trials
 from lightning_demo.cli.findings import Finding, verdict
 from lightning_demo.cli.link_speed import measure_link
 from lightning_demo.cli.quantities import BadInput, show_bandwidth, show_seconds
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.team import Team
 from lightning_demo.differences import describe_differences
-from lightning_demo.job import crew
+from lightning_demo.distributed import context
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.options.job import JobOptions
 
 
@@ -42,17 +42,17 @@ def examine(device_type: str | None, local_rank: int, timeout: float) -> Iterato
         )
         return
     try:
-        yield from _merge(Link().all_gather_object(own))
-        team = crew.gather(local_rank, options, {})
-        yield _check_ranks(team, device)
-        yield _check_link(team, device)
-        yield from _try_methods(team, device)
+        yield from _merge(Communicator().all_gather_object(own))
+        topology = context.join(local_rank, options, {})
+        yield _check_ranks(topology, device)
+        yield _check_link(topology, device)
+        yield from _try_methods(topology, device)
     except Exception as error:
-        if (ours := crew.current()) is not None:
-            ours.watch.report(error)  # or the others would wait for this rank
-        yield Finding("FAIL", f"rank {Link().rank}", f"{type(error).__name__}: {_first_line(error)}")
+        if (ours := context.current()) is not None:
+            ours.watchdog.report(error)  # or the others would wait for this rank
+        yield Finding("FAIL", f"rank {Communicator().rank}", f"{type(error).__name__}: {_first_line(error)}")
     else:
-        if (ours := crew.current()) is not None:
+        if (ours := context.current()) is not None:
             ours.leave()
         dist.destroy_process_group()
 
@@ -77,29 +77,31 @@ def _merge(by_rank: list[list[Finding]]) -> Iterator[Finding]:
         yield from (finding._replace(detail=f"On rank {rank}: {finding.detail}") for finding in news)
 
 
-def _check_ranks(team: Team, device: torch.device) -> Finding:
+def _check_ranks(topology: Topology, device: torch.device) -> Finding:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    differences = describe_differences(team.everyone.all_gather_object({**installation.versions(), "the device": name}))
+    differences = describe_differences(
+        topology.world.all_gather_object({**installation.versions(), "the device": name})
+    )
     return verdict(
         "ranks",
         differences and f"{differences}. The ranks must compute the same bits, so make the machines alike.",
-        f"{team.workers} workers of {team.node.size}, on {name} with {dist.get_backend()}",
+        f"{topology.workers} workers of {topology.intra_node.size}, on {name} with {dist.get_backend()}",
     )
 
 
-def _check_link(team: Team, device: torch.device) -> Finding:
-    bandwidth, latency = measure_link(team, device)
+def _check_link(topology: Topology, device: torch.device) -> Finding:
+    bandwidth, latency = measure_link(topology, device)
     flags = "--bandwidth {} --latency {}".format(
         *(text.replace(" ", "") for text in (show_bandwidth(bandwidth), show_seconds(latency)))
     )
     return Finding("ok", "link", f"between workers, as plan takes it: {flags}")
 
 
-def _try_methods(team: Team, device: torch.device) -> Iterator[Finding]:
+def _try_methods(topology: Topology, device: torch.device) -> Iterator[Finding]:
     """A warning is a finding too, such as the one that the kernels fell back to torch."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        yield from trials.run(team, device)
+        yield from trials.run(topology, device)
     for message in dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning):
         yield Finding("note", "warning", message)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import Traffic, ring_all_reduce_bytes
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic, ring_all_reduce_bytes
 from lightning_demo.optim.demo.header import HeaderFormat
 from lightning_demo.optim.demo.layout import Layout
 from lightning_demo.optim.demo.shares import Shares
@@ -46,7 +46,9 @@ def mtdao(params: Sequence[Tensor], nodes: int, options: MTDAOOptions) -> list[E
     cycle, elements, exchanges = lcm(*periods), sum(param.numel() for param in params), []
     late = 10**9 * cycle  # past any warm-up
     for due in filter(None, map(rule.due, range(late, late + cycle, gcd(*periods)))):
-        wires = [(choose_wire(rule, Team.of_group(), Traffic(), name, slot), slot) for name in due for slot in slots]
+        wires = [
+            (choose_wire(rule, Topology.of_group(), Traffic(), name, slot), slot) for name in due for slot in slots
+        ]
         sent = sum(wire.bytes_sent(slot.param.shape, nodes) for wire, slot in wires)
         buckets = ceil(len(due) * elements / BUCKET_ELEMENTS)
         exchanges.append(Exchange(sent, (nodes - 1) * (1 + 2 * buckets), 1 / cycle))

@@ -8,12 +8,12 @@ from typing import cast
 import torch
 
 from lightning_demo.cli.findings import Finding, verdict
-from lightning_demo.comm.link import checksum
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.communicator import checksum
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.base import WorkerOptimizer
-from lightning_demo.optim.scaling import scaled_step
-from lightning_demo.optim.takeover import take_over
 from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
+from lightning_demo.runtime.scaling import scaled_step
+from lightning_demo.runtime.takeover import take_over
 
 _SHAPES = ((128, 128), (128,))
 _STEPS, _MIDWAY = 4, 3  # MT-DAO ends on an averaging, and is saved between two
@@ -23,18 +23,18 @@ _OPTIONS = (DeMoOptions(), MTDAOOptions(sync_every=2))
 class _Training:
     """AdamW, taken over, pulls the weights towards random targets. A worker's ranks get the same gradient."""
 
-    def __init__(self, options: Options, team: Team, device: torch.device) -> None:
-        self._team, self._device = team, device
+    def __init__(self, options: Options, topology: Topology, device: torch.device) -> None:
+        self._topology, self._device = topology, device
         self.weights = torch.nn.ParameterList(self._draw(seed=0))
         self.optimizer = cast(WorkerOptimizer, torch.optim.AdamW(self.weights, lr=0.01))
         self.scaler = torch.amp.GradScaler(device.type)
-        take_over(self.optimizer, options, team)
+        take_over(self.optimizer, options, topology)
 
     def step_until(self, end: int, data: int | None = None, overflows: bool = False) -> "_Training":
         """``data`` is the worker whose targets are used; by default each one's own."""
-        optimizer, worker = self.optimizer, self._team.worker if data is None else data
+        optimizer, worker = self.optimizer, self._topology.worker if data is None else data
         for step in range(optimizer._engine.steps, end):
-            optimizer._engine.resume(optimizer.param_groups, optimizer.state)
+            optimizer._engine.restore_local(optimizer.param_groups, optimizer.state)
             optimizer.zero_grad()
             pairs = zip(self.weights, self._draw(seed=1 + step + _STEPS * worker), strict=True)
             loss = torch.stack([(weight - target).square().mean() for weight, target in pairs]).sum()
@@ -46,14 +46,14 @@ class _Training:
 
     def save(self) -> bytes:
         """Rank 0's checkpoint, on every rank. It goes through memory, so nothing is written to disk."""
-        self.optimizer._engine.agree(self.optimizer.param_groups, self.optimizer.state)
+        self.optimizer._engine.swap_in_average(self.optimizer.param_groups, self.optimizer.state)
         self.optimizer.consolidate_state_dict()
         file = io.BytesIO()
-        if self._team.everyone.rank == 0:
+        if self._topology.world.rank == 0:
             torch.save([self.weights.state_dict(), self.optimizer.state_dict()], file)
-        data = torch.zeros(self._team.everyone.all_gather_object(file.tell())[0], dtype=torch.uint8)
+        data = torch.zeros(self._topology.world.all_gather_object(file.tell())[0], dtype=torch.uint8)
         data.numpy()[: file.tell()] = file.getbuffer()
-        self._team.everyone.broadcast([data])
+        self._topology.world.broadcast([data])
         return data.numpy().tobytes()
 
     def load(self, checkpoint: bytes) -> "_Training":
@@ -64,14 +64,14 @@ class _Training:
 
     def checksums(self) -> list[list[int]]:
         """Of each rank's weights."""
-        return self._team.everyone.all_gather_object([int(checksum(weight)) for weight in self.weights])
+        return self._topology.world.all_gather_object([int(checksum(weight)) for weight in self.weights])
 
     def _draw(self, seed: int) -> list[torch.Tensor]:
         generator = torch.Generator().manual_seed(seed)
         return [torch.randn(shape, generator=generator).to(self._device) for shape in _SHAPES]
 
 
-def run(team: Team, device: torch.device) -> Iterator[Finding]:
+def run(topology: Topology, device: torch.device) -> Iterator[Finding]:
     """Collective."""
     for options in _OPTIONS:
         for name, trial, success in (
@@ -79,22 +79,22 @@ def run(team: Team, device: torch.device) -> Iterator[Finding]:
             ("overflow", _overflow, "one worker's infinite gradient reaches no weight"),
             ("resume", _resume, "a checkpoint continues bit for bit"),
         ):
-            yield verdict(f"{options.title} {name}", trial(options, team, device), success)
+            yield verdict(f"{options.title} {name}", trial(options, topology, device), success)
 
 
-def _exchange(options: Options, team: Team, device: torch.device) -> str:
-    together = _Training(options, team, device).step_until(_STEPS).checksums()
-    if together[0] == _Training(options, team, device).step_until(_STEPS, data=0).checksums()[0]:
+def _exchange(options: Options, topology: Topology, device: torch.device) -> str:
+    together = _Training(options, topology, device).step_until(_STEPS).checksums()
+    if together[0] == _Training(options, topology, device).step_until(_STEPS, data=0).checksums()[0]:
         return "The other workers' data had no effect on rank 0's weights."
     return _disagreement(together)
 
 
-def _overflow(options: Options, team: Team, device: torch.device) -> str:
-    training = _Training(options, team, device).step_until(1)
+def _overflow(options: Options, topology: Topology, device: torch.device) -> str:
+    training = _Training(options, topology, device).step_until(1)
     scale = training.scaler.get_scale()
-    training.step_until(2, overflows=team.worker == team.workers - 1).step_until(_STEPS)
+    training.step_until(2, overflows=topology.worker == topology.workers - 1).step_until(_STEPS)
     is_finite = all(bool(weight.isfinite().all()) for weight in training.weights)
-    finite, scales = zip(*team.everyone.all_gather_object((is_finite, training.scaler.get_scale())), strict=True)
+    finite, scales = zip(*topology.world.all_gather_object((is_finite, training.scaler.get_scale())), strict=True)
     if not all(finite):
         return f"Rank {finite.index(False)}'s weights are no longer finite."
     if scales[-1] >= scale:
@@ -102,11 +102,11 @@ def _overflow(options: Options, team: Team, device: torch.device) -> str:
     return _disagreement(training.checksums())
 
 
-def _resume(options: Options, team: Team, device: torch.device) -> str:
-    original = _Training(options, team, device).step_until(_MIDWAY)
+def _resume(options: Options, topology: Topology, device: torch.device) -> str:
+    original = _Training(options, topology, device).step_until(_MIDWAY)
     checkpoint = original.save()
     expected = original.step_until(_STEPS).checksums()
-    if _Training(options, team, device).load(checkpoint).step_until(_STEPS).checksums() != expected:
+    if _Training(options, topology, device).load(checkpoint).step_until(_STEPS).checksums() != expected:
         return "The resumed run's weights differ from those of the run that was saved."
     return ""
 

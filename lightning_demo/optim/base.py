@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_demo.comm.team import Team
-from lightning_demo.optim import checkpoint, torch_private
+from lightning_demo import torch_patches
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.optim import checkpoint
 from lightning_demo.optim.engine import Engine, Source
 
 
-class WorkerOptimizer(torch_private.ScalerAware, Optimizer):
+class WorkerOptimizer(torch_patches.ScalerAware, Optimizer):
     """An optimizer that keeps the ranks together by itself, with no DDP between them."""
 
     _engine: Engine
@@ -30,12 +31,12 @@ class WorkerOptimizer(torch_private.ScalerAware, Optimizer):
         engine.connect(self.param_groups, self.state)
 
     @staticmethod
-    def _engine_for(source: Source, options: Any, team: Team) -> Engine:
+    def _engine_for(source: Source, options: Any, topology: Topology) -> Engine:
         """An engine that stands in for the user's optimizer, or an error that names the option to set."""
         raise NotImplementedError
 
     @override
-    @torch_private.stands_in_for_scheduler_wrapper
+    @torch_patches.stands_in_for_scheduler_wrapper
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. Every rank must call it equally often."""
         loss = None
@@ -43,14 +44,14 @@ class WorkerOptimizer(torch_private.ScalerAware, Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._engine.step(self.param_groups, self.state, self._unscale_and_find_overflow(), self._is_scaled)
-        torch_private.mark_stepped(self)
+        torch_patches.mark_stepped(self)
         return loss
 
     def consolidate_state_dict(self) -> None:
         """Gather every worker's state on rank 0, for its next :meth:`state_dict`. Call it on every rank."""
         engine = self._engine
         own = checkpoint.save(engine, self._all_params(), self.state)
-        engine.gathered = checkpoint.merge(engine.team.everyone.gather_state(own))
+        engine.gathered = checkpoint.merge(engine.topology.world.gather_state(own))
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -21,9 +21,9 @@ def save(engine: Engine, params: Sequence[Tensor], state: OptimizerState) -> dic
         "method": engine.options.method,
         "step": engine.steps,
         "settings": engine.settings(),
-        "num_workers": engine.team.workers,
-        "num_ranks": engine.team.everyone.size,
-        "ranks": {engine.team.everyone.rank: engine.extras_to_save},
+        "num_workers": engine.topology.workers,
+        "num_ranks": engine.topology.world.size,
+        "ranks": {engine.topology.world.rank: engine.extras_to_save},
         **engine.save(params, state),
     }
 
@@ -53,23 +53,23 @@ def load(state_dict: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]
 
 def choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int, Any]]:
     """The saved workers whose mean this worker starts from."""
-    workers, team, title = saved["workers"], engine.team, engine.options.title
-    if saved["num_workers"] != team.workers:
+    workers, topology, title = saved["workers"], engine.topology, engine.options.title
+    if saved["num_workers"] != topology.workers:
         warnings.warn(
-            f"The {title} checkpoint comes from {saved['num_workers']} workers and this run has {team.workers}. Each"
-            f" starts from the mean momentum of the {len(workers)} that were saved.",
+            f"The {title} checkpoint comes from {saved['num_workers']} workers and this run has {topology.workers}."
+            f" Each starts from the mean momentum of the {len(workers)} that were saved.",
             stacklevel=2,
         )
         return [workers[worker] for worker in sorted(workers)]
-    if team.worker not in workers:
+    if topology.worker not in workers:
         warn_of_partial(engine)
         return []
-    return [workers[team.worker]]
+    return [workers[topology.worker]]
 
 
 def warn_of_partial(engine: Engine) -> None:
     warnings.warn(
-        f"The {engine.options.title} checkpoint is partial: it has no momentum for rank {engine.team.everyone.rank}."
+        f"The {engine.options.title} checkpoint is partial: it has no momentum for rank {engine.topology.world.rank}."
         " Training goes on, but not bit-exactly. To keep it, save on every rank (with a plain optimizer, call"
         " consolidate_state_dict() on every rank before state_dict()).",
         stacklevel=2,

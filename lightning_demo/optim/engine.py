@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from lightning_demo import __version__
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import Traffic
 from lightning_demo.differences import describe_differences
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.options import Options
 
 Groups = Sequence[Mapping[str, Any]]
@@ -42,8 +42,8 @@ class Engine(ABC):
     *collective* are called on every rank at the same point.
     """
 
-    def __init__(self, options: Options, team: Team, steps: int = 0) -> None:
-        self.options, self.team, self.steps = options, team, steps
+    def __init__(self, options: Options, topology: Topology, steps: int = 0) -> None:
+        self.options, self.topology, self.steps = options, topology, steps
         self.traffic = Traffic()
         self.diagnostics: dict[str, float] = {}  # the latest, if the option of that name is set
         self.gathered: dict[str, Any] = {}  # all ranks' checkpoint entry, until it is saved or stale
@@ -71,8 +71,8 @@ class Engine(ABC):
     @torch.no_grad()
     def step(self, groups: Groups, state: OptimizerState, overflowed: bool = False, scaled: bool = False) -> None:
         """``scaled``: a loss scaler is in use. ``overflowed``: it found this rank's gradients unusable."""
-        if (watch := self.team.everyone.watch) is not None:
-            watch.begin_step()
+        if (watchdog := self.topology.world.watchdog) is not None:
+            watchdog.begin_step()
         self._step(groups, state, overflowed, scaled)
         self.steps += 1
         self.gathered, self.extras_to_save = {}, {}
@@ -92,14 +92,14 @@ class Engine(ABC):
         return False
 
     @property
-    def is_agreed(self) -> bool:
+    def is_synchronized(self) -> bool:
         """Whether all workers hold the same weights. The ranks give the same answer after the same calls."""
         return True
 
-    def agree(self, groups: Groups, state: OptimizerState) -> None:  # noqa: B027
+    def swap_in_average(self, groups: Groups, state: OptimizerState) -> None:  # noqa: B027
         """Put the workers' mean weights in place until :meth:`resume`, leaving the trajectory alone. Collective."""
 
-    def resume(self, groups: Groups, state: OptimizerState) -> None:  # noqa: B027
+    def restore_local(self, groups: Groups, state: OptimizerState) -> None:  # noqa: B027
         """Put this worker's own weights back, after :meth:`agree` or a load. Local, and free when they are."""
 
     def finish(self, groups: Groups, state: OptimizerState) -> None:  # noqa: B027
@@ -123,14 +123,14 @@ class Engine(ABC):
     def loaded(self, saved: Mapping[str, Any] | None, groups: Groups, state: OptimizerState) -> None:
         """Called once the result of :meth:`load`, or of :meth:`adopt` with ``saved=None``, is in ``state``."""
         self.steps, self.gathered, self._dropped_in_a_row = saved["step"] if saved else 0, {}, {}
-        ranks = self.team.everyone
+        ranks = self.topology.world
         self.extras_loaded = saved["ranks"].get(ranks.rank) if saved and saved.get("num_ranks") == ranks.size else None
 
     def _describe(self, details: Mapping[str, Any]) -> dict[str, Any]:
         return {"the lightning-demo version": __version__, "method": self.options.method, **self.settings(), **details}
 
     def _raise_if_different(self, description: Mapping[str, Any]) -> None:
-        if differences := describe_differences(self.team.everyone.all_gather_object(description)):
+        if differences := describe_differences(self.topology.world.all_gather_object(description)):
             raise RuntimeError(
                 f"{self.options.title}'s ranks disagree: {differences}. Every rank needs the same version and options,"
                 " and must add, freeze and unfreeze the same parameters at the same step."
@@ -140,7 +140,7 @@ class Engine(ABC):
         """Call it for every step, with the workers that are known to have had a gradient that was not finite."""
         self._dropped_in_a_row = {worker: self._dropped_in_a_row.get(worker, 0) + 1 for worker in workers}
         for worker, count in self._dropped_in_a_row.items():
-            name = self.team.name(worker)
+            name = self.topology.name(worker)
             if count >= (_MOST_DROPPED_WHEN_SCALED if scaled else _MOST_DROPPED):
                 raise FloatingPointError(
                     f"The gradient on {name} has not been finite for {count} steps in a row, up to step {step}. None"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology
 
 # The second is its name in torch 2.4. A program that has imported neither has no DTensor, and is spared the import.
 _MODULES = ("torch.distributed.tensor", "torch.distributed._tensor")
@@ -63,7 +63,7 @@ def shard_number(tensor: Tensor) -> int:
     return int(dtensor.device_mesh.get_local_rank()) if is_dtensor(tensor) else 0
 
 
-def check_sharding(tensor: Tensor, name: str, team: Team) -> None:
+def check_sharding(tensor: Tensor, name: str, topology: Topology) -> None:
     """Refuse a tensor unless it is whole, or cut into rows among the ranks of one worker."""
     fix = "Use FSDP2 with a mesh of one node's ranks, as in fully_shard(model, mesh=mesh['shard'])"
     if type(tensor).__name__ == "FlatParameter":
@@ -77,18 +77,22 @@ def check_sharding(tensor: Tensor, name: str, team: Team) -> None:
             f"{name} has the placements {placements}, and only (Shard(dim=0),) is supported. {fix}, without tensor"
             " parallelism, a replicate dimension or shard_placement_fn."
         )
-    if len(set(ranks) & set(_ranks_of(team.lane))) > 1:
+    if len(set(ranks) & set(_ranks_of(topology.replicate))) > 1:
         raise ValueError(
             f"{name} is sharded over ranks {ranks}, which belong to different workers. {fix}, and make each node one"
             " worker: a plain optimizer needs process_group=mesh['replicate'].get_group()."
         )
-    if team.node.size > 1 and ranks != _ranks_of(team.node):
+    if topology.intra_node.size > 1 and ranks != _ranks_of(topology.intra_node):
         raise ValueError(
-            f"{name} is sharded over ranks {ranks}, but its worker is ranks {_ranks_of(team.node)}. {fix}."
+            f"{name} is sharded over ranks {ranks}, but its worker is ranks {_ranks_of(topology.intra_node)}. {fix}."
         )
 
 
-def _ranks_of(link: Link) -> list[int]:
-    if link.size == 1:
+def _ranks_of(communicator: Communicator) -> list[int]:
+    if communicator.size == 1:
         return []
-    return list(range(link.size)) if link.group is None else torch.distributed.get_process_group_ranks(link.group)
+    return (
+        list(range(communicator.size))
+        if communicator.group is None
+        else torch.distributed.get_process_group_ranks(communicator.group)
+    )

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
-from lightning_demo.job import sharding
-from lightning_demo.job.job import Job
-from lightning_demo.job.node_replica import DDP_ARGUMENTS, NodeReplica
 from lightning_demo.options import Options, check_choice
 from lightning_demo.options.job import METHODS, JobOptions, split_options
+from lightning_demo.runtime import sharding
+from lightning_demo.runtime.job import Job
+from lightning_demo.runtime.node_replica import DDP_ARGUMENTS, NodeReplica
 
 # DDPStrategy's arguments that mean something without its wrapper. It would swallow any other, typos included.
 _LAUNCH_ARGUMENTS = (
@@ -58,8 +58,8 @@ class Arguments:
         """The module, in DDP if its worker has several ranks."""
         job.add_model(module, share_buffers=self.ddp.get("broadcast_buffers", True))
         trains = any(param.requires_grad for param in module.parameters())
-        needs_ddp = trains and job.team.node.size > 1 and not self.job.shard
-        return NodeReplica(module, job.team.node, **self.ddp) if needs_ddp else module
+        needs_ddp = trains and job.topology.intra_node.size > 1 and not self.job.shard
+        return NodeReplica(module, job.topology.intra_node, **self.ddp) if needs_ddp else module
 
     @contextmanager
     def building(self, lightning_context: AbstractContextManager[Any]) -> Iterator[None]:

@@ -10,13 +10,13 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_demo.job import sharding
-from lightning_demo.job.loop import LoopJob
-from lightning_demo.job.rank_files import loading_rank_files
-from lightning_demo.job.shard_files import read_shards
-from lightning_demo.optim.scaling import scaled_step
-from lightning_demo.savings import ClosingReport, Savings
-from lightning_demo.strategies import private
+from lightning_demo.runtime import sharding
+from lightning_demo.runtime.loop import LoopJob
+from lightning_demo.runtime.rank_files import loading_rank_files
+from lightning_demo.runtime.savings import ClosingReport, Savings
+from lightning_demo.runtime.scaling import scaled_step
+from lightning_demo.runtime.shard_files import read_shards
+from lightning_demo.strategies import patches
 from lightning_demo.strategies.common import Arguments, required
 from lightning_demo.strategies.saving import Save, rank_folder_to_load
 
@@ -115,7 +115,7 @@ class FabricHooks(_Base):
             return
         self._save = save = Save(self._job)
         try:
-            save.write(self, private.state_dicts(self, state, filter), path, storage_options)
+            save.write(self, patches.state_dicts(self, state, filter), path, storage_options)
         finally:
             self._save = None
         self._skips_barrier = not save.is_together

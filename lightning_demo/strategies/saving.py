@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_demo.job.job import Job
-from lightning_demo.job.rank_files import RankFiles, write_atomically
-from lightning_demo.job.shard_files import has_shards, remove_older_shards, write_shards
 from lightning_demo.optim import checkpoint
 from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.runtime.job import Job
+from lightning_demo.runtime.rank_files import RankFiles, write_atomically
+from lightning_demo.runtime.shard_files import has_shards, remove_older_shards, write_shards
 
 
 def rank_folder(path: Any) -> Path:
@@ -53,10 +53,10 @@ class Save:
             return
         if not _is_local(path):
             raise ValueError(f"rank_files and shard write to each node's file system, but the path is {path}.")
-        folder, team = rank_folder(path), self._job.team
+        folder, topology = rank_folder(path), self._job.topology
         sharded = {key: value for key, value in contents.items() if has_shards(value)}
-        pointers = dict(zip(sharded, write_shards(list(sharded.values()), folder, team), strict=True))
-        files = RankFiles(folder, team)
+        pointers = dict(zip(sharded, write_shards(list(sharded.values()), folder, topology), strict=True))
+        files = RankFiles(folder, topology)
         files.write(self._entries)
         self._job.require("the end of its rank file")
         if strategy.local_rank == 0:

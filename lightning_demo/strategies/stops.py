@@ -5,9 +5,9 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
 
-from lightning_demo.comm.stop_vote import StopVote
-from lightning_demo.comm.watch import Watch
-from lightning_demo.strategies.private import Shadows
+from lightning_demo.distributed.stop_vote import StopVote
+from lightning_demo.distributed.watchdog import Watchdog
+from lightning_demo.strategies.patches import TrainerPatches
 
 _SHOULD_STOP, _SIGTERM, _REQUEUE = "should_stop", "SIGTERM", "SLURM's requeue signal"
 
@@ -15,22 +15,22 @@ _SHOULD_STOP, _SIGTERM, _REQUEUE = "should_stop", "SIGTERM", "SLURM's requeue si
 class Stops:
     """Holds a rank's wish back until the batch that all ranks have agreed on."""
 
-    def __init__(self, trainer: Any, watch: Watch) -> None:
-        self._trainer, self._watch, self._vote = trainer, watch, StopVote(watch)
+    def __init__(self, trainer: Any, watchdog: Watchdog) -> None:
+        self._trainer, self._watchdog, self._vote = trainer, watchdog, StopVote(watchdog)
         self._is_stopping = False  # all ranks have should_stop set, though min_epochs may keep them going
         self.is_exiting = False
-        self._shadows = Shadows(trainer)
-        self._shadows.around_end_of_batch(self._end_of_batch)
-        self._shadows.around_end_of_epoch(self._end_of_epoch)
-        self._shadows.on_sigterm(self._on_sigterm)
-        self._requeue = self._shadows.on_requeue_signal(lambda: self._vote.wish(_REQUEUE))
+        self._patches = TrainerPatches(trainer)
+        self._patches.around_end_of_batch(self._end_of_batch)
+        self._patches.around_end_of_epoch(self._end_of_epoch)
+        self._patches.on_sigterm(self._on_sigterm)
+        self._requeue = self._patches.on_requeue_signal(lambda: self._vote.wish(_REQUEUE))
 
     def remove(self) -> None:
-        self._shadows.remove()
+        self._patches.remove()
 
     def _on_sigterm(self) -> None:
         self._vote.wish(_SIGTERM)
-        self._watch.hurry()
+        self._watchdog.hurry()
 
     def _end_of_batch(self, original: Callable[[], None]) -> None:
         is_terminated = self._pass_point()  # before the validation that should_stop brings forward
@@ -60,4 +60,4 @@ class Stops:
     def _exit(self) -> None:
         rank_zero_info(f"A rank received SIGTERM, so all ranks stop after step {self._trainer.global_step}.")
         self.is_exiting = True
-        self._shadows.exit_as_on_sigterm()
+        self._patches.exit_as_on_sigterm()

@@ -12,17 +12,18 @@ from typing_extensions import override
 
 from lightning_demo._lightning import pl
 from lightning_demo.callbacks import CommSavings
-from lightning_demo.job import crew, sharding
-from lightning_demo.job.job import Job
-from lightning_demo.job.rank_files import loading_rank_files
-from lightning_demo.job.shard_files import read_shards
+from lightning_demo.distributed import context
 from lightning_demo.optim.base import WorkerOptimizer
-from lightning_demo.optim.scaling import scaled_step
-from lightning_demo.strategies import private
+from lightning_demo.runtime import sharding
+from lightning_demo.runtime.job import Job
+from lightning_demo.runtime.rank_files import loading_rank_files
+from lightning_demo.runtime.scaling import scaled_step
+from lightning_demo.runtime.shard_files import read_shards
+from lightning_demo.strategies import patches
 from lightning_demo.strategies.common import Arguments, required
 from lightning_demo.strategies.saving import Save, rank_folder, rank_folder_to_load
-from lightning_demo.strategies.steward import Steward
 from lightning_demo.strategies.stops import Stops
+from lightning_demo.strategies.sync_callback import SyncCallback
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as _Base
@@ -37,7 +38,7 @@ class TrainerHooks(_Base):
         self._arguments = Arguments.of(method, keywords, "precision_plugin")
         self._job: Job | None = None  # from the start of a fit, and kept for saves after it
         super().__init__(**self._arguments.launch)
-        self._steward = Steward()
+        self._sync_callback = SyncCallback()
         self._stops: Stops | None = None
         self._save: Save | None = None
         self._skips_barrier = False
@@ -55,7 +56,10 @@ class TrainerHooks(_Base):
         callbacks = model.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, CommSavings) for callback in callbacks):
             callbacks.insert(0, CommSavings())  # before the progress bar, which shows what it logs
-        callbacks[:] = [self._steward, *(callback for callback in callbacks if not isinstance(callback, Steward))]
+        callbacks[:] = [
+            self._sync_callback,
+            *(callback for callback in callbacks if not isinstance(callback, SyncCallback)),
+        ]
 
     @override
     def setup_environment(self) -> None:
@@ -68,7 +72,7 @@ class TrainerHooks(_Base):
     @override
     def setup(self, trainer: "pl.Trainer") -> None:
         if self._mesh is not None:
-            private.evaluate_without_inference_mode(trainer)
+            patches.evaluate_without_inference_mode(trainer)
         if self._mesh is None or trainer.state.fn == "fit":
             super().setup(trainer)
             return
@@ -102,8 +106,8 @@ class TrainerHooks(_Base):
         assert self.lightning_module is not None
         assert self.model is not None
         self._job = Job(self._arguments.options, self._arguments.job, self.local_rank, self._scaler)
-        if (ours := crew.current()) is not None:
-            self._stops = Stops(self.lightning_module.trainer, ours.watch)
+        if (ours := context.current()) is not None:
+            self._stops = Stops(self.lightning_module.trainer, ours.watchdog)
         self.model = self._arguments.set_up_model(self._job, self.model)
 
     @property
@@ -118,7 +122,7 @@ class TrainerHooks(_Base):
             for optimizer in optimizers:
                 is_ours = isinstance(optimizer, WorkerOptimizer) and optimizer._engine.is_managed
                 # With no optimizer configured, Lightning puts in one that has no groups.
-                if optimizer.param_groups and not (is_ours and optimizer._engine.team is self._job.team):  # type: ignore[attr-defined]
+                if optimizer.param_groups and not (is_ours and optimizer._engine.topology is self._job.topology):  # type: ignore[attr-defined]
                     rank_zero_info(self._job.take_over(optimizer))
             self._job.optimizers = [optimizer for optimizer in optimizers if isinstance(optimizer, WorkerOptimizer)]
         super(TrainerHooks, type(self)).optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
@@ -150,8 +154,8 @@ class TrainerHooks(_Base):
             return
         save.write(self, checkpoint, filepath, storage_options)
         self._skips_barrier = not save.is_together
-        if self._steward.is_in_batch:
-            self._job.resume()
+        if self._sync_callback.is_in_batch:
+            self._job.restore_local()
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -188,7 +192,7 @@ class TrainerHooks(_Base):
     def teardown(self) -> None:
         if self._stops is not None:
             self._stops.remove()
-        self._stops, self._steward.is_in_batch = None, False
+        self._stops, self._sync_callback.is_in_batch = None, False
         if self._job is not None:
             self._job.release()
         super().teardown()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.team import Team
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.demo.rules import Rule
 from lightning_demo.optim.demo.shares import Cuts, run_of
 from lightning_demo.optim.demo.state import buffer_names
@@ -17,7 +17,7 @@ from lightning_demo.optim.engine import OptimizerState
 from lightning_demo.optim.shards import is_dtensor, local, shard_number, shard_shapes
 
 
-def held_tiles(param: Tensor, cuts: Cuts | None, chunk: int, node: Link) -> range:
+def held_tiles(param: Tensor, cuts: Cuts | None, chunk: int, node: Communicator) -> range:
     """This rank's tiles, as a checkpoint numbers them. Each shard is tiled alone, and follows the one before."""
     if cuts is not None:
         return run_of(cuts, node.rank)
@@ -25,23 +25,27 @@ def held_tiles(param: Tensor, cuts: Cuts | None, chunk: int, node: Link) -> rang
     return run_of(tuple(accumulate(counts, initial=0)), shard_number(param))
 
 
-def save(rule: Rule, team: Team, params: Sequence[Tensor], state: OptimizerState) -> dict[str, Any]:
+def save(rule: Rule, topology: Topology, params: Sequence[Tensor], state: OptimizerState) -> dict[str, Any]:
     entries = {index: state[param] for index, param in enumerate(params) if state.get(param)}
     own = {}
     for index, entry in entries.items():
-        tiles = held_tiles(params[index], entry.get("cuts"), rule.options.chunk, team.node)
+        tiles = held_tiles(params[index], entry.get("cuts"), rule.options.chunk, topology.intra_node)
         runs = {tiles.start: {name: entry[name] for name in buffer_names(rule)}} if tiles else {}
         own[index] = {"step": entry["step"], "tiles": runs}
     return {
         "shapes": {index: list(params[index].shape) for index in entries},
         "cuts": {index: list(entry["cuts"]) for index, entry in entries.items() if "cuts" in entry},
         "shards": {index: len(shard_shapes(params[index])) for index in entries if is_dtensor(params[index])},
-        "workers": {team.worker: own},
+        "workers": {topology.worker: own},
     }
 
 
 def load(
-    saved: Mapping[str, Any], sources: Sequence[Mapping[int, Any]], rule: Rule, node: Link, params: Sequence[Tensor]
+    saved: Mapping[str, Any],
+    sources: Sequence[Mapping[int, Any]],
+    rule: Rule,
+    node: Communicator,
+    params: Sequence[Tensor],
 ) -> tuple[dict[Tensor, Any], bool]:
     """The mean of the sources' state for this rank's tiles, and whether every source had all of them."""
     state, is_whole, chunk = {}, True, rule.options.chunk
@@ -87,7 +91,7 @@ def _covers(runs: Mapping[int, Mapping[str, Tensor]], tiles: range) -> bool:
     return reached >= tiles.stop
 
 
-def _cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: int, node: Link) -> Cuts | None:
+def _cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: int, node: Communicator) -> Cuts | None:
     """The saved cuts if they fit, so that a rank's own entry is enough. Any others do until the next step."""
     if node.size == 1 or is_dtensor(param):
         return None

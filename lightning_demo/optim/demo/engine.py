@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_demo.comm.link import HostCopy, checksum
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import ring_all_reduce_bytes
 from lightning_demo.differences import describe_differences
+from lightning_demo.distributed.communicator import HostCopy, checksum
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import ring_all_reduce_bytes
 from lightning_demo.optim.checkpoint import choose_sources, warn_of_partial
 from lightning_demo.optim.demo import adoption, checkpoint, diagnostics, in_flight
 from lightning_demo.optim.demo.compress import Recipe
@@ -37,11 +37,11 @@ class _Unread(NamedTuple):
 
 
 class DeMoEngine(Engine):
-    def __init__(self, rule: Rule, team: Team, steps: int = 0) -> None:
-        super().__init__(rule.options, team, steps)
+    def __init__(self, rule: Rule, topology: Topology, steps: int = 0) -> None:
+        super().__init__(rule.options, topology, steps)
         self.rule = rule
-        self._plan = Plan(Roster([], {}), rule, team)
-        self._topology = (1, 1)  # workers and ranks in each, when last connected
+        self._plan = Plan(Roster([], {}), rule, topology)
+        self._connected_sizes = (1, 1)  # workers and ranks in each, when last connected
         self._description: dict[str, Any] = {}
         self._fingerprint = 0
         self._buffers: Buffers | None = None
@@ -58,11 +58,11 @@ class DeMoEngine(Engine):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A process group cannot be pickled.
-        return DeMoEngine, (self.rule, Team.of_group(), self.steps), {"_loaded_flight": self._save_flight()}
+        return DeMoEngine, (self.rule, Topology.of_group(), self.steps), {"_loaded_flight": self._save_flight()}
 
     @property
     def _exchange(self) -> Exchange:
-        return Exchange(self._plan, self.team, self.traffic)
+        return Exchange(self._plan, self.topology, self.traffic)
 
     @property
     def packet_bytes(self) -> int:
@@ -75,7 +75,7 @@ class DeMoEngine(Engine):
 
     @override
     def expected_bytes(self) -> tuple[float, float]:
-        workers = self.team.workers
+        workers = self.topology.workers
         return (workers - 1) * self.packet_bytes, ring_all_reduce_bytes(self._plan.gradient_bytes, workers)
 
     @override
@@ -85,27 +85,27 @@ class DeMoEngine(Engine):
     @override
     def connect(self, groups: Groups, state: OptimizerState, broadcast: bool = True) -> None:
         """Follow any change in the parameters, and check that all ranks made the same one."""
-        team = self.team
-        is_new_team = (team.workers, team.node.size) != self._topology
-        if not is_new_team and self._plan.roster.is_current(groups, state):
+        topology = self.topology
+        is_new_topology = (topology.workers, topology.intra_node.size) != self._connected_sizes
+        if not is_new_topology and self._plan.roster.is_current(groups, state):
             return
         roster = Roster(groups, state)
-        if not is_new_team and roster.signature == self._plan.roster.signature:
+        if not is_new_topology and roster.signature == self._plan.roster.signature:
             return
-        roster.check_supported(self.rule, team)
-        description = self._describe({"the optimizer family": self.rule.family, **roster.describe(team)})
-        if is_new_team:
+        roster.check_supported(self.rule, topology)
+        description = self._describe({"the optimizer family": self.rule.family, **roster.describe(topology)})
+        if is_new_topology:
             self._raise_if_different(description)
             for _, _, param in roster.members + roster.frozen if broadcast else ():
-                copy_from_first(param, team)
+                copy_from_first(param, topology)
         else:
             self._land(groups)
             self._act_on_headers()
-            if description != self._description and team.everyone.size > 1:
+            if description != self._description and topology.world.size > 1:
                 self._announce(description)
         self._description, self._fingerprint = description, fingerprint(description)
-        self._topology, self._buffers = (team.workers, team.node.size), None
-        self._plan = Plan(roster, self.rule, team)
+        self._connected_sizes, self._buffers = (topology.workers, topology.intra_node.size), None
+        self._plan = Plan(roster, self.rule, topology)
 
     @override
     def _step(self, groups: Groups, state: OptimizerState, overflowed: bool, scaled: bool) -> None:
@@ -134,7 +134,7 @@ class DeMoEngine(Engine):
     @override
     def overflowed_elsewhere(self) -> bool:
         self._read_headers()
-        return self.team.everyone.rank in self._overflow.backing_off
+        return self.topology.world.rank in self._overflow.backing_off
 
     @property
     @override
@@ -147,14 +147,14 @@ class DeMoEngine(Engine):
     @override
     def save(self, params: Sequence[Tensor], state: OptimizerState) -> dict[str, Any]:
         self._settle_counts()
-        saved, flight = checkpoint.save(self.rule, self.team, params, state), self._save_flight()
+        saved, flight = checkpoint.save(self.rule, self.topology, params, state), self._save_flight()
         return saved if flight is None else {**saved, "in_flight": flight}
 
     @override
     def load(self, saved: Mapping[str, Any], params: Sequence[Tensor]) -> dict[Tensor, Any]:
         checkpoint.check_compatible(saved, self.rule, params)
         sources = choose_sources(saved, self) if saved["shapes"] else []
-        state, is_whole = checkpoint.load(saved, sources, self.rule, self.team.node, params)
+        state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology.intra_node, params)
         if not is_whole:
             warn_of_partial(self)
         return state
@@ -171,18 +171,18 @@ class DeMoEngine(Engine):
         self._forget_past_steps()
         if saved and "in_flight" in saved:
             params, chunk = [param for group in groups for param in group["params"]], self.rule.options.chunk
-            self._loaded_flight = in_flight.load(saved["in_flight"], params, state, chunk, self.team.node)
+            self._loaded_flight = in_flight.load(saved["in_flight"], params, state, chunk, self.topology.intra_node)
 
     def _save_flight(self) -> in_flight.Saved | None:
         if self._flight is None:
             return self._loaded_flight
-        return in_flight.save(self._flight, self._plan, self.team.node)
+        return in_flight.save(self._flight, self._plan, self.topology.intra_node)
 
     def _compress(self, groups: Groups, state: OptimizerState, overflowed: bool, scaled: bool) -> Tensor:
         plan, members = self._plan, self._plan.roster.members
         self._settle_counts()
         if self._buffers is None or not self._buffers.back(state):
-            redistribute(members, plan.shares.cuts, self.rule, state, self.team.node)
+            redistribute(members, plan.shares.cuts, self.rule, state, self.topology.intra_node)
             self._buffers = Buffers(plan.own, self.rule, state)
             self._buffers.add(plan.share, self.rule, state)
             self._entries = [state[param] for _, _, param in members]
@@ -197,7 +197,7 @@ class DeMoEngine(Engine):
             finite = self._exchange.true_across_node(plan.all_finite(recipes) & (not overflowed))
             plan.compress(packet, self._buffers, recipes, finite, self.steps)
             plan.format.stamp_finite(packet, finite)
-            if self.team.everyone.size > 1 and plan.watched:
+            if self.topology.world.size > 1 and plan.watched:
                 plan.format.stamp_checksum(packet, checksum(local(self._watched_at(self.steps)[2])))
         if self.rule.options.diagnostics and self.steps % diagnostics.EVERY_STEPS == 0:
             self.diagnostics = {"demo/sent_share": diagnostics.sent_share(plan, packet, self._buffers)}
@@ -243,8 +243,8 @@ class DeMoEngine(Engine):
         if (saved := self._loaded_flight) is None:
             return
         rule, self._loaded_flight = in_flight.rule_for(saved, self.rule), None
-        plan = self._plan if rule is self.rule else Plan(self._plan.roster, rule, self.team)
-        self._update(plan, *in_flight.unpack(saved, plan, self.team.node), groups, saved["step"])
+        plan = self._plan if rule is self.rule else Plan(self._plan.roster, rule, self.topology)
+        self._update(plan, *in_flight.unpack(saved, plan, self.topology.intra_node), groups, saved["step"])
         self._overflow = Overflow(everywhere=saved["skipped"])
 
     @torch.no_grad()
@@ -252,7 +252,7 @@ class DeMoEngine(Engine):
         with self.traffic.timing("compress_seconds", plan.device):
             plan.follow_storage()
             plan.update(bodies, rates, groups, step)
-        Exchange(plan, self.team, self.traffic).hand_out_matrices()
+        Exchange(plan, self.topology, self.traffic).hand_out_matrices()
 
     def _announce(self, description: dict[str, Any]) -> None:
         """Tell of a new roster in a packet of the old size, which a rank that kept its roster can pair with."""
@@ -282,7 +282,7 @@ class DeMoEngine(Engine):
         self._read_headers()
         if self._unchecked is None:
             return
-        (step, headers), self._unchecked, ranks = self._unchecked, None, self.team.node.size
+        (step, headers), self._unchecked, ranks = self._unchecked, None, self.topology.intra_node.size
         if len({header.fingerprint for header in headers}) > 1:
             self._raise_if_different(self._description)
         if len({header.step for header in headers}) > 1:
@@ -307,7 +307,7 @@ class DeMoEngine(Engine):
 
     def _repair_if_different(self, member: Member, step: int, checksums: list[int]) -> None:
         index, _, param = member
-        parts = self.team.node.size if is_dtensor(param) else 1  # a shard is only like those of its lane
+        parts = self.topology.intra_node.size if is_dtensor(param) else 1  # a shard is only like those of its lane
         if differing := [rank for rank, value in enumerate(checksums) if value != checksums[rank % parts]]:
             self._warn_once(
                 "weights",

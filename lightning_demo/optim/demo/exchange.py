@@ -5,9 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Pending
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import Traffic, ring_all_reduce_bytes
+from lightning_demo.distributed.communicator import Pending
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic, ring_all_reduce_bytes
 from lightning_demo.optim.demo.plan import Bodies, Plan
 from lightning_demo.optim.shards import is_dtensor, local
 
@@ -15,11 +15,11 @@ from lightning_demo.optim.shards import is_dtensor, local
 class Exchange:
     """Packets cross the slow link once, each along its lane. A worker's ranks then show each other what came."""
 
-    def __init__(self, plan: Plan, team: Team, traffic: Traffic) -> None:
-        self._plan, self._team, self._traffic = plan, team, traffic
+    def __init__(self, plan: Plan, topology: Topology, traffic: Traffic) -> None:
+        self._plan, self._topology, self._traffic = plan, topology, traffic
 
     def true_across_node(self, flag: Tensor) -> Tensor:
-        node = self._team.node
+        node = self._topology.intra_node
         if node.size == 1:
             return flag
         self._traffic.add(node_bytes=ring_all_reduce_bytes(4, node.size))
@@ -27,15 +27,15 @@ class Exchange:
 
     def send(self, packet: Tensor, in_background: bool = False) -> Pending:
         """The lane's packets, a row a worker. The result may be called more than once."""
-        lane, timing = self._team.lane, self._traffic.timing
+        replicate, timing = self._topology.replicate, self._traffic.timing
         # In a ring all-gather each worker passes on every packet but the last one to reach it.
-        moved = (lane.size - 1) * self._plan.worker_bytes
+        moved = (replicate.size - 1) * self._plan.worker_bytes
         self._traffic.add(sent_bytes=moved, received_bytes=moved)
         if not in_background:
             with timing("wait_seconds", packet.device):
-                packets = lane.all_gather(packet)
+                packets = replicate.all_gather(packet)
             return lambda: packets
-        pending = lane.start_all_gather(packet)
+        pending = replicate.start_all_gather(packet)
 
         @cache
         def wait() -> Tensor:
@@ -46,18 +46,18 @@ class Exchange:
 
     def relay(self, packets: Tensor) -> tuple[Tensor, Bodies]:
         """From the lane's packets: every rank's header, in rank order, and the bodies that this rank applies."""
-        plan, node, start = self._plan, self._team.node, self._plan.format.size
+        plan, node, start = self._plan, self._topology.intra_node, self._plan.format.size
         own = packets[:, plan.own_at :]
         if node.size == 1:
             return packets[:, :start], Bodies(packets[:, :0], own)
         with self._traffic.timing("wait_seconds", packets.device):
             lanes = node.all_gather(packets[:, : plan.own_at].contiguous())
         self._traffic.add(node_bytes=(node.size - 1) * lanes[0].numel())
-        shares = [lane[:, start : start + size] for lane, size in zip(lanes, plan.shares.sizes, strict=True)]
+        shares = [replicate[:, start : start + size] for replicate, size in zip(lanes, plan.shares.sizes, strict=True)]
         return lanes[:, :, :start].transpose(0, 1).flatten(0, 1), Bodies(torch.cat(shares, dim=1), own)
 
     def hand_out_matrices(self) -> None:
-        node = self._team.node
+        node = self._topology.intra_node
         for place, slots in enumerate(self._plan.matrices):
             with self._traffic.timing("wait_seconds", self._plan.device):
                 node.broadcast([slot.param for slot in slots], source=place)
@@ -66,12 +66,12 @@ class Exchange:
 
     def copy_from_first(self, param: Tensor) -> None:
         with self._traffic.timing("wait_seconds", self._plan.device):
-            copy_from_first(param, self._team)
-        if self._team.workers > 1:
-            nbytes = (param if self._team.node.size > 1 else local(param)).numel() * param.element_size()
+            copy_from_first(param, self._topology)
+        if self._topology.workers > 1:
+            nbytes = (param if self._topology.intra_node.size > 1 else local(param)).numel() * param.element_size()
             self._traffic.add(sent_bytes=nbytes, received_bytes=nbytes)
 
 
-def copy_from_first(param: Tensor, team: Team) -> None:
+def copy_from_first(param: Tensor, topology: Topology) -> None:
     """Give every rank rank 0's parameter, or the first worker's shard."""
-    (team.lane if is_dtensor(param) else team.everyone).broadcast([local(param)])
+    (topology.replicate if is_dtensor(param) else topology.world).broadcast([local(param)])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Link, Pending
+from lightning_demo.distributed.communicator import Communicator, Pending
 from lightning_demo.optim.demo.checkpoint import add_runs_, held_tiles
 from lightning_demo.optim.demo.overflow import Overflow
 from lightning_demo.optim.demo.plan import Bodies, Plan
@@ -26,7 +26,7 @@ class Flight:
     scaled: bool
 
 
-def save(flight: Flight, plan: Plan, node: Link) -> Saved:
+def save(flight: Flight, plan: Plan, node: Communicator) -> Saved:
     """What this rank's lane has sent, by parameter and tile. It waits for the exchange, and starts none."""
     packets, tiles = flight.packets().cpu(), {}
     for layout, start in ((plan.share, plan.format.size), (plan.own, plan.own_at)):
@@ -45,7 +45,7 @@ def save(flight: Flight, plan: Plan, node: Link) -> Saved:
     }
 
 
-def load(saved: Saved, params: Sequence[Tensor], state: OptimizerState, chunk: int, node: Link) -> Saved:
+def load(saved: Saved, params: Sequence[Tensor], state: OptimizerState, chunk: int, node: Communicator) -> Saved:
     """Keep the tiles whose momentum this rank has loaded, so that a worker's ranks have each tile once."""
     kept = {}
     for index, runs in saved["tiles"].items():
@@ -62,7 +62,7 @@ def rule_for(saved: Saved, rule: Rule) -> Rule:
     return replace(rule, options=replace(rule.options, **saved["settings"]))
 
 
-def unpack(saved: Saved, plan: Plan, node: Link) -> tuple[Bodies, Tensor]:
+def unpack(saved: Saved, plan: Plan, node: Communicator) -> tuple[Bodies, Tensor]:
     """The bodies and the rates to apply, from what each of the node's ranks has loaded. Collective."""
     bodies, runs_of = [], saved["tiles"]
     for layout in (plan.shared, plan.own):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.team import Team
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import shards
 from lightning_demo.optim.demo.rules import Rule
 from lightning_demo.optim.engine import Groups, OptimizerState
@@ -52,21 +52,21 @@ class Roster:
             if param.device in devices and type(shards.local(param)) in (Tensor, torch.nn.Parameter)
         ]
 
-    def describe(self, team: Team) -> dict[str, Any]:
+    def describe(self, topology: Topology) -> dict[str, Any]:
         """What must be the same on every rank."""
         description: dict[str, Any] = {"the number of parameter groups": self.groups}
         for at, (index, group, param) in enumerate(self.watched()):
             text = f"{list(param.shape)} {param.dtype} in group {group}"
             if shards.is_dtensor(param):
                 # A lone rank's peers all hold the same shard.
-                which = f"shard {shards.shard_number(param)}" if team.node.size == 1 else "one"
+                which = f"shard {shards.shard_number(param)}" if topology.intra_node.size == 1 else "one"
                 text += f", {which} of {len(shards.shard_shapes(param))} shards"
             description[f"{'trainable' if at < len(self.members) else 'frozen'} parameter {index}"] = text
         return description
 
-    def check_supported(self, rule: Rule, team: Team) -> None:
+    def check_supported(self, rule: Rule, topology: Topology) -> None:
         for index, _, param in self.members + self.frozen:
-            shards.check_sharding(param, f"DeMo's parameter {index}", team)
+            shards.check_sharding(param, f"DeMo's parameter {index}", topology)
         for index, _, param in self.members:
             if not param.is_floating_point():
                 raise TypeError(

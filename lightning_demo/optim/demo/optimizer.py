@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack, override
 
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.optim.demo.engine import DeMoEngine
 from lightning_demo.optim.demo.rules import Rule
@@ -57,10 +57,10 @@ class DeMo(WorkerOptimizer):
     ) -> None:
         rule = Rule(DeMoOptions.from_keywords(options, also_valid=("lr", "weight_decay", "process_group")))
         super().__init__(
-            params, {"lr": lr, "weight_decay": weight_decay}, DeMoEngine(rule, Team.of_group(process_group))
+            params, {"lr": lr, "weight_decay": weight_decay}, DeMoEngine(rule, Topology.of_group(process_group))
         )
 
     @staticmethod
     @override
-    def _engine_for(source: Source, options: DeMoOptions, team: Team) -> Engine:
-        return DeMoEngine(Rule.following(source, options), team)
+    def _engine_for(source: Source, options: DeMoOptions, topology: Topology) -> Engine:
+        return DeMoEngine(Rule.following(source, options), topology)

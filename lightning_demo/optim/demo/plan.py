@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.team import Team
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.demo.compress import Recipe
 from lightning_demo.optim.demo.fused import choose_stages
 from lightning_demo.optim.demo.header import HeaderFormat
@@ -37,9 +37,9 @@ class Plan:
     A packet is a header, the share padded to the largest one, and the rank's own.
     """
 
-    def __init__(self, roster: Roster, rule: Rule, team: Team) -> None:
+    def __init__(self, roster: Roster, rule: Rule, topology: Topology) -> None:
         self.roster, self.rule, self.watched = roster, rule, roster.watched()
-        members, ranks, place = roster.members, team.node.size, team.node.rank
+        members, ranks, place = roster.members, topology.intra_node.size, topology.intra_node.rank
         everything = Layout(members, rule.options)
         is_shared = {index: ranks > 1 and not is_dtensor(param) for index, _, param in members}
         self.device = everything.device
@@ -61,7 +61,7 @@ class Plan:
 
         # Choosing is collective, so it goes by the roster: a layout may be empty on some ranks only.
         layouts = [self.share, self._updated] * any(is_shared.values()) + [self.own] * (not all(is_shared.values()))
-        chosen = {layout: choose_stages(layout, rule, team.everyone.all_gather_object) for layout in layouts}
+        chosen = {layout: choose_stages(layout, rule, topology.world.all_gather_object) for layout in layouts}
         self._stages: dict[Layout, Stages] = {layout: stages for layout, stages in chosen.items() if layout.slots}
         row_of = {index: row for row, (index, _, _) in enumerate(members)}
         self._rows = {

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Link
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.optim.demo.layout import Bucket, Layout
 from lightning_demo.optim.demo.members import Member
 from lightning_demo.optim.demo.rules import Rule
@@ -55,7 +55,7 @@ class Buffers:
 
 
 def redistribute(
-    members: Sequence[Member], cuts: Mapping[int, Cuts], rule: Rule, state: OptimizerState, node: Link
+    members: Sequence[Member], cuts: Mapping[int, Cuts], rule: Rule, state: OptimizerState, node: Communicator
 ) -> None:
     """Give each member an entry, and move tiles to the ranks that ``cuts`` names.
 

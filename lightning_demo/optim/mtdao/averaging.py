@@ -6,8 +6,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import Traffic
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.optim.engine import OptimizerState
 from lightning_demo.optim.mtdao.buckets import Piece, fill_buckets
 from lightning_demo.optim.mtdao.diagnostics import Diagnostics
@@ -22,23 +22,23 @@ ERROR_DECAY = 1.0
 Users = Mapping[tuple[str, Slot], int]  # for a quantity of a parameter, the workers that changed it
 
 
-def choose_wire(rule: Rule, team: Team, traffic: Traffic, name: str, slot: Slot) -> DenseWire | CompressedWire:
+def choose_wire(rule: Rule, topology: Topology, traffic: Traffic, name: str, slot: Slot) -> DenseWire | CompressedWire:
     wire, dtype = rule.options.wire, slot.weights.dtype
     if wire == "compressed" and name == WEIGHTS:
-        return CompressedWire(rule.options.topk, team.worker, traffic)
+        return CompressedWire(rule.options.topk, topology.worker, traffic)
     if wire in ("fp32", "bf16"):
         return DenseWire(torch.float32 if wire == "fp32" else torch.bfloat16)
     return DenseWire(torch.bfloat16 if dtype == torch.float16 else dtype)  # a second moment needs the range
 
 
-def bytes_a_step(rule: Rule, team: Team, slots: Sequence[Slot]) -> float:
+def bytes_a_step(rule: Rule, topology: Topology, slots: Sequence[Slot]) -> float:
     """What a worker sends on average, if all these parameters have gradients. Headers are left out."""
     total = 0.0
     for slot in slots:
         for name in (*rule.moments(slot.group), WEIGHTS):
             if (period := rule.periods[name]) != "never" and slot.param.numel():
-                wire = choose_wire(rule, team, Traffic(), name, slot)
-                total += wire.bytes_sent(slot.param.shape, team.workers) / period
+                wire = choose_wire(rule, topology, Traffic(), name, slot)
+                total += wire.bytes_sent(slot.param.shape, topology.workers) / period
     return total
 
 
@@ -50,8 +50,10 @@ class Averaging:
     of one that never uses a parameter would shrink the others' second moment, and so lengthen their steps.
     """
 
-    def __init__(self, rule: Rule, team: Team, traffic: Traffic, users: Users, diagnostics: Diagnostics | None) -> None:
-        self._rule, self._team, self._traffic, self._users = rule, team, traffic, users
+    def __init__(
+        self, rule: Rule, topology: Topology, traffic: Traffic, users: Users, diagnostics: Diagnostics | None
+    ) -> None:
+        self._rule, self._topology, self._traffic, self._users = rule, topology, traffic, users
         self.diagnostics = diagnostics
         self._under_way: list[tuple[list[Piece], Sums]] = []
         self._is_late = False
@@ -103,12 +105,12 @@ class Averaging:
 
     def _send(self, state: OptimizerState) -> Iterator[tuple[list[Piece], Sums]]:
         def kind_of(name: str, slot: Slot) -> tuple[DenseWire | CompressedWire, bool]:
-            return choose_wire(self._rule, self._team, self._traffic, name, slot), slot.is_sharded
+            return choose_wire(self._rule, self._topology, self._traffic, name, slot), slot.is_sharded
 
         for (wire, is_sharded), pieces in fill_buckets(self._users, kind_of):
             like = [piece.of(piece.slot.weights) for piece in pieces]
             terms = (self._term(piece, piece.slot.entry(state)) for piece in pieces)
-            yield pieces, wire.start(Route(self._team, self._traffic, is_sharded), like, terms)
+            yield pieces, wire.start(Route(self._topology, self._traffic, is_sharded), like, terms)
 
     def _as_sent(self, piece: Piece, entry: Entry) -> Tensor:
         return piece.of(piece.slot.buffer(entry, SENT + piece.name if self._is_late else piece.name))
@@ -130,7 +132,7 @@ class Averaging:
             entry, weights = piece.slot.entry(state), piece.slot.weights
             total = result.total.to(weights.device, working_dtype(weights))
             if piece.name == WEIGHTS:
-                self._receive_change(piece, entry, Sum(total.div_(self._team.workers), result.own))
+                self._receive_change(piece, entry, Sum(total.div_(self._topology.workers), result.own))
             else:
                 self._receive_moment(piece, entry, total.div_(self._users[piece.name, piece.slot]))
 

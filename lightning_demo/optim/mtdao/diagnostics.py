@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.engine import OptimizerState
 from lightning_demo.optim.mtdao.buckets import Piece
 from lightning_demo.optim.mtdao.rules import Rule, half_life
@@ -43,15 +43,15 @@ class Diagnostics:
             momentum = piece.of(entry[self._slowest])  # it points against the change
             self._add(piece.slot, momentum=_dot(momentum, momentum), own_momentum=-_dot(own, momentum))
 
-    def report(self, slots: Sequence[Slot], state: OptimizerState, team: Team) -> dict[str, float]:
+    def report(self, slots: Sequence[Slot], state: OptimizerState, topology: Topology) -> dict[str, float]:
         """After an averaging: the means over the workers. Collective."""
         sums = torch.zeros(len(_SUMS), dtype=torch.float64, device="cpu")
         for (is_sharded, name), value in self._sums.items():
-            sums[_SUMS.index(name)] += value.item() / (1 if is_sharded else team.node.size)
+            sums[_SUMS.index(name)] += value.item() / (1 if is_sharded else topology.intra_node.size)
         self._sums = {}
-        own, mean, momentum, own_mean, own_momentum, drift, information, elements = team.node.sum_(sums)
+        own, mean, momentum, own_mean, own_momentum, drift, information, elements = topology.intra_node.sum_(sums)
         ratios = [own_mean / (own * mean).sqrt(), own_momentum / (own * momentum).sqrt(), information / elements]
-        means = team.lane.sum_(torch.stack([*ratios, drift]).nan_to_num(0)) / team.workers
+        means = topology.replicate.sum_(torch.stack([*ratios, drift]).nan_to_num(0)) / topology.workers
 
         found = self._with_momentum(slots, state)
         self._before = {slot.index: (entry["step"], entry[self._slowest].clone()) for slot, entry in found}

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_demo.comm.link import HostCopy
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import ring_all_reduce_bytes
 from lightning_demo.differences import describe_differences
+from lightning_demo.distributed.communicator import HostCopy
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import ring_all_reduce_bytes
 from lightning_demo.optim import shards
 from lightning_demo.optim.checkpoint import choose_sources
 from lightning_demo.optim.engine import Engine, Groups, OptimizerState, fingerprint
@@ -40,8 +40,8 @@ class _Unread(NamedTuple):
 class MTDAOEngine(Engine):
     """``diagnostics`` is a new dict after each averaging of the weights, if the option of that name is set."""
 
-    def __init__(self, rule: Rule, team: Team, steps: int = 0) -> None:
-        super().__init__(rule.options, team, steps)
+    def __init__(self, rule: Rule, topology: Topology, steps: int = 0) -> None:
+        super().__init__(rule.options, topology, steps)
         self.rule = rule
         self._observer = Diagnostics(rule) if rule.options.diagnostics else None
         self._groups: Groups = []
@@ -57,7 +57,7 @@ class MTDAOEngine(Engine):
     def __reduce__(self) -> tuple[Any, ...]:
         self.settle()
         kept = {name: vars(self)[name] for name in ("_has_drifted", "_stash", "_holds_mean", "_started_at")}
-        return MTDAOEngine, (self.rule, Team.of_group(), self.steps), kept  # a process group cannot be pickled
+        return MTDAOEngine, (self.rule, Topology.of_group(), self.steps), kept  # a process group cannot be pickled
 
     @override
     def settings(self) -> dict[str, Any]:
@@ -67,11 +67,13 @@ class MTDAOEngine(Engine):
     def expected_bytes(self) -> tuple[float, float]:
         slots = [slot for slot in slots_of(self._groups) if slot.param.requires_grad]
         gradient_bytes = sum(slot.param.numel() * slot.param.element_size() for slot in slots)
-        return bytes_a_step(self.rule, self.team, slots), ring_all_reduce_bytes(gradient_bytes, self.team.workers)
+        return bytes_a_step(self.rule, self.topology, slots), ring_all_reduce_bytes(
+            gradient_bytes, self.topology.workers
+        )
 
     def expect_steps(self, total: int) -> None:
         """Tell it the step at which the run will end, if that is known."""
-        if self.team.workers > 1 and total < self.rule.weights_every:
+        if self.topology.workers > 1 and total < self.rule.weights_every:
             self._warn_of_short_run(total)
 
     @override
@@ -79,19 +81,19 @@ class MTDAOEngine(Engine):
         slots, self._groups = slots_of(groups), groups
         description = self._describe_slots(slots, groups)
         self._raise_if_different(description)
-        check_shards(slots, self.rule, self.team)
+        check_shards(slots, self.rule, self.topology)
         device_of([slot for slot in slots if slot.param.requires_grad])
-        if broadcast and self._connected_ranks != self.team.everyone.size:
-            replicas.copy_first_workers(slots, self.team)
-        self._connected_ranks = self.team.everyone.size
+        if broadcast and self._connected_ranks != self.topology.world.size:
+            replicas.copy_first_workers(slots, self.topology)
+        self._connected_ranks = self.topology.world.size
         self._checked = (fingerprint(description), len(groups), len(slots))
         self._check_half_life(groups)
 
     @override
     def _step(self, groups: Groups, state: OptimizerState, overflowed: bool, scaled: bool) -> None:
         self.settle()
-        self.resume(groups, state)
-        if self._connected_ranks != self.team.everyone.size:
+        self.restore_local(groups, state)
+        if self._connected_ranks != self.topology.world.size:
             self.connect(groups, state)
         slots, step, self._groups = slots_of(groups), self.steps + 1, groups
         self._step_alone(slots, state, overflowed, scaled)
@@ -104,25 +106,25 @@ class MTDAOEngine(Engine):
 
     @property
     @override
-    def is_agreed(self) -> bool:
-        return self._holds_mean or not self._has_drifted or self.team.workers == 1
+    def is_synchronized(self) -> bool:
+        return self._holds_mean or not self._has_drifted or self.topology.workers == 1
 
     @override
-    def agree(self, groups: Groups, state: OptimizerState) -> None:
-        if self.is_agreed:
+    def swap_in_average(self, groups: Groups, state: OptimizerState) -> None:
+        if self.is_synchronized:
             return
         # Validation may call this in inference mode, whose tensors could not be updated afterwards.
         with torch.inference_mode(False), torch.no_grad():
-            self.resume(groups, state)
+            self.restore_local(groups, state)
             slots = slots_of(groups)
             users = self._meet((WEIGHTS,), slots, groups, state, ("unshared", "sending"))[1]
             moved = [slot for _, slot in users]
             for slot in moved:
                 slot.entry(state)  # so that a checkpoint has this worker's weights
-            self._stash, self._holds_mean = swap_in_mean(moved, self.team, self.traffic), True
+            self._stash, self._holds_mean = swap_in_mean(moved, self.topology, self.traffic), True
 
     @override
-    def resume(self, groups: Groups, state: OptimizerState) -> None:
+    def restore_local(self, groups: Groups, state: OptimizerState) -> None:
         if self._stash:
             swap_back(self._stash, slots_of(groups))
             self._stash = {}
@@ -133,7 +135,7 @@ class MTDAOEngine(Engine):
         self.settle()
         if self._background is not None:
             self._background.wait()
-        if self.team.workers > 1 and 0 < self.steps < self.rule.weights_every:
+        if self.topology.workers > 1 and 0 < self.steps < self.rule.weights_every:
             self._warn_of_short_run(self.steps)
 
     @override
@@ -148,7 +150,7 @@ class MTDAOEngine(Engine):
             "shapes": {index: list(params[index].shape) for index in own},
             "has_drifted": self._has_drifted,
             "started_at": self._started_at,
-            "workers": {self.team.worker: own},
+            "workers": {self.topology.worker: own},
         }
 
     @override
@@ -201,7 +203,7 @@ class MTDAOEngine(Engine):
             for entry, names in unread.changed:
                 entry["step"] += 1
                 entry["unshared"] = names
-        self._note_dropped([] if is_finite else [self.team.worker], unread.step, unread.scaled)
+        self._note_dropped([] if is_finite else [self.topology.worker], unread.step, unread.scaled)
 
     def _step_alone(self, slots: Sequence[Slot], state: OptimizerState, overflowed: bool, scaled: bool) -> None:
         trainable = [slot for slot in slots if slot.param.requires_grad or slot.param.grad is not None]
@@ -210,7 +212,7 @@ class MTDAOEngine(Engine):
             if (gradient := slot.param.grad) is not None:
                 dense = gradient.to_dense() if gradient.is_sparse else shards.local(gradient)
                 items.append(Item(slot, slot.entry(state), dense))
-        norm = gradient_norm(items, device, shard_holders(trainable, self.team), overflowed)
+        norm = gradient_norm(items, device, shard_holders(trainable, self.topology), overflowed)
         finite, is_masked = norm.isfinite(), device.type in MASKING_DEVICES
         if is_masked or finite:
             take_step(self.rule, items, norm, finite if is_masked else None)
@@ -220,7 +222,7 @@ class MTDAOEngine(Engine):
             self.settle()
         sizes = [(slot.param.numel(), slot.weights.element_size()) for slot in trainable]
         self.traffic.add(
-            ddp_bytes=ring_all_reduce_bytes(sum(count * size for count, size in sizes), self.team.workers),
+            ddp_bytes=ring_all_reduce_bytes(sum(count * size for count, size in sizes), self.topology.workers),
             bf16_bytes=2 * sum(count for count, _ in sizes),
         )
 
@@ -228,7 +230,7 @@ class MTDAOEngine(Engine):
         headers, users = self._meet(due, slots, groups, state, ("unshared",))
         self._repair(headers, users, slots, groups, state)
         observer = self._observer if WEIGHTS in due else None
-        averaging = Averaging(self.rule, self.team, self.traffic, users, observer)
+        averaging = Averaging(self.rule, self.topology, self.traffic, users, observer)
         if self.rule.delay:
             averaging.start(state)
             self._background, self._started_at = averaging, self.steps + 1
@@ -241,7 +243,7 @@ class MTDAOEngine(Engine):
         if (averaging := self._background) is None:
             users = self._meet(tuple(self.rule.periods), slots, groups, state, ("sending",))[1]
             observer = self._observer if any(name == WEIGHTS for name, _ in users) else None
-            averaging = Averaging(self.rule, self.team, self.traffic, users, observer)
+            averaging = Averaging(self.rule, self.topology, self.traffic, users, observer)
             averaging.start(state, again=True)
         self._background = self._started_at = None
         self._observing(averaging.diagnostics, slots, state, lambda: averaging.complete(slots, state))
@@ -253,7 +255,7 @@ class MTDAOEngine(Engine):
             observer.observe_momenta(slots, state)
         average()
         if observer is not None:
-            self.diagnostics = observer.report(slots, state, self.team)
+            self.diagnostics = observer.report(slots, state, self.topology)
 
     def _meet(
         self, names: Sequence[str], slots: Sequence[Slot], groups: Groups, state: OptimizerState, marks: Sequence[str]
@@ -266,22 +268,22 @@ class MTDAOEngine(Engine):
             # Tell of the change in a header of the old size, which a rank that made none can pair with.
             nothing = np.zeros((len(quantities), self._checked[2]), dtype=bool)
             self._exchange(Header(current[0], self.steps, 0, [0.0] * self._checked[1], nothing), description)
-            check_shards(slots, self.rule, self.team)
+            check_shards(slots, self.rule, self.topology)
             self._checked = current
         marked = [{name for mark in marks for name in state.get(slot.param, {}).get(mark, ())} for slot in slots]
         changed = np.array([[name in names and name in each for each in marked] for name in quantities], dtype=bool)
         lrs = [float(group["lr"]) for group in groups]
-        checksum = replicas.checksum(self._slot_to_check(slots), state) if self.team.everyone.size > 1 else 0
+        checksum = replicas.checksum(self._slot_to_check(slots), state) if self.topology.world.size > 1 else 0
         headers = self._exchange(Header(current[0], self.steps, checksum, lrs, changed), description)
-        by_worker = np.stack([header.changed for header in headers]).reshape(self.team.workers, -1, *changed.shape)
+        by_worker = np.stack([header.changed for header in headers]).reshape(self.topology.workers, -1, *changed.shape)
         counts = by_worker.any(axis=1).sum(axis=0)
         return headers, {(quantities[row], slots[at]): int(counts[row, at]) for row, at in np.argwhere(counts)}
 
     def _exchange(self, own: Header, description: Mapping[str, Any]) -> list[Header]:
         """Every rank reads the same headers, so all take the same branch."""
         with self.traffic.timing("wait_seconds", torch.device("cpu")):
-            headers, size = own.exchange(self.team.everyone)
-        moved = (len(headers) - 1) * size if self.team.workers > 1 else 0
+            headers, size = own.exchange(self.topology.world)
+        moved = (len(headers) - 1) * size if self.topology.workers > 1 else 0
         self.traffic.add(sent_bytes=moved, received_bytes=moved, packet_bytes=size)
         if len({header.fingerprint for header in headers}) > 1:
             self._raise_if_different(description)
@@ -306,7 +308,7 @@ class MTDAOEngine(Engine):
             )
             replicas.set_learning_rates(groups, headers[0].lrs)
         slot = self._slot_to_check(slots)
-        if replicas.differ([header.checksum for header in headers], slot, self.team):
+        if replicas.differ([header.checksum for header in headers], slot, self.topology):
             self._warn_once(
                 "weights",
                 f"Parameter {slot.index} differs between ranks at step {self.steps + 1}. MT-DAO copies rank 0's"
@@ -314,13 +316,15 @@ class MTDAOEngine(Engine):
                 " weights, or the ranks run on different hardware or builds of torch.",
             )
             with self.traffic.timing("wait_seconds", slot.weights.device):
-                replicas.repair_anchors(slots, state, self.team)
+                replicas.repair_anchors(slots, state, self.topology)
                 if self.rule.options.outer == "nesterov":
-                    replicas.repair_outer_momentum([slot for name, slot in users if name == WEIGHTS], state, self.team)
+                    replicas.repair_outer_momentum(
+                        [slot for name, slot in users if name == WEIGHTS], state, self.topology
+                    )
 
     def _check_half_life(self, groups: Groups) -> None:
         longest, period = max(self.rule.longest_half_life(group) for group in groups), self.rule.weights_every
-        if self.team.workers > 1 and 0 < _MOST_HALF_LIVES * longest < period:
+        if self.topology.workers > 1 and 0 < _MOST_HALF_LIVES * longest < period:
             self._warn_once(
                 "half-life",
                 f"MT-DAO averages the weights every {period} steps, but its slowest momentum has a half-life of"

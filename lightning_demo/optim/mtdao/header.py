@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lightning_demo.comm.link import Link
+from lightning_demo.distributed.communicator import Communicator
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Header:
     lrs: Sequence[float]  # of each group
     changed: np.ndarray  # booleans: for each quantity and parameter, whether this rank has something to average
 
-    def exchange(self, link: Link) -> tuple[list["Header"], int]:
+    def exchange(self, link: Communicator) -> tuple[list["Header"], int]:
         """Every rank's header, and the size of one. All must have as many groups and booleans."""
         bitmap = np.packbits(self.changed).tobytes()
         layout = struct.Struct(f"<Iqq{len(self.lrs)}d{len(bitmap)}s")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Link
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.kernels import support
 from lightning_demo.optim import gradients, muon
 from lightning_demo.optim.mtdao.rules import SECOND_MOMENT, Rule
@@ -33,7 +33,7 @@ class Item(NamedTuple):
     gradient: Tensor  # dense, of this rank's shard
 
 
-def gradient_norm(items: Sequence[Item], device: torch.device, node: Link | None, overflowed: bool) -> Tensor:
+def gradient_norm(items: Sequence[Item], device: torch.device, node: Communicator | None, overflowed: bool) -> Tensor:
     """The norm of the worker's whole gradient. With ``node``, whose ranks hold its shards, this is a collective."""
     if overflowed:
         infinity = torch.full((), torch.inf, dtype=torch.float32, device=device)

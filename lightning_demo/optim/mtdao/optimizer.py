@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack, override
 
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.optim.engine import Engine, Source
 from lightning_demo.optim.mtdao.engine import MTDAOEngine
@@ -60,19 +60,19 @@ class MTDAO(WorkerOptimizer):
     ) -> None:
         rule = Rule(MTDAOOptions.from_keywords(options, also_valid=("lr", "weight_decay", "process_group")))
         super().__init__(
-            params, {"lr": lr, "weight_decay": weight_decay}, MTDAOEngine(rule, Team.of_group(process_group))
+            params, {"lr": lr, "weight_decay": weight_decay}, MTDAOEngine(rule, Topology.of_group(process_group))
         )
 
     @contextmanager
     def agreed_weights(self) -> Iterator[None]:
         """Hold the workers' mean weights inside the block. Enter it on every rank; training goes on unchanged."""
-        self._engine.agree(self.param_groups, self.state)
+        self._engine.swap_in_average(self.param_groups, self.state)
         try:
             yield
         finally:
-            self._engine.resume(self.param_groups, self.state)
+            self._engine.restore_local(self.param_groups, self.state)
 
     @staticmethod
     @override
-    def _engine_for(source: Source, options: MTDAOOptions, team: Team) -> Engine:
-        return MTDAOEngine(Rule.following(source, options), team)
+    def _engine_for(source: Source, options: MTDAOOptions, topology: Topology) -> Engine:
+        return MTDAOEngine(Rule.following(source, options), topology)

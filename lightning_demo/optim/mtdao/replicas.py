@@ -5,16 +5,16 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.engine import Groups, OptimizerState
 from lightning_demo.optim.mtdao.rules import WEIGHTS
 from lightning_demo.optim.mtdao.stash import checksum_of
 from lightning_demo.optim.mtdao.state import ANCHOR, OUTER_MOMENTUM, Slot
 
 
-def copy_first_workers(slots: Sequence[Slot], team: Team) -> None:
-    _from_first_worker(Link.broadcast, slots, team, lambda slot: slot.weights)
+def copy_first_workers(slots: Sequence[Slot], topology: Topology) -> None:
+    _from_first_worker(Communicator.broadcast, slots, topology, lambda slot: slot.weights)
 
 
 def set_learning_rates(groups: Groups, lrs: Sequence[float]) -> None:
@@ -29,29 +29,36 @@ def checksum(slot: Slot, state: OptimizerState) -> int:
     return checksum_of(_last_agreed(slot, state))
 
 
-def differ(checksums: Sequence[int], slot: Slot, team: Team) -> bool:
+def differ(checksums: Sequence[int], slot: Slot, topology: Topology) -> bool:
     """From every rank's :func:`checksum`."""
-    places = team.node.size if slot.is_sharded else 1
+    places = topology.intra_node.size if slot.is_sharded else 1
     return any(value != checksums[rank % places] for rank, value in enumerate(checksums))
 
 
-def repair_anchors(slots: Sequence[Slot], state: OptimizerState, team: Team) -> None:
+def repair_anchors(slots: Sequence[Slot], state: OptimizerState, topology: Topology) -> None:
     """Give every worker the first one's anchors. Weights that have moved since stay, and count as its change."""
-    _from_first_worker(Link.broadcast_changed, slots, team, lambda slot: _last_agreed(slot, state))
+    _from_first_worker(Communicator.broadcast_changed, slots, topology, lambda slot: _last_agreed(slot, state))
     for slot in slots:
         if state.get(slot.param):
             slot.entry(state)[ANCHOR].copy_(_last_agreed(slot, state))
 
 
-def repair_outer_momentum(slots: Sequence[Slot], state: OptimizerState, team: Team) -> None:
-    _from_first_worker(Link.broadcast_changed, slots, team, lambda slot: slot.buffer(slot.entry(state), OUTER_MOMENTUM))
+def repair_outer_momentum(slots: Sequence[Slot], state: OptimizerState, topology: Topology) -> None:
+    _from_first_worker(
+        Communicator.broadcast_changed, slots, topology, lambda slot: slot.buffer(slot.entry(state), OUTER_MOMENTUM)
+    )
 
 
 def _from_first_worker(
-    send: Callable[[Link, list[Tensor]], None], slots: Sequence[Slot], team: Team, tensor_of: Callable[[Slot], Tensor]
+    send: Callable[[Communicator, list[Tensor]], None],
+    slots: Sequence[Slot],
+    topology: Topology,
+    tensor_of: Callable[[Slot], Tensor],
 ) -> None:
-    for link, is_sharded in ((team.everyone, False), (team.lane, True)):
-        send(link, [tensor_of(slot) for slot in slots if slot.is_sharded == is_sharded and slot.weights.numel()])
+    for communicator, is_sharded in ((topology.world, False), (topology.replicate, True)):
+        send(
+            communicator, [tensor_of(slot) for slot in slots if slot.is_sharded == is_sharded and slot.weights.numel()]
+        )
 
 
 def _last_agreed(slot: Slot, state: OptimizerState) -> Tensor:

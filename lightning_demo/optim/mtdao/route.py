@@ -9,9 +9,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Link, Pending
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import Traffic, ring_all_reduce_bytes
+from lightning_demo.distributed.communicator import Communicator, Pending
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic, ring_all_reduce_bytes
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Transfer:
 class Route:
     """A worker's ranks each send a share of what they all hold. Shards are shares already."""
 
-    def __init__(self, team: Team, traffic: Traffic, is_sharded: bool) -> None:
-        self._team, self._traffic = team, traffic
-        self._sharers = Link.alone() if is_sharded or team.workers == 1 else team.node
+    def __init__(self, topology: Topology, traffic: Traffic, is_sharded: bool) -> None:
+        self._topology, self._traffic = topology, traffic
+        self._sharers = Communicator.alone() if is_sharded or topology.workers == 1 else topology.intra_node
 
     def new_bucket(self, elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Padded so that it divides into shares."""
@@ -36,8 +36,8 @@ class Route:
     def start_sum(self, bucket: Tensor) -> Transfer:
         """The workers' sum of a :meth:`new_bucket`, which is overwritten."""
         share = bucket.view(self._sharers.size, -1)[self._sharers.rank]
-        self._count(share.nbytes, ring_all_reduce_bytes(share.nbytes, self._team.workers))
-        return self._transfer(self._team.lane.start_sum_(share), torch.flatten, bucket.device)
+        self._count(share.nbytes, ring_all_reduce_bytes(share.nbytes, self._topology.workers))
+        return self._transfer(self._topology.replicate.start_sum_(share), torch.flatten, bucket.device)
 
     def start_gather(self, packet: Tensor, ends: Sequence[int]) -> Transfer:
         """Every worker's packet, a row each. It may be cut at ``ends``, of which the last is its length."""
@@ -46,12 +46,12 @@ class Route:
         sizes = [stop - start for start, stop in pairwise(cuts)]
         own = packet.split(sizes)[self._sharers.rank]
         share = torch.nn.functional.pad(own, (0, max(sizes) - len(own)))
-        self._count(share.nbytes, (self._team.workers - 1) * share.nbytes)
+        self._count(share.nbytes, (self._topology.workers - 1) * share.nbytes)
 
         def join(shares: Tensor) -> Tensor:
             return torch.cat([each[:, :size] for each, size in zip(shares, sizes, strict=True)], dim=1)
 
-        return self._transfer(self._team.lane.start_all_gather(share), join, packet.device)
+        return self._transfer(self._topology.replicate.start_all_gather(share), join, packet.device)
 
     def _transfer(self, pending: Pending, join: Callable[[Tensor], Tensor], device: torch.device) -> Transfer:
         @cache
@@ -67,5 +67,5 @@ class Route:
         return Transfer(wait, result)
 
     def _count(self, payload: int, moved: float) -> None:
-        ranks = self._team.node.size if self._team.workers > 1 else 1
+        ranks = self._topology.intra_node.size if self._topology.workers > 1 else 1
         self._traffic.add(packet_bytes=ranks * payload, sent_bytes=ranks * moved, received_bytes=ranks * moved)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import checksum
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.traffic import Traffic
+from lightning_demo.distributed.communicator import checksum
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.optim.mtdao.buckets import fill_buckets
 from lightning_demo.optim.mtdao.route import Route
 from lightning_demo.optim.mtdao.rules import WEIGHTS
@@ -31,15 +31,15 @@ def checksum_of(weights: Tensor) -> int:
     return int(checksum(weights)) if weights.numel() else 0
 
 
-def swap_in_mean(slots: Sequence[Slot], team: Team, traffic: Traffic) -> Stash:
+def swap_in_mean(slots: Sequence[Slot], topology: Topology, traffic: Traffic) -> Stash:
     """Collective. The weights themselves are summed, in full precision, so the result depends on no other state."""
     own = [slot.weights.to("cpu", copy=True) for slot in slots]
     wanted = [(WEIGHTS, slot) for slot in slots]
     for (dtype, is_sharded), pieces in fill_buckets(wanted, lambda _, s: (working_dtype(s.weights), s.is_sharded)):
         parts = [piece.of(piece.slot.weights) for piece in pieces]
-        sums = DenseWire(dtype).start(Route(team, traffic, is_sharded), parts, parts)
+        sums = DenseWire(dtype).start(Route(topology, traffic, is_sharded), parts, parts)
         for part, result in zip(parts, sums.results(), strict=True):
-            part.copy_(result.total.div_(team.workers))
+            part.copy_(result.total.div_(topology.workers))
     return {
         slot.index: Stashed(weights, frozenset([checksum_of(slot.weights)]))
         for slot, weights in zip(slots, own, strict=True)

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import shards
 from lightning_demo.optim.engine import Groups, OptimizerState
 from lightning_demo.optim.mtdao.rules import WEIGHTS, Group, Rule
@@ -75,9 +75,9 @@ def slots_of(groups: Groups) -> list[Slot]:
     return list(slots.values())
 
 
-def check_shards(slots: Sequence[Slot], rule: Rule, team: Team) -> None:
+def check_shards(slots: Sequence[Slot], rule: Rule, topology: Topology) -> None:
     for slot in slots:
-        shards.check_sharding(slot.param, f"MT-DAO's parameter {slot.index}", team)
+        shards.check_sharding(slot.param, f"MT-DAO's parameter {slot.index}", topology)
         if rule.base == "muon" and len(shards.shard_shapes(slot.param)) > 1:
             raise ValueError(
                 f"MT-DAO's base='muon' orthogonalises whole matrices, but parameter {slot.index} is sharded. Use AdamW"
@@ -85,12 +85,12 @@ def check_shards(slots: Sequence[Slot], rule: Rule, team: Team) -> None:
             )
 
 
-def shard_holders(slots: Sequence[Slot], team: Team) -> Link | None:
+def shard_holders(slots: Sequence[Slot], topology: Topology) -> Communicator | None:
     """The ranks that hold the other shards, if there are any."""
     sharded: Any = next((slot.param for slot in slots if slot.is_sharded), None)
     if sharded is None:
         return None
-    return team.node if team.node.size > 1 else Link(sharded.device_mesh.get_group())
+    return topology.intra_node if topology.intra_node.size > 1 else Communicator(sharded.device_mesh.get_group())
 
 
 def new_buffer(weights: Tensor, name: str) -> Tensor:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Pending
-from lightning_demo.comm.traffic import Traffic, ring_all_reduce_bytes
 from lightning_demo.compression.codec import TileCodec
 from lightning_demo.compression.quantization import to_pulses
 from lightning_demo.compression.selection import largest
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.compression.transforms import Basis, exact_matmul
+from lightning_demo.distributed.communicator import Pending
+from lightning_demo.distributed.traffic import Traffic, ring_all_reduce_bytes
 from lightning_demo.optim.mtdao.route import Route
 from lightning_demo.options.mtdao import CHUNK
 

@@ -10,9 +10,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.team import Team
 from lightning_demo.differences import describe_differences
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.optim.shards import check_sharding, is_dtensor, local
 
@@ -20,19 +20,19 @@ _replicas: "WeakSet[Module]" = WeakSet()
 _guard: list[Any] = []
 
 
-def replicate(module: Module, team: Team) -> None:
+def replicate(module: Module, topology: Topology) -> None:
     """Give every rank rank 0's parameters and buffers, and let only our optimizers step them from here on."""
-    equalize(module, team.everyone)
+    equalize(module, topology.world)
     shards = {name: param for name, param in module.named_parameters() if is_dtensor(param)}
     for name, param in shards.items():
-        check_sharding(param, name, team)
-    team.lane.broadcast_changed(local(param) for param in shards.values() if local(param).numel())
+        check_sharding(param, name, topology)
+    topology.replicate.broadcast_changed(local(param) for param in shards.values() if local(param).numel())
     _replicas.add(module)
     if not _guard:
         _guard.append(register_optimizer_step_pre_hook(_refuse_local_step))
 
 
-def equalize(module: Module, link: Link) -> None:
+def equalize(module: Module, communicator: Communicator) -> None:
     """Check that the ranks have built the same model, and copy what is not sharded from rank 0."""
     if any(isinstance(child, DistributedDataParallel) for child in module.modules()):
         raise TypeError(
@@ -53,9 +53,9 @@ def equalize(module: Module, link: Link) -> None:
             " then call to_empty() and initialize it."
         )
     shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
-    if differences := describe_differences(link.all_gather_object(shapes)):
+    if differences := describe_differences(communicator.all_gather_object(shapes)):
         raise RuntimeError(f"The ranks built different models: {differences}. Build the same one on all of them.")
-    link.broadcast_changed(tensor for tensor in tensors.values() if tensor.numel() and not is_dtensor(tensor))
+    communicator.broadcast_changed(tensor for tensor in tensors.values() if tensor.numel() and not is_dtensor(tensor))
 
 
 def release(module: Module) -> None:
@@ -64,7 +64,7 @@ def release(module: Module) -> None:
 
 def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Under DDP any optimizer keeps the replicas equal. Here one that we never saw would let them drift apart."""
-    if isinstance(optimizer, WorkerOptimizer) or not _replicas or Link().size == 1:
+    if isinstance(optimizer, WorkerOptimizer) or not _replicas or Communicator().size == 1:
         return
     shared = {id(param) for module in _replicas for param in module.parameters()}
     if any(id(param) in shared for group in optimizer.param_groups for param in group["params"]):

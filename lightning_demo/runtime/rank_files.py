@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import checkpoint
 from lightning_demo.optim.base import WorkerOptimizer
 
@@ -34,8 +34,8 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
 class RankFiles:
     """The files in a folder. Their names hold the step, so a new save never overwrites what the last one needs."""
 
-    def __init__(self, folder: Path, team: Team) -> None:
-        self._folder, self._team, self._rank = folder, team, team.everyone.rank
+    def __init__(self, folder: Path, topology: Topology) -> None:
+        self._folder, self._topology, self._rank = folder, topology, topology.world.rank
 
     def write(self, entries: Sequence[Entry]) -> None:
         """This rank's entry of each optimizer."""
@@ -52,8 +52,8 @@ class RankFiles:
         """The entry from the main file, with the ranks' files that this rank needs."""
         if saved.get("partial", True):  # any file here is from another save
             return saved
-        ranks, team = saved["num_ranks"], self._team
-        is_resized = (ranks, saved["num_workers"]) != (team.everyone.size, team.workers)
+        ranks, topology = saved["num_ranks"], self._topology
+        is_resized = (ranks, saved["num_workers"]) != (topology.world.size, topology.workers)
         wanted = [rank for rank in (range(ranks) if is_resized else [self._rank]) if rank not in saved["ranks"]]
         found = {rank: entry for rank in wanted if (entry := self._read(number, saved["step"], rank))}
         merged = checkpoint.merge([*found.values(), saved])
@@ -87,7 +87,7 @@ def loading_rank_files(items: Iterable[object], folder: Callable[[], Path]) -> I
     def add_files(number: int, optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
         if (saved := state_dict.get(checkpoint.KEY)) is None:
             return state_dict
-        files = RankFiles(folder(), optimizer._engine.team)
+        files = RankFiles(folder(), optimizer._engine.topology)
         return {**state_dict, checkpoint.KEY: files.complete(saved.get("number", number), saved)}
 
     with ExitStack() as hooks:

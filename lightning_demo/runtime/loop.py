@@ -9,8 +9,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_demo.job import crew
-from lightning_demo.job.job import Job
+from lightning_demo.distributed import context
+from lightning_demo.runtime.job import Job
 
 # What happens on this many steps in a row is part of training, like a teacher's pass or a moving average.
 _STEPS_IN_A_ROW = 4
@@ -27,8 +27,8 @@ class LoopJob(Job):
         self._streaks: dict[str, tuple[int, int]] = {}  # the last step, and how many came in a row
         self._tried: set[str] = set()  # since the last training pass, so that a rank that is alone asks once
         self._awaits_backward = False
-        if crew.current() is not None:
-            crew.report_sigterm()
+        if context.current() is not None:
+            context.report_sigterm()
 
     @override
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
@@ -36,7 +36,7 @@ class LoopJob(Job):
         _jobs.pop(module, None)
         # DeMo's weights always agree, so a model with no saved buffer needs no hooks.
         has_buffers = module.state_dict().keys() & dict(module.named_buffers()).keys()
-        if self.team.everyone.size > 1 and (has_buffers or self.takes_local_steps):
+        if self.topology.world.size > 1 and (has_buffers or self.takes_local_steps):
             module.register_forward_pre_hook(_before_forward, prepend=True)  # before FSDP2 gathers the weights
             module.register_state_dict_pre_hook(_before_state_dict)
             _jobs[module] = ref(self)
@@ -60,7 +60,7 @@ class LoopJob(Job):
 
     def before_forward(self, is_training: bool) -> None:
         if is_training or torch.is_grad_enabled():
-            self.resume()
+            self.restore_local()
             self._tried.clear()
             self._awaits_backward |= is_training and torch.is_grad_enabled()
         else:
@@ -85,9 +85,9 @@ class LoopJob(Job):
                 " averaging them every time would cost more than DDP. Do it less often to see the agreed model.",
                 stacklevel=2,
             )
-        if streak < _STEPS_IN_A_ROW and not self.agree() and self.takes_local_steps and what != _BARRIER:
+        if streak < _STEPS_IN_A_ROW and not self.swap_in_average() and self.takes_local_steps and what != _BARRIER:
             warnings.warn(
-                f"Rank {self.team.everyone.rank} has {what} without the others, so it sees its own weights and not"
+                f"Rank {self.topology.world.rank} has {what} without the others, so it sees its own weights and not"
                 " the workers' mean. Put accelerator.wait_for_everyone() or fabric.barrier() before it.",
                 stacklevel=2,
             )

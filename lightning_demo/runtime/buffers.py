@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lightning_demo.comm.link import Link, checksum
+from lightning_demo.distributed.communicator import Communicator, checksum
 
 
 class SharedBuffers:
@@ -19,10 +19,12 @@ class SharedBuffers:
         self._lent: dict[str, Tensor] = {}  # checksums
 
     @torch.no_grad()
-    def lend(self, buffers: Mapping[str, Tensor], link: Link) -> None:
+    def lend(self, buffers: Mapping[str, Tensor], communicator: Communicator) -> None:
         """Collective. It costs a checksum for each buffer that is already the same."""
         sums = {name: int(checksum(buffer)) for name, buffer in buffers.items()}
-        first, *others = link.all_gather_object({name: (sums[name], list(buffers[name].shape)) for name in buffers})
+        first, *others = communicator.all_gather_object(
+            {name: (sums[name], list(buffers[name].shape)) for name in buffers}
+        )
         for name, (first_sum, shape) in first.items():
             # A cache that a model grows on demand is no statistic.
             if any(name not in other or other[name][1] != shape for other in others):
@@ -30,7 +32,7 @@ class SharedBuffers:
             if any(other[name][0] != first_sum for other in others):
                 if sums[name] != first_sum:
                     self.own.setdefault(name, buffers[name].to("cpu", copy=True))
-                link.broadcast([buffers[name].data])
+                communicator.broadcast([buffers[name].data])
                 self._lent[name] = checksum(buffers[name]).cpu()
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from lightning_demo.comm.team import Team
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.shards import is_dtensor
 
 POINTER = "sharded_weights_in"  # the only key of what stands for such a model in the main file
@@ -18,16 +18,16 @@ def has_shards(state_dict: object) -> bool:
     return isinstance(state_dict, Mapping) and any(map(is_dtensor, state_dict.values()))
 
 
-def write_shards(state_dicts: Sequence[Mapping[str, Any]], folder: Path, team: Team) -> list[dict[str, str]]:
+def write_shards(state_dicts: Sequence[Mapping[str, Any]], folder: Path, topology: Topology) -> list[dict[str, str]]:
     """Write each into a new subfolder, and return the pointers. Call it on every rank, once the workers agree."""
     pointers = []
     for state_dict in state_dicts:
         import torch.distributed.checkpoint as dcp  # it takes a while to load
 
         mesh = next(value.device_mesh for each in state_dicts for value in each.values() if is_dtensor(value))
-        name = f"weights_{team.everyone.all_gather_object(uuid.uuid4().hex[:8])[0]}"
+        name = f"weights_{topology.world.all_gather_object(uuid.uuid4().hex[:8])[0]}"
         # Every worker has the whole model. On each disk, the one that makes the folder fills it.
-        if team.node.all_gather_object(team.node.rank == 0 and _make(folder / name))[0]:
+        if topology.intra_node.all_gather_object(topology.intra_node.rank == 0 and _make(folder / name))[0]:
             dcp.save(dict(state_dict), checkpoint_id=folder / name, process_group=mesh.get_group())
         pointers.append({POINTER: name})
     return pointers

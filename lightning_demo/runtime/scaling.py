@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from lightning_demo.optim import torch_private
+from lightning_demo import torch_patches
 from lightning_demo.optim.base import WorkerOptimizer
 
 
@@ -25,6 +25,6 @@ def scaled_step(optimizer: object, scaler: "torch.amp.GradScaler | None") -> Ite
     yield
     if engine.steps == steps_before:
         engine.step(optimizer.param_groups, optimizer.state, overflowed=True, scaled=True)
-        torch_private.mark_stepped(optimizer)
+        torch_patches.mark_stepped(optimizer)
     if engine.overflowed_elsewhere:
-        torch_private.back_off(scaler, scale_before)
+        torch_patches.back_off(scaler, scale_before)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.traffic import FIELDS
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.traffic import FIELDS
 from lightning_demo.optim.base import WorkerOptimizer
 
 _LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wait_seconds")
@@ -37,7 +37,7 @@ class Savings(Metric):
             if isinstance(optimizer, WorkerOptimizer):
                 engine = optimizer._engine
                 self.update(engine.traffic.take())
-                self._title, self._workers = engine.options.title, engine.team.workers
+                self._title, self._workers = engine.options.title, engine.topology.workers
                 self._diagnostics |= engine.diagnostics | engine.traffic.stragglers
 
     def totals(self) -> dict[str, float]:
@@ -90,7 +90,7 @@ class ClosingReport:
     """Prints the table on rank 0: when asked, or else as the process ends, for loops that have no end hook."""
 
     def __init__(self, savings: Savings) -> None:
-        self._savings, self._is_first = savings, Link().rank == 0  # the process group may be gone by then
+        self._savings, self._is_first = savings, Communicator().rank == 0  # the process group may be gone by then
         self._shown_steps = 0.0
         # Unlike atexit, this also runs in a spawned or forked worker, and not in the children that it forks.
         Finalize(None, self.show, exitpriority=0)

@@ -6,8 +6,9 @@ from typing import cast
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_demo.comm.team import Team
-from lightning_demo.optim import checkpoint, methods, torch_private
+from lightning_demo import torch_patches
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.optim import checkpoint, methods
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.optim.engine import Engine, Family, Source
 from lightning_demo.options import Options
@@ -30,13 +31,13 @@ _IMPOSSIBLE = {
 }
 
 
-def take_over(optimizer: Optimizer, options: Options, team: Team | None = None) -> str:
+def take_over(optimizer: Optimizer, options: Options, topology: Topology | None = None) -> str:
     """Make the optimizer one of the options' method, and return the start-up line. Call it on every rank.
 
     The change is made in place, as schedulers and scripts hold on to the object. The front end has already made
     the ranks' weights equal.
     """
-    name, team = type(optimizer).__name__, team or Team.of_group()
+    name, topology = type(optimizer).__name__, topology or Topology.of_group()
     if isinstance(optimizer, WorkerOptimizer):
         engine = optimizer._engine
         if options not in (type(engine.options)(), engine.options):
@@ -44,18 +45,18 @@ def take_over(optimizer: Optimizer, options: Options, team: Team | None = None) 
                 f"Options were given twice, to the {name} optimizer and to the {options.title} strategy or plugin, and"
                 " they differ. Use one method, and set its options in one place."
             )
-        engine.team = team
+        engine.topology = topology
         engine.connect(optimizer.param_groups, optimizer.state, broadcast=False)
     else:
         cls = methods.OPTIMIZERS[options.method]
-        engine = cls._engine_for(source_of(optimizer, options.title), options, team)
+        engine = cls._engine_for(source_of(optimizer, options.title), options, topology)
         _refuse_dropped_checkpoint(optimizer)
         engine.connect(optimizer.param_groups, {}, broadcast=False)
         adopted = engine.adopt(optimizer.state)
         optimizer.state.clear()
         optimizer.state.update(adopted)
         optimizer.param_groups[0].pop(checkpoint.MARK, None)
-        torch_private.change_class(optimizer, cls)
+        torch_patches.change_class(optimizer, cls)
         cast(WorkerOptimizer, optimizer)._engine = engine
     engine.is_managed = True
     return _start_up_line(name, engine)
@@ -97,7 +98,7 @@ def _refuse_dropped_checkpoint(optimizer: Optimizer) -> None:
 
 def _start_up_line(source: str, engine: Engine) -> str:
     settings = ", ".join(f"{name}={value}" for name, value in engine.settings().items() if value is not None)
-    workers, ranks = engine.team.workers, engine.team.node.size
+    workers, ranks = engine.topology.workers, engine.topology.intra_node.size
     ours, ddp = engine.expected_bytes()
     if workers == 1:
         saving = "There is 1 worker, so nothing crosses a network and nothing is saved."

@@ -7,11 +7,11 @@ from typing_extensions import override
 
 from lightning_demo._lightning import Callback, pl
 from lightning_demo.differences import describe_differences
-from lightning_demo.job import crew
-from lightning_demo.job.job import Job
+from lightning_demo.distributed import context
+from lightning_demo.runtime.job import Job
 
 
-class Steward(Callback):
+class SyncCallback(Callback):
     def __init__(self) -> None:
         self.is_in_batch = False
 
@@ -19,7 +19,7 @@ class Steward(Callback):
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         job = _job(trainer)
         if _runs_whole_epochs(trainer):
-            counts = job.team.everyone.all_gather_object({"the number of batches": trainer.num_training_batches})
+            counts = job.topology.world.all_gather_object({"the number of batches": trainer.num_training_batches})
             if differences := describe_differences(counts):
                 raise RuntimeError(
                     f"The ranks' epochs would not end together: {differences}. Give every rank the same number, or"
@@ -35,7 +35,7 @@ class Steward(Callback):
     @override
     def on_train_batch_start(self, trainer: "pl.Trainer", *_: Any, **__: Any) -> None:
         self.is_in_batch = True
-        _job(trainer).resume()
+        _job(trainer).restore_local()
 
     @override
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
@@ -44,7 +44,7 @@ class Steward(Callback):
     @override
     def on_validation_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            _job(trainer).agree("validation")
+            _job(trainer).swap_in_average("validation")
 
     @override
     def on_train_epoch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
@@ -58,8 +58,8 @@ class Steward(Callback):
     @override
     def on_exception(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", exception: BaseException) -> None:
         stops = cast(Any, trainer.strategy)._stops
-        if stops is not None and not stops.is_exiting and (ours := crew.current()) is not None:
-            ours.watch.report(exception)
+        if stops is not None and not stops.is_exiting and (ours := context.current()) is not None:
+            ours.watchdog.report(exception)
 
 
 def _job(trainer: "pl.Trainer") -> Job:

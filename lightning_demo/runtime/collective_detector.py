@@ -2,12 +2,12 @@
 
 import warnings
 
-from lightning_demo.comm.private import collectives_begun
+from lightning_demo.torch_patches import collectives_begun
 
 _STEPS_IN_A_ROW = 8
 
 
-class Chatter:
+class CollectiveDetector:
     def __init__(self) -> None:
         self._count, self._streak, self._has_warned = collectives_begun(), 0, False
 

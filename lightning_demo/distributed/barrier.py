@@ -6,74 +6,77 @@ A script may save or evaluate on one rank alone, and one rank's data may run out
 import time
 from collections.abc import Iterator
 
-from lightning_demo.comm.board import Beat
-from lightning_demo.comm.watch import DIFFERENT_PATHS, TICK_SECONDS, Watch
+from lightning_demo.distributed.store import Heartbeat
+from lightning_demo.distributed.watchdog import DIFFERENT_PATHS, TICK_SECONDS, Watchdog
 
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
 _RANKS_READ_A_SECOND = 128  # every waiting rank reads every beat, so large jobs look less often
 _REQUIRED = "!"
 
 
-class Meetings:
+class StoreBarrier:
     """A meeting is a counter on the board. It is held once it reaches the number of ranks, and then for all."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch, self._held = watch, 0
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog, self._held = watchdog, 0
 
     def require(self, occasion: str) -> None:
         """Wait for every rank, or stop the job if one has gone another way."""
-        watch = self._watch
+        watchdog = self._watchdog
         try:
             absence = self._attend(self._key(occasion + _REQUIRED))
         except RuntimeError:
-            watch.check()
+            watchdog.check()
             absence = "the store on rank 0's machine does not answer"
         if absence:
-            watch.fail(
-                f"Rank {watch.rank} reached {occasion} after {watch.steps} steps, but {absence}. {DIFFERENT_PATHS}"
+            watchdog.fail(
+                f"Rank {watchdog.rank} reached {occasion} after {watchdog.steps} steps, but {absence}."
+                f" {DIFFERENT_PATHS}"
             )
 
     def propose(self, topic: str) -> bool:
         """Whether every rank has come too. If not, this rank goes on alone."""
         try:
-            return not self._watch.cause and not self._attend(self._key(topic))
+            return not self._watchdog.cause and not self._attend(self._key(topic))
         except RuntimeError:
             return False
 
     def is_wanted_before_leaving(self, topic: str) -> bool:
         """At the process's end: whether a rank that is still running proposes this meeting."""
-        watch, key = self._watch, self._key(topic)
-        watch.meeting = leaving = self._key("its end")
+        watchdog, key = self._watchdog, self._key(topic)
+        watchdog.meeting = leaving = self._key("its end")
         try:
-            watch.post()
-            for _ in _naps(watch.patience, TICK_SECONDS):
-                if watch.board.add(key, 0):
+            watchdog.post()
+            for _ in _naps(watchdog.patience, TICK_SECONDS):
+                if watchdog.store.add(key, 0):
                     return True
-                if watch.cause or all(beat.has_left or beat.meeting == leaving for beat in watch.others().values()):
+                if watchdog.cause or all(
+                    beat.has_left or beat.meeting == leaving for beat in watchdog.others().values()
+                ):
                     break
         except RuntimeError:
             pass
         return False
 
     def _key(self, topic: str) -> str:
-        return f"meeting/{self._held}/{self._watch.steps}/{topic}"
+        return f"meeting/{self._held}/{self._watchdog.steps}/{topic}"
 
     def _attend(self, key: str) -> str:
         """Nothing if the meeting is held, or else why not."""
-        watch, board = self._watch, self._watch.board
-        interval = max(TICK_SECONDS, watch.size / _RANKS_READ_A_SECOND)
+        watchdog, store = self._watchdog, self._watchdog.store
+        interval = max(TICK_SECONDS, watchdog.size / _RANKS_READ_A_SECOND)
         look_at, level_since = time.monotonic() + interval, time.monotonic()
-        absence = f"the others did not come within the timeout of {watch.timeout:g} s"
-        watch.meeting = key
-        earlier: dict[int, Beat] = {}
+        absence = f"the others did not come within the timeout of {watchdog.timeout:g} s"
+        watchdog.meeting = key
+        earlier: dict[int, Heartbeat] = {}
         try:
-            count = board.add(key, 1)
-            for now in _naps(watch.timeout, _LONGEST_NAP):
-                if count == watch.size or watch.cause:
+            count = store.add(key, 1)
+            for now in _naps(watchdog.timeout, _LONGEST_NAP):
+                if count == watchdog.size or watchdog.cause:
                     break
                 if now > look_at:
-                    absent = {rank: beat for rank, beat in watch.others().items() if beat.meeting != key}
-                    if any(beat.steps < watch.steps for beat in absent.values()):
+                    absent = {rank: beat for rank, beat in watchdog.others().items() if beat.meeting != key}
+                    if any(beat.steps < watchdog.steps for beat in absent.values()):
                         level_since = now
                     # A silent rank is not busy elsewhere. It may be dead, which the watch decides.
                     waited = {rank: (now - level_since) * (beat != earlier.get(rank)) for rank, beat in absent.items()}
@@ -82,35 +85,35 @@ class Meetings:
                         absence = reason
                         break
                     look_at, earlier = now + interval, absent
-                count = board.add(key, 0)
-            if count < watch.size and self._withdraw(key):
-                watch.meeting = ""
-                watch.post()  # at once, or a rank that comes late would take us to be waiting still
+                count = store.add(key, 0)
+            if count < watchdog.size and self._withdraw(key):
+                watchdog.meeting = ""
+                watchdog.post()  # at once, or a rank that comes late would take us to be waiting still
                 return absence
         finally:
-            watch.meeting = ""
+            watchdog.meeting = ""
         self._held += 1
         return ""
 
     def _withdraw(self, key: str) -> bool:
         """False if the last rank has come in the meantime."""
-        board = self._watch.board
+        store = self._watchdog.store
         # In turn: a swap that fails returns the same value as one that succeeds, if another rank made it first.
-        for _ in _naps(self._watch.timeout, _LONGEST_NAP):
-            if board.claim(f"{key}/door", str(self._watch.rank)) == str(self._watch.rank):
+        for _ in _naps(self._watchdog.timeout, _LONGEST_NAP):
+            if store.claim(f"{key}/door", str(self._watchdog.rank)) == str(self._watchdog.rank):
                 break
         try:
-            while (count := board.add(key, 0)) < self._watch.size:
-                if board.swap(key, str(count), str(count - 1)) == str(count - 1):
+            while (count := store.add(key, 0)) < self._watchdog.size:
+                if store.swap(key, str(count), str(count - 1)) == str(count - 1):
                     return True
             return False
         finally:
-            board.swap(f"{key}/door", str(self._watch.rank), "")
+            store.swap(f"{key}/door", str(self._watchdog.rank), "")
 
-    def _why_absent(self, key: str, rank: int, beat: Beat, waited: float) -> str:
+    def _why_absent(self, key: str, rank: int, beat: Heartbeat, waited: float) -> str:
         """Why a rank will not come, if that is clear by now."""
-        here, is_required = self._watch.here(), key.endswith(_REQUIRED)
-        is_overdue = waited > self._watch.patience
+        here, is_required = self._watchdog.here(), key.endswith(_REQUIRED)
+        is_overdue = waited > self._watchdog.patience
         if beat.has_left:
             return f"rank {rank} ended after {beat.steps} steps"
         if beat.steps > here.steps:

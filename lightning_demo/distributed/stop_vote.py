@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 
-from lightning_demo.comm.watch import Watch
+from lightning_demo.distributed.watchdog import Watchdog
 
 _NAP_SECONDS = 0.01
 
@@ -16,13 +16,13 @@ class StopVote:
     The watch's thread makes the offer, so a rank that waits in an exchange cannot hold up the vote.
     """
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         self._wishes: deque[str] = deque()
         self._lock = threading.Lock()
         self._round, self._next_point = 0, 0
         self._reason = ""  # of this round, once our offer is in
-        watch.chores.append(self._offer)
+        watchdog.chores.append(self._offer)
 
     def wish(self, reason: str) -> None:
         """Safe in a signal handler."""
@@ -30,8 +30,8 @@ class StopVote:
 
     def pass_point(self) -> str:
         """The reason to stop here, which every rank gets at this point, or nothing."""
-        watch = self._watch
-        watch.check()
+        watchdog = self._watchdog
+        watchdog.check()
         if self._wishes:
             self._offer()
         with self._lock:
@@ -39,15 +39,15 @@ class StopVote:
             if not self._reason:
                 self._next_point += 1
                 return ""
-        deadline = time.monotonic() + watch.timeout
-        while watch.board.add(self._key("offers"), 0) < watch.size:
+        deadline = time.monotonic() + watchdog.timeout
+        while watchdog.store.add(self._key("offers"), 0) < watchdog.size:
             if time.monotonic() > deadline:
-                watch.fail(f"Not every rank answered the request to stop ({self._reason}).")
-            watch.check()
+                watchdog.fail(f"Not every rank answered the request to stop ({self._reason}).")
+            watchdog.check()
             time.sleep(_NAP_SECONDS)
         with self._lock:
             self._next_point += 1
-            if point < int(watch.board.read(self._key("point"))):
+            if point < int(watchdog.store.read(self._key("point"))):
                 return ""
             reason, self._reason = self._reason, ""
             self._round += 1
@@ -61,13 +61,13 @@ class StopVote:
     def _offer(self) -> None:
         if self._reason:
             return
-        board, key = self._watch.board, self._key("reason")
+        store, key = self._watchdog.store, self._key("reason")
         # Outside the lock, which the training loop takes after every batch: this is a round trip.
-        reason = board.claim(key, self._wishes[0] if self._wishes else "")
+        reason = store.claim(key, self._wishes[0] if self._wishes else "")
         if reason:
             with self._lock:
                 if not self._reason and key == self._key("reason"):
-                    self._reason, furthest = reason, board.read(self._key("point"))
+                    self._reason, furthest = reason, store.read(self._key("point"))
                     while not furthest or int(furthest) < self._next_point:
-                        furthest = board.swap(self._key("point"), furthest, str(self._next_point))
-                    board.add(self._key("offers"), 1)
+                        furthest = store.swap(self._key("point"), furthest, str(self._next_point))
+                    store.add(self._key("offers"), 1)

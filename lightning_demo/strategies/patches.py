@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from lightning_demo.versions import require
 
 
-class Shadows:
+class TrainerPatches:
     """Instance attributes that hide a Trainer's methods during one fit. No public hook runs at these places."""
 
     def __init__(self, trainer: Any) -> None:

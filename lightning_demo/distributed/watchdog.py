@@ -15,8 +15,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from lightning_demo.comm.board import Beat, Board
-from lightning_demo.comm.private import collectives_begun
+from lightning_demo.distributed.store import Heartbeat, Store
+from lightning_demo.torch_patches import collectives_begun
 
 TICK_SECONDS = 0.25
 _MOST_SILENCE_SECONDS = 300  # a healthy rank's thread is only silent while a call holds the interpreter's lock
@@ -35,13 +35,13 @@ class JobFailed(RuntimeError):
     """Another rank has failed, or the ranks wait for each other in different places."""
 
 
-class Watch:
+class Watchdog:
     def __init__(self, name: str, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         # How long a standstill that looks like a deadlock must last, and how long a rank gets to act on an alarm.
         self.patience = min(timeout / 4, _MOST_PATIENCE_SECONDS)
         self._silence = min(timeout / 2, _MOST_SILENCE_SECONDS)
-        self.board = Board(name, rank, self._silence)
+        self.store = Store(name, rank, self._silence)
         self.steps, self.meeting = 0, ""
         self.cause = ""  # the alarm, once this rank knows of it
         self.is_cut_off = False  # the store is gone, as it also is when rank 0 has simply finished first
@@ -65,17 +65,17 @@ class Watch:
         """A launcher sends SIGTERM when a rank has died, and waits for the rest to end before it restarts them."""
         self._silence = min(self._silence, _SILENCE_AFTER_SIGTERM_SECONDS)
 
-    def here(self) -> Beat:
+    def here(self) -> Heartbeat:
         collectives = collectives_begun() - self._first_collective
-        return Beat(self._beats_posted, self.steps, collectives, self.meeting, self._has_left)
+        return Heartbeat(self._beats_posted, self.steps, collectives, self.meeting, self._has_left)
 
     def post(self) -> None:
         with self._lock:
             self._beats_posted += 1
-            self.board.post(self.here())
+            self.store.post(self.here())
 
-    def others(self) -> dict[int, Beat]:
-        return self.board.beats(rank for rank in range(self.size) if rank != self.rank)
+    def others(self) -> dict[int, Heartbeat]:
+        return self.store.beats(rank for rank in range(self.size) if rank != self.rank)
 
     def begin_step(self) -> None:
         self.check()
@@ -91,7 +91,7 @@ class Watch:
         """Like :meth:`check`, with the latest news, but not for a script that is already handling a failure."""
         if self.is_armed:
             with suppress(RuntimeError):
-                self.cause = self.cause or self.board.read("alarm")
+                self.cause = self.cause or self.store.read("alarm")
             self.check()
 
     def fail(self, cause: str) -> NoReturn:
@@ -103,7 +103,7 @@ class Watch:
         """Tell every rank. The first cause stands, since the later ones follow from it."""
         if not self.cause:
             with suppress(RuntimeError):
-                cause = self.board.claim("alarm", cause)
+                cause = self.store.claim("alarm", cause)
             self.cause = cause
 
     def report(self, error: BaseException) -> None:
@@ -153,11 +153,11 @@ class Watch:
 
     def _run(self) -> None:
         neighbour = (self.rank + 1) % self.size
-        last, heard_at, moved_at = (Beat(), Beat()), time.monotonic(), time.monotonic()
+        last, heard_at, moved_at = (Heartbeat(), Heartbeat()), time.monotonic(), time.monotonic()
         while not (self._stopped.wait(TICK_SECONDS) or self.cause):
             try:
                 self.post()
-                alarm, ours, theirs = self.board.read("alarm"), self.here(), self.board.beats([neighbour])[neighbour]
+                alarm, ours, theirs = self.store.read("alarm"), self.here(), self.store.beats([neighbour])[neighbour]
                 for chore in self.chores:
                     chore()
             except RuntimeError:
@@ -187,7 +187,7 @@ class Watch:
         """Why a collective failed, if the board shows it."""
         try:
             before, deadline = self.others(), time.monotonic() + _INQUIRY_SECONDS
-            while not (alarm := self.board.read("alarm")) and time.monotonic() < deadline:
+            while not (alarm := self.store.read("alarm")) and time.monotonic() < deadline:
                 time.sleep(TICK_SECONDS)
             after = self.others()
         except RuntimeError:
@@ -214,11 +214,11 @@ class Watch:
         print(f"lightning-demo, rank {self.rank}: {message}", file=sys.stderr, flush=True)
 
 
-def _silent(rank: int, beat: Beat) -> str:
+def _silent(rank: int, beat: Heartbeat) -> str:
     return f"Rank {rank} has stopped answering, after {beat.steps} steps: it was killed, or its machine is cut off."
 
 
-def _crossed(pair: dict[int, Beat]) -> str:
+def _crossed(pair: dict[int, Heartbeat]) -> str:
     """A rank that is further on in steps cannot be behind in collectives, unless the two took different paths."""
     (short, behind), (long, ahead) = sorted(pair.items(), key=lambda item: item[1].steps)
     if ahead.steps > behind.steps and ahead.collectives < behind.collectives:

@@ -2,7 +2,7 @@
 
 import time
 
-from lightning_demo.comm.watch import Watch
+from lightning_demo.distributed.watchdog import Watchdog
 
 _EVERY_SECONDS = 1.0
 _MEMORY_STEPS = 100
@@ -11,11 +11,11 @@ _MEMORY_STEPS = 100
 class Stragglers:
     """The watch's thread posts this rank's mean wait, and on rank 0 compares everyone's. There is no collective."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watchdog: Watchdog) -> None:
         self.figures: dict[str, float] = {}
-        self._watch, self._due_at = watch, 0.0
+        self._watchdog, self._due_at = watchdog, 0.0
         self._steps, self._total, self._mean = 0, 0.0, 0.0
-        watch.chores.append(self._compare)
+        watchdog.chores.append(self._compare)
 
     def note_step(self, total_wait: float) -> None:
         self._steps += 1
@@ -23,11 +23,13 @@ class Stragglers:
         self._total = total_wait
 
     def _compare(self) -> None:
-        watch, now = self._watch, time.monotonic()
+        watchdog, now = self._watchdog, time.monotonic()
         if self._steps and now >= self._due_at:
             self._due_at = now + _EVERY_SECONDS
-            watch.board.write(f"wait/{watch.rank}", str(self._mean))
-            if watch.rank == 0 and (posted := watch.board.read_all([f"wait/{rank}" for rank in range(watch.size)])):
+            watchdog.store.write(f"wait/{watchdog.rank}", str(self._mean))
+            if watchdog.rank == 0 and (
+                posted := watchdog.store.read_all([f"wait/{rank}" for rank in range(watchdog.size)])
+            ):
                 waits = list(map(float, posted))
                 self.figures = {
                     "comm/slowest_rank": float(waits.index(min(waits))),

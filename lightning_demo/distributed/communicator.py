@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from lightning_demo.comm.watch import Watch
+    from lightning_demo.distributed.watchdog import Watchdog
 
 _GATHER_CHUNK_BYTES = 16 << 20
 _CHECKSUM_CHUNK = 1 << 18
@@ -20,20 +20,20 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Pending = Callable[[], Tensor]  # call it once, to wait for the result
 
 
-class Link:
+class Communicator:
     """The ranks of a process group. By default that is all ranks, or this process alone while there is no group."""
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
         # Weakly: a gloo group that outlives destroy_process_group() aborts the interpreter's exit.
         self._group_ref = None if group is None else weakref.ref(group)
         self._place = None if group is None else (dist.get_rank(group), dist.get_world_size(group))
-        self.watch: Watch | None = None
+        self.watchdog: Watchdog | None = None
 
     @classmethod
-    def alone(cls) -> "Link":
-        link = cls()
-        link._place = (0, 1)
-        return link
+    def alone(cls) -> "Communicator":
+        communicator = cls()
+        communicator._place = (0, 1)
+        return communicator
 
     @property
     def size(self) -> int:
@@ -144,10 +144,10 @@ class Link:
         return states
 
     def _wait(self, work: Any) -> None:
-        if self.watch is None:
+        if self.watchdog is None:
             work.wait()
         else:
-            self.watch.wait(work, blocks_host=dist.get_backend(self.group) == "gloo")
+            self.watchdog.wait(work, blocks_host=dist.get_backend(self.group) == "gloo")
 
     def _global_rank(self, rank: int) -> int:
         return rank if (group := self.group) is None else dist.get_global_rank(group, rank)

@@ -6,7 +6,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_demo.comm.link import Link
+from lightning_demo.distributed.communicator import Communicator
 
 # DDP's own arguments that still mean something. They have no effect where a worker is a single rank.
 DDP_ARGUMENTS = (
@@ -21,7 +21,7 @@ DDP_ARGUMENTS = (
 class NodeReplica(DistributedDataParallel):
     """Averages gradients over the fast link. Unlike DDP, it also does so for parameters that are thawed later."""
 
-    def __init__(self, module: Module, node: Link, **arguments: Any) -> None:
+    def __init__(self, module: Module, node: Communicator, **arguments: Any) -> None:
         device = next(module.parameters()).device
         self._node = node
         self._arguments = {

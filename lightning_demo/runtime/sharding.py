@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 
-from lightning_demo.comm.link import Link
-from lightning_demo.job import replicas
-from lightning_demo.job.topology import ranks_per_worker
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import ranks_per_worker
 from lightning_demo.optim.shards import first_row, is_dtensor, local
 from lightning_demo.options import did_you_mean
 from lightning_demo.options.job import JobOptions
+from lightning_demo.runtime import replicas
 
 _SUCCESSOR = "_demo_shard"  # on a parameter that FSDP2 has replaced
 _IS_READY = "_demo_loads_whole_weights"
@@ -30,7 +30,7 @@ def device_mesh(device: torch.device, local_rank: int, options: JobOptions) -> D
     """All ranks, with the dimensions "replicate" between workers and "shard" within one. Collective."""
     if not hasattr(dist.fsdp, "fully_shard"):
         raise RuntimeError(f"shard needs FSDP2, which torch {torch.__version__} lacks. Install torch 2.6 or newer.")
-    world, meshes = Link(), _meshes.setdefault(dist.group.WORLD, {})
+    world, meshes = Communicator(), _meshes.setdefault(dist.group.WORLD, {})
     size = ranks_per_worker(world.all_gather_object(local_rank), options.ranks_per_worker, whole_node=True)
     if (key := (device.type, size)) not in meshes:
         meshes[key] = init_device_mesh(device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))
@@ -50,7 +50,7 @@ def shard(module: nn.Module, mesh: DeviceMesh, options: JobOptions, methods: Ite
     """Cut up rank 0's weights, unless the script has sharded the model itself. ``methods`` act like ``forward``."""
     if not is_sharded(module):
         blocks = _blocks(module, options.shard)
-        replicas.equalize(module, Link())
+        replicas.equalize(module, Communicator())
         names = {param: name for name, param in module.named_parameters()}
         for unit in (*blocks, module):
             whole = [param for param in unit.parameters() if not is_dtensor(param)]

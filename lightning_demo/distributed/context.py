@@ -13,20 +13,19 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_demo.comm.link import Link
-from lightning_demo.comm.meetings import Meetings
-from lightning_demo.comm.team import Team
-from lightning_demo.comm.watch import Watch
 from lightning_demo.differences import describe_differences
-from lightning_demo.job.topology import ranks_per_worker
+from lightning_demo.distributed.barrier import StoreBarrier
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology, ranks_per_worker
+from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.options.job import JobOptions
 
 
-class Crew:
+class DistributedContext:
     """Exists only where there are several ranks."""
 
-    def __init__(self, team: Team, watch: Watch) -> None:
-        self.team, self.watch, self.meetings = team, watch, Meetings(watch)
+    def __init__(self, topology: Topology, watchdog: Watchdog) -> None:
+        self.topology, self.watchdog, self.barrier = topology, watchdog, StoreBarrier(watchdog)
         self.last_call: list[Callable[[], None]] = []  # run as the process ends, while the others can still be met
         self._world, self._pid, self._has_left = weakref.ref(dist.group.WORLD), os.getpid(), False
 
@@ -40,54 +39,54 @@ class Crew:
         self._has_left = True
         try:
             if (error := getattr(sys, "last_value", None)) is not None:  # the interpreter is ending on it
-                self.watch.report(error)
-            elif self.is_connected and not self.watch.cause:
+                self.watchdog.report(error)
+            elif self.is_connected and not self.watchdog.cause:
                 for call in self.last_call:
                     call()
         finally:
-            self.watch.leave()
-        if self.is_connected and not self.watch.cause:
-            self.team.disband()
+            self.watchdog.leave()
+        if self.is_connected and not self.watchdog.cause:
+            self.topology.disband()
 
 
-_current: Crew | None = None
+_current: DistributedContext | None = None
 
 
-def current() -> Crew | None:
+def current() -> DistributedContext | None:
     return _current if _current is not None and _current.is_connected else None
 
 
-def gather(local_rank: int, options: JobOptions, card: Mapping[str, Any]) -> Team:
+def join(local_rank: int, options: JobOptions, card: Mapping[str, Any]) -> Topology:
     """Check that the ranks' cards agree, form their team, and start a new watch. Call it on every rank."""
     global _current
-    world, previous = Link(), current()
+    world, previous = Communicator(), current()
     if world.size == 1:
         ranks_per_worker([0], options.ranks_per_worker)
-        return Team.of_group()
+        return Topology.of_group()
     if _current is not None:
-        _current.watch.stop()
-    is_sound = previous is not None and not previous.watch.cause and previous.watch.timeout == options.timeout
+        _current.watchdog.stop()
+    is_sound = previous is not None and not previous.watchdog.cause and previous.watchdog.timeout == options.timeout
     cards, local_ranks, names, sound = zip(
         *world.all_gather_object(({**card, **vars(options)}, local_rank, uuid.uuid4().hex, is_sound)), strict=True
     )
     if differences := describe_differences(cards):
         raise RuntimeError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
     node_size = ranks_per_worker(local_ranks, options.ranks_per_worker, whole_node=bool(options.shard))
-    watch = Watch(names[0], world.rank, world.size, options.timeout)
+    watchdog = Watchdog(names[0], world.rank, world.size, options.timeout)
     # Groups hold sockets and GPU memory, so they are kept from one fit to the next.
-    if previous is not None and all(sound) and previous.team.node.size == node_size:
-        team = previous.team
+    if previous is not None and all(sound) and previous.topology.intra_node.size == node_size:
+        topology = previous.topology
     else:
-        team = Team.form(node_size, options.timeout)
-    team.everyone.all_gather_object(None)  # now every rank has posted its first beat
-    team.supervise(watch)
-    watch.start()
-    _current = Crew(team, watch)
+        topology = Topology.form(node_size, options.timeout)
+    topology.world.all_gather_object(None)  # now every rank has posted its first beat
+    topology.supervise(watchdog)
+    watchdog.start()
+    _current = DistributedContext(topology, watchdog)
     # atexit runs before the frameworks' handlers destroy the group; a spawned worker only runs the finalizer.
     atexit.unregister(_leave)
     atexit.register(_leave)
     Finalize(None, _leave, exitpriority=1)
-    return team
+    return topology
 
 
 def report_sigterm() -> None:
@@ -98,11 +97,13 @@ def report_sigterm() -> None:
 
 def _on_sigterm(number: int, frame: Any) -> None:
     signal.signal(number, signal.SIG_DFL)
-    if (crew := current()) is None:
+    if (context := current()) is None:
         signal.raise_signal(number)
     else:
         # From a thread, as the signal may have interrupted a call to the store.
-        threading.Thread(target=crew.watch.sound, args=(f"Rank {crew.watch.rank} received SIGTERM.",)).start()
+        threading.Thread(
+            target=context.watchdog.sound, args=(f"Rank {context.watchdog.rank} received SIGTERM.",)
+        ).start()
         raise SystemExit(128 + number)
 
 

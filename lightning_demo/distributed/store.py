@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from lightning_demo.comm.private import default_store
+from lightning_demo.torch_patches import default_store
 
 
-class Beat(NamedTuple):
+class Heartbeat(NamedTuple):
     """Where a rank is, as it last said."""
 
     number: int = 0
@@ -20,7 +20,7 @@ class Beat(NamedTuple):
     has_left: bool = False
 
 
-class Board:
+class Store:
     """The keys under one name. Every method raises ``RuntimeError`` once the store cannot be reached."""
 
     def __init__(self, name: str, rank: int, timeout: float) -> None:
@@ -52,10 +52,10 @@ class Board:
     def add(self, key: str, amount: int) -> int:
         return self._store.add(key, amount)
 
-    def post(self, beat: Beat) -> None:
+    def post(self, beat: Heartbeat) -> None:
         self._store.set(f"beat/{self._rank}", json.dumps(beat))
 
-    def beats(self, ranks: Iterable[int]) -> dict[int, Beat]:
+    def beats(self, ranks: Iterable[int]) -> dict[int, Heartbeat]:
         ranks = list(ranks)
         values = self._store.multi_get([f"beat/{rank}" for rank in ranks])
-        return {rank: Beat(*json.loads(value)) for rank, value in zip(ranks, values, strict=True)}
+        return {rank: Heartbeat(*json.loads(value)) for rank, value in zip(ranks, values, strict=True)}

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from lightning_demo.versions import require
@@ -19,7 +20,7 @@ class ScalerAware:
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # Lightning will not clip for an optimizer that says yes, so the front ends use `scaled_step` instead.
-        return self._engine.team.everyone.size > 1 and not self._engine.is_managed
+        return self._engine.topology.world.size > 1 and not self._engine.is_managed
 
     @property
     def _is_scaled(self) -> bool:
@@ -59,3 +60,16 @@ def back_off(scaler: "torch.amp.GradScaler", scale_before: float) -> None:
     """Leave the scaler as its own overflow would have."""
     state = scaler.state_dict()
     scaler.load_state_dict({**state, "scale": scale_before * state["backoff_factor"], "_growth_tracker": 0})
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def collectives_begun() -> int:
+    """How many collectives this rank has started on the default group, whoever asked for them."""
+    group = dist.group.WORLD
+    try:
+        return 0 if group is None else int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    except RuntimeError:  # a backend that does not count
+        return 0
