@@ -1,0 +1,143 @@
+"""The Triton kernels with no GPU: run by the interpreter, and compiled. ``test_cuda.py`` runs the cases on a GPU."""
+
+import multiprocessing
+import os
+import re
+from contextlib import contextmanager
+from unittest import mock
+
+import mtdao_runs
+import pytest
+import torch
+from mtdao_runs import VARIANTS
+from ranks import Ranks, identical, rank
+
+from lightning_demo.optim import MTDAO, DeMo
+from lightning_demo.optim.demo.compress import Recipe
+from lightning_demo.optim.demo.rules import Rule
+from lightning_demo.optim.mtdao import local
+from lightning_demo.optim.mtdao.state import slots_of
+from lightning_demo.options import DeMoOptions
+
+triton = pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
+
+from kernel_cases import CASES, PLAIN, TROUBLES, choose, in_trouble, new_buffers, run_case, train_locally  # noqa: E402
+
+from lightning_demo.kernels import check  # noqa: E402
+from lightning_demo.kernels.local import norm_in_kernels, step_in_kernels  # noqa: E402
+from lightning_demo.kernels.stages import FusedStages  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def interpreters():
+    """Two ranks. Triton reads its switch as it is imported, so they cannot come from the others' fork server."""
+    ranks, spawn = Ranks(2), multiprocessing.get_context("spawn")
+
+    def run(function, *args):
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), mock.patch("multiprocessing.get_context") as context:
+            context.return_value = spawn
+            return ranks.run(function, *args)
+
+    yield run
+    ranks.stop()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_torch_path(interpreters, name):
+    interpreters(run_case, name, "cpu")
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith(("adam", "adopt", "sgdm"))])
+def test_local_steps_match_the_equations(interpreters, name):
+    mtdao_runs.assert_matches_reference(interpreters(train_locally, VARIANTS[name], "cpu"), VARIANTS[name])
+
+
+def train_briefly(fused):
+    torch.manual_seed(rank())
+    weight = torch.randn(8, 8, requires_grad=True)
+    optimizer = DeMo([weight], lr=0.1, weight_decay=0.1, chunk=8, topk=7, fused=fused)
+    for _ in range(3):
+        weight.grad = torch.randn(8, 8)
+        optimizer.step()
+    return weight.detach(), check.check_tile.cache_info().currsize
+
+
+def test_the_optimizer_checks_the_kernels_and_trains_with_them(interpreters):
+    (expected, checked_before), _ = interpreters(train_briefly, False)
+    (first, checked), (second, _) = interpreters(train_briefly, True)
+    assert checked == checked_before + 1
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, expected)
+
+
+@pytest.mark.parametrize(("trouble", "reason"), TROUBLES)
+def test_all_ranks_fall_back_with_a_warning(interpreters, trouble, reason):
+    for name, (message,) in interpreters(choose, trouble):
+        assert name == "Stages"
+        assert "failed on rank 1" in message
+        assert reason in message
+
+
+def train_locally_with_trouble_on_rank_1(trouble):
+    with in_trouble(trouble if rank() else None) as messages:
+        history = mtdao_runs.train(vars(VARIANTS["adam"]))
+    return history, messages
+
+
+@pytest.mark.parametrize(("trouble", "reason"), [TROUBLES[0], TROUBLES[-1]])
+def test_a_rank_of_mtdao_falls_back_alone_and_the_workers_still_agree(interpreters, trouble, reason):
+    histories, (calm, troubled) = zip(*interpreters(train_locally_with_trouble_on_rank_1, trouble), strict=True)
+    assert not calm
+    assert reason in troubled[0]
+    mtdao_runs.assert_matches_reference(histories, VARIANTS["adam"])
+    assert identical(*(history[VARIANTS["adam"].weights_every - 1] for history in histories))
+
+
+def choose_for_what_is_not_covered():
+    options = [{"fused": False}, {"transform": "random"}, {"chunk": 65}, {"chunk": 64, "topk": 257}]
+    return [choose("float64"), *(choose(**some) for some in options)]
+
+
+def test_what_is_not_covered_takes_the_torch_path_quietly(interpreters):
+    assert interpreters(choose_for_what_is_not_covered) == [[("Stages", [])] * 5] * 2
+
+
+@contextmanager
+def compiling(capability):
+    """In place of a launch, compile the kernel for its arguments. Yields the results by name."""
+    target, compiled = triton.backends.compiler.GPUTarget("cuda", capability, 32), {}
+
+    def run(kernel, *args, grid, warmup, **options):
+        signature, constants, aligned = {}, {}, {}
+        for param, value in zip(kernel.params, args, strict=True):
+            if param.is_constexpr or value is None:
+                signature[param.name], constants[param.name] = "constexpr", value
+            else:
+                signature[param.name] = param.annotation_type or triton.runtime.jit.mangle_type(value)
+                if torch.is_tensor(value) and not param.do_not_specialize:
+                    aligned[param.num,] = [["tt.divisibility", 16]]
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+        compiled[kernel.__name__] = triton.compile(source, target, options)
+
+    with mock.patch.object(triton.JITFunction, "run", run):
+        yield compiled
+
+
+@pytest.mark.parametrize(("capability", "tensor_cores"), [(90, "wgmma.mma_async"), (80, "mma.sync")])
+def test_compiles(capability, tensor_cores):
+    rule, weight = Rule(DeMoOptions()), torch.zeros(64, 64)
+    layout, recipes = check.layout_of([weight], rule), [Recipe(weight, PLAIN, 1)]
+    stages, body = FusedStages(layout, rule), torch.zeros(layout.body_bytes, dtype=torch.uint8)
+    alone = MTDAO([weight], clip=1.0)
+    items = [local.Item(slot, {"step": 0}, weight) for slot in slots_of(alone.param_groups)]
+    with compiling(capability) as compiled:
+        stages.compress(body, new_buffers(layout, rule), recipes, stages.all_finite(recipes), step=0)
+        stages.update(body.unsqueeze(0), torch.ones(1, 2), step=0)
+        step_in_kernels(alone._engine.rule, items, torch.ones(()), torch.tensor(True))
+        norm_in_kernels([weight], weight.device)
+    assert len(compiled) == 6
+    for name, kernel in compiled.items():
+        assert kernel.asm["cubin"]
+        assert "atom." not in kernel.asm["ptx"]
+        assert (tensor_cores in kernel.asm["ptx"]) == (name in ("compress_kernel", "update_kernel"))
+        assert re.search(r"ld\.global[.\w:]*\.v4", kernel.asm["ptx"]) or name == "encode_kernel"

@@ -1,0 +1,324 @@
+import copy
+import math
+
+import pytest
+import torch
+from marks import needs_muon
+from mtdao_runs import STEPS, advance, as_on_a_large_gpu_model, build, initial_weights, train
+from ranks import collectives, identical, rank, snapshot
+from recording import recorded_warnings
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from toys import loss_of, network, own_batches
+
+from lightning_demo.optim import MTDAO
+from lightning_demo.options import MTDAOOptions
+from lightning_demo.runtime.takeover import take_over
+
+
+def taken_over(optimizer, **options):
+    take_over(optimizer, MTDAOOptions.from_keywords(options))
+    return optimizer
+
+
+def fit(model, optimizer, batches, scheduler=None):
+    for batch in batches:
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+    return snapshot(model.parameters())
+
+
+def two_groups(model):
+    return [{"params": model[0].parameters(), "lr": 0.02, "weight_decay": 0}, {"params": model[2].parameters()}]
+
+
+def sgd_under_ddp_and_at_period_one():
+    for settings in ({}, {"momentum": 0.9, "nesterov": True}, {"momentum": 0.8, "dampening": 0.3, "maximize": True}):
+        results = []
+        for is_ddp in (True, False):
+            model = network()
+            optimizer = torch.optim.SGD(two_groups(model), lr=0.05, weight_decay=0.1, **settings)
+            cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.02, 0.05], 9, cycle_momentum=bool(settings))
+            if is_ddp:
+                model = DistributedDataParallel(model)
+            else:
+                taken_over(optimizer, sync_every=1)
+            results.append(fit(model, optimizer, own_batches(), cycle))
+        torch.testing.assert_close(*results, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_sgd_at_period_one_is_ddp(ranks, workers):
+    ranks(workers).run(sgd_under_ddp_and_at_period_one)
+
+
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.Adam])
+@pytest.mark.parametrize("maximize", [False, True])
+def test_local_adam_alone_is_torchs(cls, maximize):
+    results = []
+    for is_ours in (False, True):
+        model = network()
+        optimizer = cls(two_groups(model), lr=0.01, betas=(0.9, 0.95), eps=1e-4, weight_decay=0.1, maximize=maximize)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
+        if is_ours:
+            taken_over(optimizer, preset="local_adam", sync_every=3)
+        results.append(fit(model, optimizer, own_batches(), scheduler))
+    torch.testing.assert_close(*results, atol=1e-6, rtol=0)
+
+
+@needs_muon
+@pytest.mark.parametrize("adjust_lr_fn", [None, "match_rms_adamw"])
+def test_local_muon_alone_is_torchs_and_carries_on_from_its_state(adjust_lr_fn):
+    def matrices(params):
+        return [param for param in params if param.ndim == 2 and param.numel()]
+
+    params = initial_weights()
+    theirs = torch.optim.Muon(matrices(params), lr=0.02, momentum=0.8, adjust_lr_fn=adjust_lr_fn)
+    before = advance(params, theirs, range(4))[-1]
+    twins, ours = copy.deepcopy((params, theirs))
+    taken_over(ours, betas=0.8, omegas=0.8, momentum_warmup=0)  # Nesterov's form
+    expected, actual = advance(params, theirs, range(6, 10))[-1], advance(twins, ours, range(6, 10))[-1]
+    for start, torchs, own in zip(*map(matrices, (before, expected, actual)), strict=True):
+        assert (own - torchs).norm() <= 0.04 * (torchs - start).norm()  # torch works in bf16
+
+
+def test_betas_on_sgd_keep_the_length_of_its_step():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = taken_over(torch.optim.SGD([weight], lr=0.1, momentum=0.9), betas=0.99)
+    weight.grad = torch.ones(1)
+    optimizer.step()
+    assert weight.item() == pytest.approx(-1.0)
+
+
+def collectives_and_bytes():
+    params, optimizer = build({"sync_every": 4})
+    with collectives() as between:
+        advance(params, optimizer, range(3))
+    assert optimizer._engine.traffic.take()["sent_bytes"] == 0
+    with collectives() as at_averaging:
+        advance(params, optimizer, [3])
+    assert (between, at_averaging) == ([], ["all_gather", "all_reduce"])
+    used = sum(param.numel() for param in params[:-1])
+    assert 0 < optimizer._engine.traffic.take()["sent_bytes"] - 3 * 4 * used < 64
+
+    for options, least, most in (({}, 10, 11), ({"wire": "bf16"}, 20, 22), ({"wire": "compressed"}, 200, 2000)):
+        model = network().append(nn.Linear(20, 20).requires_grad_(False))
+        optimizer = MTDAO(model.parameters(), **options)
+        fit(model, optimizer, own_batches(32))
+        traffic, (ours, ddp) = optimizer._engine.traffic.take(), optimizer._engine.expected_bytes()
+        assert least < traffic["ddp_bytes"] / traffic["sent_bytes"] < most
+        assert traffic["ddp_bytes"] == 32 * ddp
+        assert 0 < traffic["sent_bytes"] - 32 * ours < 64
+
+
+def test_only_averagings_cost_collectives_and_bytes(ranks):
+    ranks(2).run(collectives_and_bytes)
+
+
+def lossy_wires():
+    exact = train({"sync_every": 3})
+    with as_on_a_large_gpu_model():
+        rounded = train({"sync_every": 3, "wire": "bf16"})
+        compressed = train({"sync_every": 3, "momenta_every": 3, "second_moment_every": 3, "wire": "compressed"})
+
+    def distance(first, second):
+        return math.sqrt(sum((a - b).square().sum() for a, b in zip(first, second, strict=True)))
+
+    travelled = distance(exact[11], snapshot(initial_weights()))
+    assert 0 < distance(exact[11], rounded[11]) < 0.01 * travelled
+    assert 0 < distance(exact[11], compressed[11]) < 0.7 * travelled
+    return rounded[11] + compressed[11]
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_lossy_wires_stay_close_and_keep_the_workers_identical(ranks, workers):
+    assert identical(*ranks(workers).run(lossy_wires))
+
+
+def test_what_the_compressor_leaves_out_arrives_later():
+    weight = torch.zeros(64, 64, requires_grad=True)
+    change = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    optimizer = MTDAO([weight], 1.0, base="sgdm", betas=[], omegas=[], sync_every=1, wire="compressed")
+    errors = []
+    for step in range(20):
+        weight.grad = -change * (step == 0)
+        optimizer.step()
+        errors.append(float((weight.detach() - change).norm() / change.norm()))
+    assert errors[0] > 0.5
+    assert errors[-1] < 0.01
+
+
+def odd_parameters(options):
+    torch.manual_seed(rank())  # construction makes the ranks equal
+    table, convolution = nn.Embedding(30, 8, sparse=True), nn.Conv2d(2, 4, 3).to(memory_format=torch.channels_last)
+    others = [nn.Parameter(torch.ones(6, 6, dtype=dtype)) for dtype in (torch.bfloat16, torch.float16, torch.float64)]
+    params = [table.weight, *convolution.parameters(), *others]
+    late, frozen = nn.Parameter(torch.ones(3)), nn.Parameter(torch.ones(3), requires_grad=False)
+    with recorded_warnings():  # torch's, of the weight that is listed twice
+        optimizer = MTDAO([*params, others[0], frozen], 0.01, 0.1, sync_every=3, **options)
+    before = snapshot([*params, late, frozen])
+    for step in range(6):
+        if step == 1:
+            optimizer.add_param_group({"params": [late], "lr": 0.1})
+        if step == 4:
+            assert identical([frozen], before[-1:])
+            frozen.requires_grad_()
+        optimizer.zero_grad()
+        outputs = [table(torch.tensor([rank(), 5])), convolution(torch.randn(1, 2, 5, 5)), *others, late, frozen]
+        sum((output.float() * torch.rand(output.shape)).square().sum() for output in outputs).backward()
+        optimizer.step()
+    after = snapshot([*params, late, frozen])
+    assert not any(torch.equal(a, b) or a.dtype != b.dtype for a, b in zip(before, after, strict=True))
+    assert all(weight.isfinite().all() for weight in after)
+    assert convolution.weight.is_contiguous(memory_format=torch.channels_last)
+    return after
+
+
+@pytest.mark.parametrize("options", [{}, {"base": "adopt", "clip": 1.0, "wire": "compressed"}], ids=str)
+def test_odd_parameters_train_and_may_join_in_mid_period(ranks, options):
+    assert identical(*ranks(2).run(odd_parameters, options))
+
+
+def overflow_on_rank_one():
+    results = []
+    for is_scaled in (True, False):
+        model, scaler = network(), torch.amp.GradScaler("cpu", enabled=is_scaled)
+        optimizer = MTDAO(model.parameters(), 0.01, 0.1, sync_every=3)
+        for step, batch in enumerate(own_batches(6)):
+            optimizer.zero_grad()
+            overflows = rank() == 1 and step in (1, 2)  # an ordinary step and an averaging
+            if is_scaled or not overflows:
+                scaler.scale(loss_of(model, batch) * (torch.inf if overflows else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        results.append(snapshot(model.parameters()))
+    assert identical(*results)
+    return results[0]
+
+
+def test_an_overflow_is_a_step_without_a_gradient(ranks):
+    assert identical(*ranks(2).run(overflow_on_rank_one))
+
+
+@pytest.mark.parametrize("base", ["adam", "adopt", "sgdm", "muon"])
+def test_a_masked_gradient_changes_nothing_and_stops_the_run_if_it_persists(base):
+    model = network()
+    optimizer = taken_over(torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1), base=base, clip=1.0)
+    with as_on_a_large_gpu_model():
+        before = fit(model, optimizer, own_batches(3))
+        state = copy.deepcopy(optimizer.state_dict()["demo"]["workers"])
+        with pytest.warns(UserWarning, match="gradient on rank 0 is not finite at step 3"):
+            assert identical(before, fit(model, optimizer, own_batches(2) * torch.nan))
+        for index, entry in optimizer.state_dict()["demo"]["workers"][0].items():
+            assert entry["step"] == 3
+            torch.testing.assert_close(entry["rows"], state[0][index]["rows"], atol=0, rtol=0)
+        with pytest.raises(FloatingPointError, match="10 steps in a row"):
+            fit(model, optimizer, own_batches(9) * torch.nan)
+
+
+def disagreements():
+    with pytest.raises(RuntimeError, match="sync_every is 2 on rank 0 but 3 on rank 1"):
+        build({"sync_every": 2 + rank()})
+
+    params, optimizer = build({"sync_every": 2})
+    if rank():
+        optimizer.add_param_group({"params": [torch.ones(3, requires_grad=True)]})
+    with pytest.raises(RuntimeError, match=r"parameter 9 is absent on rank 0 but \[3\]"):
+        advance(params, optimizer, range(2))
+
+    params, optimizer = build({"sync_every": 2})
+    optimizer._engine.steps = 2 * rank()
+    with pytest.raises(RuntimeError, match="out of step: the step is 1 on rank 0 but 3 on rank 1"):
+        advance(params, optimizer, range(2))
+
+    params, optimizer = build({"sync_every": 2})
+    optimizer.param_groups[0]["lr"] *= 1 + rank()
+    for param in params:  # the last one never has a gradient
+        param.detach().add_(rank())
+    with recorded_warnings() as messages:
+        history = advance(params, optimizer, range(4))
+    assert [message.split(" differ")[0] for message in messages] == ["The ranks' learning rates", "Parameter 0"]
+    return [*history[1], *history[3], torch.tensor(optimizer.param_groups[0]["lr"])]
+
+
+def test_disagreements_are_named_on_every_rank_or_repaired(ranks):
+    assert identical(*ranks(2).run(disagreements))
+
+
+def agree_and_resume():
+    params, optimizer = build({"sync_every": 4})
+    engine = optimizer._engine
+    assert engine.is_synchronized
+    advance(params, optimizer, range(4))
+    assert engine.is_synchronized
+    own = advance(params, optimizer, [4])[0]
+    assert not engine.is_synchronized
+    with torch.inference_mode():
+        engine.swap_in_average(optimizer.param_groups, optimizer.state)
+    assert engine.is_synchronized
+    with collectives() as names:
+        engine.swap_in_average(optimizer.param_groups, optimizer.state)
+        mean = snapshot(params)
+        params[1].detach().fill_(7)
+        engine.restore_local(optimizer.param_groups, optimizer.state)
+    assert not names
+    assert not engine.is_synchronized
+    assert identical(snapshot(params), [own[0], torch.full((5,), 7.0), *own[2:]])
+
+    params, optimizer = build({"sync_every": 4})
+    for step in range(STEPS):  # the step resumes by itself
+        last = advance(params, optimizer, [step])[0]
+        with torch.inference_mode():
+            optimizer._engine.swap_in_average(optimizer.param_groups, optimizer.state)
+    assert identical(last, train({"sync_every": 4})[-1])
+    return own, mean
+
+
+def test_agreeing_shows_the_mean_and_leaves_the_trajectory_alone(ranks):
+    own, means = zip(*ranks(3).run(agree_and_resume), strict=True)
+    assert identical(*means)
+    torch.testing.assert_close(means[0], [sum(each) / 3 for each in zip(*own, strict=True)])
+
+
+def diagnostics_of_steady_gradients():
+    weight = torch.zeros(2, requires_grad=True)
+    options = {"base": "sgdm", "betas": 0.5, "omegas": 0.0, "momentum_warmup": 0, "sync_every": 2}
+    optimizer = MTDAO([weight], 1.0, diagnostics=True, **options)
+    for _ in range(4):
+        weight.grad = torch.eye(2)[rank()]
+        optimizer.step()
+    return optimizer._engine.diagnostics
+
+
+def test_diagnostics_match_a_case_worked_out_on_paper(ranks):
+    # Each worker moves by 2 along its own axis. The momentum was (3/8, 3/8); a quarter is kept, and 3/4 added.
+    expected = {
+        "mtdao/half_life": 1.0,
+        "mtdao/momentum_survival": 0.25,
+        "mtdao/mutual_information": 0.5 * math.log(1 + 2 * (3 / 32) ** 2 / 0.75**2),
+        "mtdao/drift": math.sqrt(2),
+        "mtdao/cosine_mean_change": math.sqrt(0.5),
+        "mtdao/cosine_momentum": math.sqrt(0.5),
+    }
+    assert ranks(2).run(diagnostics_of_steady_gradients) == [pytest.approx(expected)] * 2
+
+
+def long_periods():
+    with pytest.warns(UserWarning, match="every 128 steps, but its slowest momentum has a half-life of 6.6"):
+        build({"preset": "local_adam", "sync_every": 128})
+    with pytest.warns(UserWarning, match="every 32 steps, but the run has only 20"):
+        build({})[1]._engine.expect_steps(20)
+    params, optimizer = build({})
+    with recorded_warnings() as messages:
+        optimizer._engine.expect_steps(32)
+        advance(params, optimizer, range(2))
+    assert not messages
+    with pytest.warns(UserWarning, match="the run has only 2"):
+        optimizer._engine.finish(optimizer.param_groups, optimizer.state)
+
+
+def test_a_period_that_is_too_long_is_warned_of(ranks):
+    ranks(2).run(long_periods)

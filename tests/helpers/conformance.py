@@ -1,0 +1,57 @@
+"""The harness that every variant goes through: the same gradients for the optimizer and for the reference."""
+
+import torch
+import torch.distributed as dist
+from ranks import rank, snapshot
+from reference_demo import Reference
+
+from lightning_demo.optim import DeMo
+from lightning_demo.optim.demo import layout
+
+SHAPES = [(), (5,), (37,), (16, 16), (16, 16), (16, 16), (41, 23), (2, 50), (6, 5, 3), (9, 4, 3, 3), (2, 3, 7, 3, 4)]
+STEPS, LR, WEIGHT_DECAY = 4, 0.05, 0.1
+
+
+def gradient(index, shape, step, worker):
+    """Parameter 4 has no gradient on worker 0 at step 1, and none anywhere at step 2."""
+    if index == 4 and (step == 2 or (step, worker) == (1, 0)):
+        return None
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1000 * index + 10 * step + worker))
+
+
+def initial_weights(device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in SHAPES]
+
+
+def train(options, device="cpu", small_slabs=True):
+    """The weights after each step."""
+    sizes = layout.CPU_SLAB, layout.GPU_SLAB
+    if small_slabs:  # so that parameters both share slabs and span several
+        layout.CPU_SLAB = layout.GPU_SLAB = 640
+    try:
+        params = initial_weights(device)
+        optimizer = DeMo(params, LR, WEIGHT_DECAY, **options)
+        history = []
+        for step in range(STEPS):
+            for index, param in enumerate(params):
+                grad = gradient(index, param.shape, step, rank())
+                param.grad = None if grad is None else grad.to(device)
+            optimizer.step()
+            history.append(snapshot(params))
+        return history
+    finally:
+        layout.CPU_SLAB, layout.GPU_SLAB = sizes
+
+
+def assert_matches_reference(weights, settings, workers=None, atol=2e-5, least_trusted=0.7):
+    workers = workers or (dist.get_world_size() if dist.is_initialized() else 1)
+    compared = 0
+    for index, (initial, ours) in enumerate(zip(initial_weights(), weights, strict=True)):
+        reference = Reference(initial, workers, **settings)
+        for step in range(STEPS):
+            reference.step([gradient(index, ours.shape, step, worker) for worker in range(workers)], LR, WEIGHT_DECAY)
+        expected, trusted = reference.result()
+        torch.testing.assert_close(ours[trusted], expected[trusted].float(), atol=atol, rtol=0)
+        compared += int(trusted.sum())
+    assert compared >= least_trusted * sum(weight.numel() for weight in weights)

@@ -1,0 +1,264 @@
+"""Checks of the Triton kernels that run both under the interpreter and on a GPU. Importing it needs Triton."""
+
+import sys
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
+
+import mtdao_runs
+import pytest
+import torch
+import triton
+from ranks import identical, rank, snapshot
+from recording import recorded_warnings
+
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.kernels import check
+from lightning_demo.kernels import local as local_kernels
+from lightning_demo.kernels import stages as stages_module
+from lightning_demo.kernels.local import norm_in_kernels
+from lightning_demo.kernels.stages import FusedStages
+from lightning_demo.optim import MTDAO
+from lightning_demo.optim.demo.compress import Recipe
+from lightning_demo.optim.demo.fused import choose_stages
+from lightning_demo.optim.demo.rules import Conditioning, Rule
+from lightning_demo.optim.demo.stages import Stages
+from lightning_demo.optim.demo.state import Buffers, buffer_names
+from lightning_demo.optim.mtdao import local
+from lightning_demo.options import DeMoOptions, MTDAOOptions
+from lightning_demo.runtime.takeover import take_over
+
+PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8)
+
+
+def new_buffers(layout, rule):
+    return Buffers(layout, rule, {slot.param: {} for slot in layout.slots})
+
+
+def state_of(buffers, layout, rule):
+    return [buffers.of(bucket, name) for bucket in layout.buckets for name in buffer_names(rule)]
+
+
+def compare(params, gradients, rule, conditioning=PLAIN):
+    """Send each list of gradients as a packet, and apply them all from rows of a wider tensor."""
+    layout = check.layout_of(params, rule)
+    buffers = new_buffers(layout, rule)
+    packets = torch.zeros(len(gradients), 3 + layout.body_bytes, dtype=torch.uint8, device=layout.device)
+    for number, some in enumerate(gradients):
+        recipes = [None if gradient is None else Recipe(gradient, conditioning, number + 1) for gradient in some]
+        packets[number, 3:] = check.compare_compress(layout, rule, buffers, recipes)
+    before = snapshot(params)
+    rates = torch.tensor([[0.25 + 0.125 * index, 0.125] for index in range(len(params))], device=layout.device)
+    check.compare_update(layout, rule, packets[:, 3:], rates)
+    assert not any(map(torch.equal, before, snapshot(params)))
+
+
+def shapes_case(shapes, packets=2, **options):
+    def case(device):
+        params, *gradients = ([torch.randn(shape, device=device) for shape in shapes] for _ in range(1 + packets))
+        compare(params, gradients, Rule(DeMoOptions.from_keywords(options)))
+
+    return case
+
+
+def dtypes_and_strides(device):
+    def variants():
+        matrix, kernel = torch.randn(4, 8, 16, device=device), torch.randn(8, 4, 2, 2, device=device)
+        unaligned = torch.randn(129, device=device).half()[1:].view(8, 16)
+        channels_last = kernel.contiguous(memory_format=torch.channels_last).bfloat16()
+        some_columns = torch.randn(8, 20, device=device)[:, :16]
+        return [
+            matrix[0].bfloat16(),
+            matrix[1].half(),
+            matrix[2].T.contiguous().T,
+            unaligned,
+            channels_last,
+            some_columns,
+        ]
+
+    params, gradients = variants(), variants()
+    gradients[0], gradients[1] = gradients[5].double(), gradients[0][:1].expand(8, 16)
+    rule = Rule(DeMoOptions(chunk=16, topk=16), "adam", coupled_decay=True)
+    compare(params, [gradients], rule, Conditioning(maximize=True, l2=0.5, beta2=0.9, eps=0.1))
+
+
+def extreme_gradients(device):
+    """Zeros, ties, a coefficient that takes every pulse, and sizes far outside fp16's range."""
+    rule = Rule(DeMoOptions(chunk=8, topk=7, update="identity"))
+    noise = torch.randn(8, 8, device=device)
+    for gradient in (torch.ones_like(noise), 1e-15 * noise, 1e15 * noise):
+        compare([torch.zeros_like(noise)], [[gradient]], rule)
+    few = torch.zeros(5, 7, device=device)
+    few[4, 5] = 2.0
+    for value_bits in (1, 32):
+        rule = Rule(DeMoOptions(chunk=8, topk=16, transform="identity", update="sign", value_bits=value_bits))
+        gradients = [few, torch.zeros_like(few), torch.randn_like(few).sign()]
+        compare([torch.randn_like(few) for _ in gradients], [gradients], rule)
+
+
+def same_bytes_as_the_torch_path(device):
+    """Twice, so that nothing of one step may reach the next."""
+    gradients = torch.randn(2, 64, 64, device=device) ** 5  # so that positions repeat
+    for value_bits in (1, 32):
+        rule = Rule(DeMoOptions(transform="identity", update="sign", value_bits=value_bits))
+        layout = check.layout_of([torch.zeros_like(gradients[0])], rule)
+        both = Stages(layout, rule), FusedStages(layout, rule)
+        for gradient in gradients:
+            recipes = [Recipe(gradient, PLAIN, 1)]
+            bodies = torch.zeros(2, layout.body_bytes, dtype=torch.uint8, device=device)
+            for stages, body in zip(both, bodies, strict=True):
+                stages.compress(body, new_buffers(layout, rule), recipes, stages.all_finite(recipes), step=0)
+            assert bodies.any()
+            assert torch.equal(*bodies)
+
+
+def resting(device):
+    rule = Rule(DeMoOptions(chunk=8, topk=7))
+    params = [torch.randn(8, 8, device=device) for _ in range(2)]
+    layout = check.layout_of(params, rule)
+    stages, buffers = FusedStages(layout, rule), new_buffers(layout, rule)
+    state = [tensor.uniform_() for tensor in state_of(buffers, layout, rule)]
+    initial, body = snapshot(state), torch.zeros(layout.body_bytes, dtype=torch.uint8, device=device)
+    recipes = [Recipe(torch.randn_like(param), PLAIN, 1) for param in params]
+    for value in (torch.nan, torch.inf, 1e30):
+        recipes[1].gradient[7, 7] = value
+        assert not stages.all_finite(recipes)
+    stages.compress(body, buffers, recipes, stages.all_finite(recipes), step=0)
+    assert not body.any()
+    assert identical(snapshot(state), initial)
+
+    recipes[1] = None
+    stages.compress(body, buffers, recipes, stages.all_finite(recipes), step=0)
+    assert body.view(2, -1).any(dim=1).tolist() == [True, False]
+    for now, before in zip(snapshot(state), initial, strict=True):
+        assert list(map(torch.equal, now, before)) == [False, True]
+
+    weights, version = snapshot(params), params[1]._version
+    stages.update(body.unsqueeze(0), torch.tensor([[0.0, 0.0], [1.0, 0.5]], device=device), step=0)
+    assert identical(snapshot(params), [weights[0], weights[1] / 2])
+    assert params[1]._version > version
+
+
+@contextmanager
+def counting_what_torch_steps():
+    """The shapes that MT-DAO's kernel leaves to the torch path."""
+    shapes, step_in_torch = set(), local.step_in_torch
+
+    def step(rule, items, *args):
+        shapes.update(item.gradient.shape for item in items)
+        step_in_torch(rule, items, *args)
+
+    with mock.patch.object(local, "step_in_torch", step):
+        yield shapes
+
+
+def local_steps_follow_torchs_optimizers(device):
+    """With one momentum that has all the weight, and nobody to average with, MT-DAO is the user's optimizer."""
+    plain = {"betas": 0.9, "omegas": 1.0, "gain": 1.0, "momentum_warmup": 0.0}
+    for cls, settings, options in (
+        (torch.optim.AdamW, {}, plain),
+        (torch.optim.Adam, {"maximize": True}, plain),
+        (torch.optim.SGD, {}, {}),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}, {}),
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}, {}),
+    ):
+        data = torch.randn(5000, device=device)
+        results = []
+        for is_ours in (True, False):
+            flat, generator = data.clone(), torch.Generator(device).manual_seed(0)
+            kernel = flat[4400:4544].view(4, 3, 3, 4).permute(0, 3, 1, 2)
+            params = [flat[:2100], flat[2101:4300], kernel, flat[4600:].view(20, 20)[:, :7]]
+            groups = [{"params": params[:1], "lr": 0.03}, {"params": params[1:]}]
+            optimizer = cls(groups, lr=0.1, weight_decay=0.1, **settings)
+            if is_ours:
+                take_over(optimizer, MTDAOOptions.from_keywords(options))
+            with counting_what_torch_steps() as left_over:
+                for _ in range(3):
+                    for param in params:
+                        param.grad = torch.empty_like(param).normal_(generator=generator)
+                    optimizer.step()
+            assert left_over == ({(20, 7)} if is_ours else set())
+            results.append(flat)
+        torch.testing.assert_close(*results)
+
+
+def local_steps_round_16_bit_weights_once(device):
+    for dtype in (torch.bfloat16, torch.float16):
+        initial, gradient = torch.randn(2, 2100, device=device).to(dtype)
+        narrow, wide = initial.clone(), initial.float()
+        narrow.grad, wide.grad, version = gradient, gradient.float(), narrow._version
+        with counting_what_torch_steps() as left_over:
+            MTDAO([narrow, wide], lr=0.01, weight_decay=1.0).step()
+        assert not left_over
+        assert narrow._version > version
+        assert not torch.equal(narrow, initial)
+        assert torch.equal(narrow, wide.to(dtype))
+
+
+def norms(device):
+    flat = torch.randn(15000, device=device)
+    tensors = [flat[:9000], flat[9001:14000], flat[:0], flat[:5000].bfloat16(), flat[::2], flat[:9].double()]
+    expected = torch.cat([tensor.double() for tensor in tensors]).norm()
+    torch.testing.assert_close(norm_in_kernels(tensors, flat.device), expected.float())
+    for value in (torch.nan, torch.inf, 1e30):
+        flat[8999] = value
+        assert not norm_in_kernels(tensors, flat.device).isfinite()
+
+
+CASES = {
+    "defaults": shapes_case([(127, 64), (64,), (64, 64)], packets=3),
+    "ragged": shapes_case([(35, 23), (5,), ()], chunk=20, topk=30, update="identity", alpha=0.5),
+    "thin": shapes_case([(3, 200), (70, 17)], packets=1),
+    "paper": shapes_case([(50, 60), (9,)], preset="paper"),
+    "everything kept": shapes_case([(4, 4)], chunk=4, topk=16, value_bits=32, update="identity"),
+    "largest topk": shapes_case([(64, 64)], packets=1, topk=256),
+    "smallest topk": shapes_case([(64, 64)], topk=1),
+    "dtypes and strides": dtypes_and_strides,
+    "extreme gradients": extreme_gradients,
+    "same bytes": same_bytes_as_the_torch_path,
+    "resting": resting,
+    "norms": norms,
+    "local steps": local_steps_follow_torchs_optimizers,
+    "16-bit local steps": local_steps_round_16_bit_weights_once,
+}
+
+
+def run_case(name, device):
+    torch.manual_seed(0)
+    CASES[name](device)
+
+
+def train_locally(settings, device):
+    with mtdao_runs.as_on_a_large_gpu_model(), counting_what_torch_steps() as left_over:
+        history = mtdao_runs.train(vars(settings), device=device)
+    assert left_over == {(9, 4, 3, 3)}  # channels-last, and its gradient is not
+    return history
+
+
+@contextmanager
+def in_trouble(trouble):
+    """Yields the messages of the warnings in the block, once it has ended."""
+    with pytest.MonkeyPatch.context() as patch, recorded_warnings(UserWarning) as messages:
+        patch.setattr(check, "check_tile", check.check_tile.__wrapped__)
+        patch.setattr(local, "_kernel_works", cache(local._kernel_works.__wrapped__))
+        if trouble == "missing":
+            patch.setitem(sys.modules, "triton", None)
+        elif trouble == "old":
+            patch.setattr(triton, "__version__", "3.0.0")
+        elif trouble == "wrong":
+            split_dct, factors = stages_module.split_dct, local_kernels._factors
+            patch.setattr(stages_module, "split_dct", lambda *args: 1.01 * split_dct(*args))
+            patch.setattr(local_kernels, "_factors", lambda *args: [1.01 * factor for factor in factors(*args)])
+        yield messages
+
+
+def choose(trouble=None, device="cpu", **options):
+    """The name of the stages, and the warnings. Only rank 1 has parameters, so only it meets the trouble."""
+    rule = Rule(DeMoOptions(**{"chunk": 4, "topk": 3, **options}))
+    params = [torch.zeros(4, 4, dtype=torch.float64 if trouble == "float64" else None, device=device)] if rank() else []
+    with in_trouble(trouble) as messages:
+        stages = choose_stages(check.layout_of(params, rule), rule, Communicator().all_gather_object)
+    return type(stages).__name__, messages
+
+
+TROUBLES = [("missing", "triton"), ("old", "need Triton 3.6"), ("wrong", "differs from the torch path")]

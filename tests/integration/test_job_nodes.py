@@ -1,0 +1,66 @@
+"""Several ranks to a worker, through the front ends."""
+
+import pytest
+import torch
+from fronts import FRONTS, METHODS, Run, on_nodes
+from ranks import identical, rank
+from scenarios import Thawed
+from toys import loss_of, own_batches
+
+from lightning_demo.distributed.topology import ranks_per_worker
+
+
+class WholeNode(Run):
+    """One rank with the batches of a node's two."""
+
+    def loss(self, model, batch, step):
+        seeds = (torch.Generator().manual_seed(2 * rank() + place) for place in range(2))
+        return (
+            sum(loss_of(model, torch.randn(own_batches(self.steps).shape, generator=seed)[step]) for seed in seeds) / 2
+        )
+
+
+@pytest.mark.parametrize("front", FRONTS)
+@pytest.mark.parametrize("method", METHODS)
+def test_a_node_acts_as_one_worker(ranks, front, method):
+    results = ranks(4).run(on_nodes, Run(front, method))
+    expected = ranks(2).run(on_nodes, WholeNode(front, method), per_node=1)
+    assert identical(*(result["final"] for result in results))
+    assert identical(results[2]["history"][-1], results[3]["history"][-1])
+    torch.testing.assert_close(results[0]["final"], expected[0]["final"])
+    figures, alone = results[0]["figures"], expected[0]["figures"]
+    assert figures["comm/ddp_bytes"] == alone["comm/ddp_bytes"]
+    assert figures["comm/node_bytes"] > figures["comm/sent_bytes"]
+    assert "comm/node_bytes" not in alone
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_it_can_be_turned_off(ranks, method):
+    apart = ranks(4).run(on_nodes, Run("trainer", method, {"ranks_per_worker": 1}))
+    assert identical(apart[0]["final"], ranks(4).run(Run("trainer", method))[0]["final"])
+
+
+@pytest.mark.parametrize("front", ["trainer", "accelerate"])
+@pytest.mark.parametrize("method", METHODS)
+def test_resume_on_nodes_and_on_other_ones(ranks, tmp_path, front, method):
+    common = {"path": tmp_path / "saved", "norm": True}
+    whole = ranks(4).run(on_nodes, Run(front, method, save_after=(5,), **common))
+    resumed = ranks(4).run(on_nodes, Run(front, method, resume_after=5, **common))
+    assert identical(*(result["final"] for result in (*whole, *resumed)))
+    assert identical(*(result["final"] for result in ranks(2).run(Run(front, method, resume_after=5, **common))))
+
+
+@pytest.mark.parametrize("front", ["trainer", "accelerate"])
+def test_thawed_parameters_are_averaged_in_the_node(ranks, front):
+    results = ranks(4).run(on_nodes, Thawed(front, "mtdao"))
+    assert identical(results[0]["history"][6], results[1]["history"][6])
+    assert not identical(results[0]["history"][6][:1], results[0]["history"][5][:1])
+
+
+@pytest.mark.parametrize(
+    ("local_ranks", "wanted", "message"),
+    [([0, 1, 2], 2, "does not divide the 3 ranks"), ([0, 0, 1, 1, 0, 2], None, "must be consecutive")],
+)
+def test_topology_is_refused(local_ranks, wanted, message):
+    with pytest.raises(ValueError, match=message):
+        ranks_per_worker(local_ranks, wanted)

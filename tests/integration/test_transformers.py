@@ -1,0 +1,55 @@
+import contextlib
+import io
+
+import pytest
+from fronts import METHODS
+from ranks import collectives, identical, snapshot
+from tiny_gpt2 import tiny_trainer, with_plugin
+
+
+def train(method, folder, resume=None):
+    trainer, printed = with_plugin(method, lambda: tiny_trainer(folder, use_cpu=True)), io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        trainer.train(resume)
+        assert trainer.evaluate()["eval_loss"] > 0
+    sent = [entry["comm/sent_bytes"] for entry in trainer.state.log_history if "loss" in entry]
+    return snapshot(trainer.model.parameters()), sent, printed.getvalue()
+
+
+def evaluate_then_train_twice(method, folder):
+    arguments = {"use_cpu": True, "bf16": True, "eval_strategy": "steps", "load_best_model_at_end": True}
+    trainer = with_plugin(method, lambda: tiny_trainer(folder, **arguments))
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before
+    return snapshot(trainer.model.parameters())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_trainer_used_in_other_ways(ranks, tmp_path, method):
+    assert identical(*ranks(2).run(evaluate_then_train_twice, method, tmp_path))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_trainer_trains_logs_and_resumes_bit_exactly(ranks, tmp_path, method):
+    whole = ranks(2).run(train, method, tmp_path / "whole")
+    resumed = ranks(2).run(train, method, tmp_path / "resumed", str(tmp_path / "whole" / "checkpoint-3"))
+    weights, sent, printed = zip(*whole, *resumed, strict=True)
+    assert identical(*weights)
+    assert sent[0][1] >= 2 * sent[0][0] > 0
+    assert sent[2] == sent[0]
+    assert [text.count("6 steps, 2 workers") for text in printed] == [1, 0, 1, 0]
+
+
+def count_collectives(folder, steps):
+    arguments = {"use_cpu": True, "max_steps": steps, "save_strategy": "no", "logging_steps": 100}
+    trainer = with_plugin("mtdao", lambda: tiny_trainer(folder, **arguments), sync_every=100)
+    with collectives() as names:
+        trainer.train()
+    return len(names)
+
+
+def test_local_steps_add_no_collective(ranks, tmp_path):
+    ranks(2).run(count_collectives, tmp_path, 1)  # the first job also makes the groups
+    assert ranks(2).run(count_collectives, tmp_path, 3) == ranks(2).run(count_collectives, tmp_path, 9)
