@@ -1,4 +1,5 @@
-# An ordinary Accelerate config for two processes. Without a GPU they run on the CPU, and the launcher says so.
+# An ordinary Accelerate config for two processes, plus the demo_config block that turns DeMo on.
+# On a machine without a GPU the processes run on the CPU, and the launcher says so.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1

@@ -1,4 +1,4 @@
-# demo.yaml with the other method: local steps, and an averaging now and then.
+# The same as demo.yaml, but with MT-DAO: each worker steps alone, and the workers are averaged every 32 steps.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1
