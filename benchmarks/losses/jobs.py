@@ -2,7 +2,6 @@
 
 import multiprocessing
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
@@ -10,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-from losses import in_turn, real, stacked
+from losses import real, simulated
 from losses.runs import Run, record
-from losses.traffic import savings
 
 
 def work(results: Path, cores: int, find_missing: Callable[[], Sequence[Run]]) -> list[Run]:
@@ -50,13 +48,12 @@ def _train(results: Path, run: Run, rank: int, port: int) -> None:
     torch.set_num_threads(1)
     if run.real:
         real.join(rank, run.workers, port)
-        model, scores = real.train(run)
+        _, scores = real.train(run)
         torch.distributed.destroy_process_group()
-        sys.stdout = None  # the strategies' closing tables
     else:
-        model, scores = (stacked if run.task == "gpt" else in_turn).train(run)
+        _, scores = simulated.train(run)
     if rank == 0:
-        record(results, run, {**scores, **savings(model, run)})
+        record(results, run, scores)
 
 
 def _free_port() -> int:

@@ -7,13 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_demo.optim.demo import rules as demo
-from lightning_demo.optim.mtdao import rules as mtdao
-from lightning_demo.options.job import METHODS
-from lightning_demo.runtime.takeover import source_of
 from losses.runs import Run
 
-EPS = 1e-8
 NARROW = {"width": 32, "layers": 1}  # the model from which CompleteP carries a learning rate
 
 
@@ -35,7 +30,7 @@ class Lion(Optimizer):
 
 def optimizers_for(model: nn.Module, run: Run) -> list[Optimizer]:
     def adamw(params: Any) -> Optimizer:
-        return torch.optim.AdamW(params, run.lr, betas=(0.9, 0.99), eps=EPS, weight_decay=0.1, fused=True)
+        return torch.optim.AdamW(params, run.lr, betas=(0.9, 0.99), weight_decay=0.1, fused=True)
 
     params = {name: param for name, param in model.named_parameters() if param.requires_grad}
     match run.optimizer:
@@ -72,13 +67,11 @@ def complete_p_(gpt: nn.Module, wider: float, deeper: float, lr: float) -> list[
     return [{"params": params, "lr": lr * factor, "weight_decay": 0.1 / factor} for factor, params in groups.items()]
 
 
-def rule_of(run: Run, optimizer: Optimizer) -> Any:
-    """The rule by which the run's method would step in this optimizer's place."""
-    options = METHODS[run.method].from_keywords(run.keywords)
-    return {"demo": demo, "mtdao": mtdao}[run.method].Rule.following(source_of(optimizer, options.title), options)
-
-
-def set_rates(optimizers: Iterable[Optimizer], factor: float) -> None:
+def clip_and_step(model: nn.Module, optimizers: Iterable[Optimizer], lr_factor: float) -> None:
+    """Everything in a training step that follows the backward pass."""
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+            group["lr"] = group.setdefault("initial_lr", group["lr"]) * lr_factor
+        optimizer.step()
+    model.zero_grad()

@@ -1,17 +1,25 @@
 """The tables of docs/papers.md."""
 
 from math import prod
+from typing import Any
 
+import torch
+
+from lightning_demo.optim import DeMo
 from losses.optimizers import NARROW
 from losses.runs import Run
 from losses.studies import SHORT, baseline, under
 from losses.tables import Cells, Rows, as_code
-from losses.traffic import packet_bytes
 
 
 def _olmo(width: int) -> list[tuple[int, int]]:
     """As in the DeMo authors' configs: 16 layers, SwiGLU, tied embeddings, and no vectors."""
     return [(50304, width), *[(3 * width, width), (width, width), (8 * width, width), (width, 4 * width)] * 16]
+
+
+def _packet_bytes(shapes: list[tuple[int, int]], **options: Any) -> int:
+    params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+    return DeMo(params, **options)._engine.packet_bytes
 
 
 def olmo_bytes(cells: Cells) -> Rows:
@@ -21,7 +29,7 @@ def olmo_bytes(cells: Cells) -> Rows:
         shapes = _olmo(width)
         tiles = sum(map(prod, shapes)) / 64**2
         for topk, theirs in sizes.items():
-            ours = [12 * topk * tiles, packet_bytes(shapes, preset="paper", topk=topk), packet_bytes(shapes, topk=topk)]
+            ours = [12 * topk * tiles, *(_packet_bytes(shapes, topk=topk, preset=each) for each in ("paper", None))]
             yield f"OLMo-{name}", str(topk), str(theirs or ""), *(f"{size / 1e6:.2f}" for size in ours)
 
 

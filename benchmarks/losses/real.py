@@ -2,7 +2,6 @@
 
 import logging
 import os
-import statistics
 from typing import Any
 
 import torch
@@ -12,9 +11,12 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from lightning_demo import DeMoStrategy, MTDAOStrategy
-from losses.optimizers import optimizers_for, set_rates
+from losses.meter import Meter
+from losses.optimizers import clip_and_step, optimizers_for
 from losses.runs import Run, Scores
 from losses.tasks import TASKS
+
+_STRATEGIES = {"demo": DeMoStrategy, "mtdao": MTDAOStrategy}
 
 
 def join(rank: int, workers: int, port: int) -> None:
@@ -25,43 +27,41 @@ def join(rank: int, workers: int, port: int) -> None:
 
 
 def train(run: Run) -> tuple[nn.Module, Scores]:
-    """Call it on every rank. The model holds the agreed weights, and the scores are rank 0's alone."""
+    """Call it on every rank. The model holds the workers' mean weights, and only rank 0 gets scores."""
     fabric = Fabric(accelerator="cpu", devices=run.workers, strategy=_strategy(run))
     fabric.launch()
     task = TASKS[run.task]
     model = task.model(run)
-    wrapped, *optimizers = fabric.setup(model, *optimizers_for(model, run))
+    optimizers = optimizers_for(model, run)
+    fabric_model, *fabric_optimizers = fabric.setup(model, *optimizers)
+    taken_over = optimizers if run.method in _STRATEGIES else []
+    meter = Meter(taken_over)
     if run.method == "powersgd":
         state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, **run.keywords)
-        wrapped._forward_module.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    engine = getattr(optimizers[0], "_engine", None)
+        fabric_model._forward_module.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
-    torch.manual_seed(run.seed * run.workers + fabric.global_rank)  # for dropout
-    examples, diagnostics = task.examples(), []
+    torch.manual_seed(run.dropout_seed(fabric.global_rank))
+    examples = task.examples()
     for step, drawn in enumerate(task.draws(run)[:, fabric.global_rank]):
-        set_rates(optimizers, task.lr_factor(step, run.steps))
-        model.zero_grad()
-        fabric.backward(wrapped(examples[drawn]))
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for optimizer in optimizers:
-            optimizer.step()
-        if run.keywords.get("diagnostics") and "weights" in engine.rule.due(step + 1):
-            diagnostics.append(engine.diagnostics)
+        fabric.backward(fabric_model(examples[drawn]))
+        clip_and_step(model, fabric_optimizers, task.lr_factor(step, run.steps))
+    for optimizer in taken_over:
+        optimizer._engine.finish(optimizer.param_groups, optimizer.state)
 
-    fabric.barrier()  # the workers agree on one model
+    fabric.barrier()  # the strategy puts the workers' mean weights in place
     scores: Scores = {}
     if fabric.is_global_zero:
         with torch.no_grad():
             scores = task.scores(model.eval(), run)
-        for name in diagnostics[0] if diagnostics else ():
-            scores[name] = statistics.median(each[name] for each in diagnostics)
-        if run.method == "powersgd":
+        if taken_over:
+            scores |= meter.scores()
+        elif run.method == "powersgd":
             scores["saving"] = state.compression_stats()[0]
     fabric.barrier()
     return model, scores
 
 
 def _strategy(run: Run) -> Any:
-    if run.method in ("ddp", "powersgd"):
-        return DDPStrategy(bucket_cap_mb=100)  # with several buckets, PowerSGD's hook can hang on gloo
-    return {"demo": DeMoStrategy, "mtdao": MTDAOStrategy}[run.method](**run.keywords)
+    if run.method in _STRATEGIES:
+        return _STRATEGIES[run.method](**run.keywords)
+    return DDPStrategy(bucket_cap_mb=100)  # with several buckets, PowerSGD's hook can hang on gloo

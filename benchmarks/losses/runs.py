@@ -39,6 +39,9 @@ class Run:
     def at(self, lr: float) -> "Run":
         return replace(self, lr=float(f"{lr:.3g}"))
 
+    def dropout_seed(self, rank: int) -> int:
+        return self.seed * self.workers + rank
+
     @property
     def keywords(self) -> dict[str, Any]:
         return json.loads(self.options)

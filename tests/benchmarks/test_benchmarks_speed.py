@@ -4,7 +4,8 @@ import re
 import sys
 
 import pytest
-from commands import ROOT, succeed
+from benchmark_scripts import BENCHMARKS, run_benchmark
+from commands import succeed
 
 RATIO = r"\d\.\d\dx \(.* ms, AdamW"
 # A pattern, and how many lines have it.
@@ -22,6 +23,9 @@ FIGURES = {
 def test_quick_mode_prints_its_figures(name):
     if name == "memory" and sys.platform != "linux":
         pytest.skip("reads /proc")
-    output = succeed(sys.executable, ROOT / "benchmarks" / f"{name}.py", "--quick")
+    if name == "memory":  # it measures the processes that it starts, so they must not be forked from ours
+        output = succeed(sys.executable, BENCHMARKS / "memory.py", "--quick")
+    else:
+        output = run_benchmark(name, "--quick")
     pattern, lines = FIGURES[name]
     assert len(re.findall(pattern, output)) == lines, output

@@ -1,28 +1,65 @@
 """The benchmarks on two network namespaces, in their quick modes. No time is asserted."""
 
+import ctypes
+import multiprocessing
 import os
 import re
+import runpy
+import subprocess
 import sys
 
+import hosts
 import pytest
-from commands import ROOT, succeed
-
-BENCHMARKS = ROOT / "benchmarks"
+from benchmark_scripts import BENCHMARKS, run_benchmark
+from commands import ROOT
 
 
 @pytest.fixture
-def hosts(monkeypatch):
-    """The module, where this machine allows what it does."""
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    import hosts
-
+def namespaces():
     if sys.platform != "linux":
         pytest.skip("network namespaces need Linux")
     try:
         with hosts.two_hosts(hosts.Wire(100)):
-            return hosts
+            pass
     except hosts.Refused as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def forked_ranks(namespaces, monkeypatch):
+    """Fork the benchmark's ranks from a server that has imported Lightning, which takes longer than their runs."""
+    popen = subprocess.Popen
+
+    def start(command, **keywords):
+        return (ForkedRank if str(BENCHMARKS / "link_rank.py") in command else popen)(command, **keywords)
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+
+
+class ForkedRank:
+    """Stands in for the ``Popen`` of ``nsenter --target=<pid> --net [--user] ... python <script> <runs>``."""
+
+    def __init__(self, command, env, stdout, stderr):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch._dynamo", "accelerate", "pytorch_lightning", "lightning"])
+        self._process = context.Process(target=self._run, args=(command, env, stdout.name, stderr.name))
+        self._process.start()
+        self.kill, self.wait = self._process.kill, self._process.join
+
+    def poll(self):
+        return self._process.exitcode
+
+    @staticmethod
+    def _run(command, environment, *logs):
+        for descriptor, log in enumerate(logs, start=1):
+            os.dup2(os.open(log, os.O_WRONLY), descriptor)
+        pid = command[1].removeprefix("--target=")
+        for kind in ("user", "net"):
+            if f"--{kind}" in command:
+                assert ctypes.CDLL(None).setns(os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY), 0) == 0
+        os.environ.update(environment)
+        sys.argv = command[-2:]
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def rows(output):
@@ -49,7 +86,7 @@ else:
 
 
 @pytest.mark.parametrize(("megabits", "round_trip_ms"), [(10, 0), (None, 100)])
-def test_the_hosts_are_private_and_no_faster_than_their_link(hosts, megabits, round_trip_ms):
+def test_the_hosts_are_private_and_no_faster_than_their_link(namespaces, megabits, round_trip_ms):
     try:
         with hosts.two_hosts(hosts.Wire(megabits, round_trip_ms)) as pair:
             (line,) = pair.run([sys.executable, "-c", ECHO])
@@ -61,14 +98,14 @@ def test_the_hosts_are_private_and_no_faster_than_their_link(hosts, megabits, ro
     assert "wire" in interfaces
 
 
-def test_a_rank_that_fails_ends_the_job_with_its_error(hosts):
+def test_a_rank_that_fails_ends_the_job_with_its_error(namespaces):
     code = "import os, time; time.sleep(60) if os.environ['RANK'] == '0' else 1 / 0"
     with hosts.two_hosts(hosts.Wire()) as pair, pytest.raises(RuntimeError, match="(?s)Rank 1 failed.*ZeroDivision"):
         list(pair.run([sys.executable, "-c", code]))
 
 
-def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(hosts):
-    table = rows(succeed(sys.executable, BENCHMARKS / "wire_bytes.py", "--quick"))[1:]
+def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(forked_ranks):
+    table = rows(run_benchmark("wire_bytes", "--quick"))[1:]
     kernel, watch, counted = ({(r[0], r[1]): int(r[at].replace(",", "")) for r in table} for at in (2, 3, 4))
     for method in ("DeMo", "MT-DAO"):
         assert counted[method, "2"] == pytest.approx(counted[method, "1"], rel=0.03)
@@ -76,11 +113,11 @@ def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(hosts):
     assert counted["DDP", "1"] == pytest.approx(kernel["DDP", "1"], rel=0.1)
 
 
-def test_the_wall_clock_benchmark_runs_resumes_and_reports(hosts, tmp_path):
-    benchmark = [sys.executable, BENCHMARKS / "wall_clock.py", tmp_path / "results.jsonl", "--quick"]
-    assert "full, 100 Mbit/s: 7 runs to go" in succeed(*benchmark)
-    assert succeed(*benchmark) == ""
-    report = succeed(sys.executable, BENCHMARKS / "wall_clock_report.py", tmp_path / "results.jsonl")
+def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, tmp_path):
+    benchmark = ["wall_clock", tmp_path / "results.jsonl", "--quick"]
+    assert "full, 100 Mbit/s: 7 runs to go" in run_benchmark(*benchmark)
+    assert run_benchmark(*benchmark) == ""
+    report = run_benchmark("wall_clock_report", tmp_path / "results.jsonl")
     whole_runs = {row[0].partition(", rank")[0]: row for row in rows(report.partition("Losses")[0])}
     size = {name: float(re.sub(" kB", "e3", row[1]).removesuffix(" B")) for name, row in list(whole_runs.items())[1:]}
     assert size["DeMo"] < size["PowerSGD"] < size["DDP"]
@@ -90,7 +127,7 @@ def test_the_wall_clock_benchmark_runs_resumes_and_reports(hosts, tmp_path):
 
 def test_the_docs_hold_the_published_results(tmp_path):
     pytest.importorskip("matplotlib")
-    report = succeed(sys.executable, BENCHMARKS / "wall_clock_report.py", "--picture", tmp_path / "picture.png")
+    report = run_benchmark("wall_clock_report", "--picture", tmp_path / "picture.png")
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
     measured, published = rows(report), rows((ROOT / "docs/slow_links.md").read_text())
     assert len(measured) > 30
