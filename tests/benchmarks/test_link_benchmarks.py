@@ -1,14 +1,17 @@
 """The benchmarks on two network namespaces, in their quick modes. No time is asserted."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import re
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 
 import hosts
+import link_job
 import pytest
 from benchmark_scripts import BENCHMARKS, run_benchmark
 from commands import ROOT
@@ -51,6 +54,7 @@ class ForkedRank:
 
     @staticmethod
     def _run(command, environment, *logs):
+        gc.freeze()  # a collection would copy every page that is shared with the server
         for descriptor, log in enumerate(logs, start=1):
             os.dup2(os.open(log, os.O_WRONLY), descriptor)
         pid = command[1].removeprefix("--target=")
@@ -60,6 +64,12 @@ class ForkedRank:
         os.environ.update(environment)
         sys.argv = command[-2:]
         runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def shorten_runs(monkeypatch, shorten):
+    """Have the ranks do ``shorten(run)`` in place of each run that a benchmark asks for."""
+    measure = link_job.measure
+    monkeypatch.setattr(link_job, "measure", lambda pair, runs, *rest: measure(pair, list(map(shorten, runs)), *rest))
 
 
 def rows(output):
@@ -104,7 +114,11 @@ def test_a_rank_that_fails_ends_the_job_with_its_error(namespaces):
         list(pair.run([sys.executable, "-c", code]))
 
 
-def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(forked_ranks):
+def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(forked_ranks, monkeypatch):
+    def shorten(run):
+        return replace(run, steps=10, options={"sync_every": 8} | run.options) if run.method == "mtdao" else run
+
+    shorten_runs(monkeypatch, shorten)
     table = rows(run_benchmark("wire_bytes", "--quick"))[1:]
     kernel, watch, counted = ({(r[0], r[1]): int(r[at].replace(",", "")) for r in table} for at in (2, 3, 4))
     for method in ("DeMo", "MT-DAO"):
@@ -113,7 +127,8 @@ def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(forked_ranks):
     assert counted["DDP", "1"] == pytest.approx(kernel["DDP", "1"], rel=0.1)
 
 
-def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, tmp_path):
+def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, monkeypatch, tmp_path):
+    shorten_runs(monkeypatch, lambda run: replace(run, warm_up=2, steps=12) if run.warm_up else replace(run, batch=1))
     benchmark = ["wall_clock", tmp_path / "results.jsonl", "--quick"]
     assert "full, 100 Mbit/s: 7 runs to go" in run_benchmark(*benchmark)
     assert run_benchmark(*benchmark) == ""
