@@ -14,9 +14,7 @@ if TYPE_CHECKING:
     from types import CodeType, ModuleType
     from typing import Any
 
-# Set by `accelerate launch` for its workers, when the config file has a `demo_config` block.
-LAUNCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH"
-
+_LAUNCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH"  # as in lightning_demo.options.job, which most programs need not load
 _LAUNCHER = "accelerate.commands.launch"
 _METHODS = {"demo": "DeMo", "mtdao": "MT-DAO"}
 # The endings that "ddp" takes.
@@ -31,9 +29,9 @@ _VARIANTS: "dict[str, dict[str, Any]]" = {
 
 def _register_strategies(module: "ModuleType") -> None:
     def build(**keywords: "Any") -> object:
-        from lightning_demo.strategies import namespaces
+        from lightning_demo.strategies import classes
 
-        return namespaces.build(module.__name__, **keywords)
+        return classes.build(module.__name__, **keywords)
 
     registry = module.STRATEGY_REGISTRY if "fabric" in module.__name__ else module.StrategyRegistry
     for method, title in _METHODS.items():
@@ -49,7 +47,7 @@ def _extend_launcher(module: "ModuleType") -> None:
 
 
 def _start_worker(module: "ModuleType") -> None:
-    if LAUNCH_VARIABLE in os.environ:
+    if _LAUNCH_VARIABLE in os.environ:
         from accelerate_plugin.worker import start_worker
 
         start_worker()

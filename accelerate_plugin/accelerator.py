@@ -12,22 +12,19 @@ from accelerate.local_sgd import LocalSGD
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from accelerate_plugin import checkpoints, private
+from accelerate_plugin import checkpoints, patches
 from accelerate_plugin.contract import refusal
-from accelerate_plugin.patching import wrap
+from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
-from lightning_demo.optim.shards import is_dtensor
 from lightning_demo.runtime import sharding
 from lightning_demo.runtime.node_replica import NodeReplica
-
-Original = Callable[..., Any]
+from lightning_demo.torch_patches import is_dtensor, uncompiled
 
 
 def extend_accelerator() -> None:
-    for name, around in _METHODS.items():
-        wrap(Accelerator, name, around)
-    wrap(LocalSGD, "__init__", _refuse_local_sgd)
+    wrap(Accelerator, **_METHODS)
+    wrap(LocalSGD, init=_refuse_local_sgd)
 
 
 def _with_plugin_only(around: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,12 +46,13 @@ def _prepare(original: Original, accelerator: Any, *items: Any, **kwargs: Any) -
 
 def _shard(accelerator: Any, model: Module) -> None:
     session = require_session(accelerator)
-    if not session.shards or isinstance(private.uncompiled(model), Replica):
+    if not session.shards or isinstance(uncompiled(model), Replica):
         return
-    trained = {p for each in private.prepared_optimizers(accelerator) for g in each.param_groups for p in g["params"]}
+    trained = {p for each in patches.prepared_optimizers(accelerator) for g in each.param_groups for p in g["params"]}
     if not sharding.is_sharded(model) and trained & set(model.parameters()):
-        raise RuntimeError("With shard, prepare the model before its optimizer, or both in one call.")
-    session.shard(private.uncompiled(model))
+        raise RuntimeError("The shard option needs you to prepare the model before its optimizer, or both in one call.")
+    mesh = sharding.device_mesh(accelerator.device, accelerator.local_process_index, session.job_options)
+    sharding.shard(uncompiled(model), mesh, session.job_options)
 
 
 def _prepare_model(
@@ -65,9 +63,9 @@ def _prepare_model(
     evaluation_mode: bool = False,
 ) -> Module:
     _shard(accelerator, model)
-    is_wrapped = isinstance(private.uncompiled(model), Replica | NodeReplica)
+    is_wrapped = isinstance(uncompiled(model), Replica | NodeReplica)
     if is_wrapped:
-        private.set_prepared(model, True)
+        patches.set_prepared(model, True)
     trains = any(param.requires_grad for param in model.parameters())
     # Stock Accelerate leaves a frozen model unwrapped, except on CPUs, where DDP refuses it.
     if is_wrapped or evaluation_mode or not trains or accelerator.distributed_type == utils.DistributedType.NO:
@@ -79,14 +77,14 @@ def _prepare_model(
     # Evaluation mode does everything but DDP. Compiling has to wait, since it goes outside that wrapper.
     with _compiling_postponed(accelerator) as compile_model:
         inner = original(accelerator, model, device_placement, evaluation_mode=True)
-    private.set_prepared(inner, False)
+    patches.set_prepared(inner, False)
     job, arguments = require_session(accelerator).job, {} if handler is None else handler.to_kwargs()
     job.add_model(inner, share_buffers=arguments.get("broadcast_buffers", True))
     if job.topology.intra_node.size > 1 and not sharding.is_sharded(inner):
         prepared = compile_model(NodeReplica(inner, job.topology.intra_node, **arguments))
     else:
         prepared = compile_model(Replica(inner, next(inner.parameters()).device))
-    private.set_prepared(prepared, True)
+    patches.set_prepared(prepared, True)
     return prepared
 
 
@@ -109,13 +107,14 @@ def _compiling_postponed(accelerator: Any) -> Iterator[Callable[[Module], Any]]:
 
 def _prepare_optimizer(original: Original, accelerator: Any, optimizer: Optimizer, device_placement: Any = None) -> Any:
     if isinstance(optimizer, PreparedOptimizer):
-        private.set_prepared(optimizer, True)
+        patches.set_prepared(optimizer, True)
         return original(accelerator, optimizer, device_placement)
     session = require_session(accelerator)
     accelerator.print(session.job.take_over(optimizer))
     # Our state follows the parameters by itself, and placing it would take a round trip through state_dict.
     prepared = original(accelerator, optimizer, device_placement=False)
-    prepared.__class__, prepared.session = PreparedOptimizer, session
+    patches.change_class(prepared, PreparedOptimizer)
+    prepared.session = session
     return prepared
 
 
@@ -123,18 +122,17 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
     if job_of(accelerator) is None:
         return original(accelerator, output_dir, *args, **kwargs)
     project = accelerator.project_configuration
-    save = checkpoints.Save(accelerator, project.save_on_each_node)
+    save = checkpoints.FolderSave(accelerator, project.save_on_each_node)
     staging = None if project.automatic_checkpoint_naming or output_dir is None else save.staging_folder(output_dir)
 
     # In a hook, since Accelerate may choose the folder.
     def write_ours(models: list[Module], weights: list[Any], to: str) -> None:
-        save.write_rank_files(output_dir if staging else to)
-        save.take_shards(weights, output_dir if staging else to, to)
+        save.write_ours(output_dir if staging else to, weights, main_folder=to)
 
     with accelerator.register_save_state_pre_hook(write_ours), require_session(accelerator).saving_state():
         folder = original(accelerator, str(staging) if staging else output_dir, *args, **kwargs)
     folder = Path(output_dir) if staging else folder
-    save.finish(folder, staging)
+    save.complete(folder, staging)
     return folder
 
 
@@ -218,7 +216,7 @@ def _refuse_local_sgd(original: Original, local_sgd: Any, accelerator: Any, *arg
 
 
 _METHODS = {
-    around.__name__.removeprefix("_"): _with_plugin_only(around)
+    around.__name__.strip("_"): _with_plugin_only(around)
     for around in (
         _prepare,
         _prepare_model,

@@ -16,50 +16,41 @@ import torch
 from accelerate.utils import load_state_dict
 from torch.nn import Module
 
-from accelerate_plugin.private import prepared_optimizers
+from accelerate_plugin.patches import prepared_optimizers
 from accelerate_plugin.session import require_session
-from lightning_demo.optim import checkpoint
-from lightning_demo.runtime.rank_files import RankFiles, loading_rank_files, write_atomically
-from lightning_demo.runtime.shard_files import has_shards, read_shards, remove_older_shards, write_shards
+from lightning_demo.runtime.rank_files import loading_rank_files, write_atomically
+from lightning_demo.runtime.saving import Save
+from lightning_demo.runtime.shard_files import has_shards, read_shards
 from lightning_demo.runtime.sharding import is_sharded
+from lightning_demo.sync.engine import engine_of
 
 _RANK_FOLDER = "demo_ranks"
 _SHARDS_FILE = "demo_shards.json"  # for each model, where its weights are
 _TOTALS_FILE = "demo_savings.pt"  # written last, so it also shows that a save was completed
 
 
-class Save:
-    """Build it before the framework saves. ``on_each_node``: every node's first rank writes the framework's files."""
+class FolderSave(Save):
+    """``on_each_node``: every node's first rank writes the framework's files."""
 
     def __init__(self, accelerator: Any, on_each_node: bool) -> None:
-        self._accelerator, self._job = accelerator, require_session(accelerator).job
-        self._is_together = self._job.begin_save()
-        self._optimizers = prepared_optimizers(accelerator)
-        self._has_rank_file = self._is_together and (accelerator.process_index > 0 or on_each_node)
+        super().__init__(require_session(accelerator).job)
+        self._accelerator, self._optimizers = accelerator, prepared_optimizers(accelerator)
+        self._has_rank_file = self.is_together and (accelerator.process_index > 0 or on_each_node)
         self._writes_main_files = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
-        self._entries: list[Any] = []
-        self._pointers: list[dict[str, str]] = []
         for optimizer in self._optimizers:
-            optimizer._engine.has_rank_files = self._is_together
-        if self._optimizers and not self._is_together:
-            self._job.warn_of_partial_save()
+            engine_of(optimizer).has_rank_files = self.is_together
+        if self._optimizers and not self.is_together:
+            self.warn_of_partial()
 
-    def write_rank_files(self, folder: str | Path) -> None:
-        Path(folder, _RANK_FOLDER).mkdir(parents=True, exist_ok=True)
-        if self._has_rank_file:
-            self._entries = [optimizer.state_dict()[checkpoint.KEY] for optimizer in self._optimizers]
-            RankFiles(Path(folder, _RANK_FOLDER), self._job.topology).write(self._entries)
-
-    def take_shards(self, weights: list[Any], folder: str | Path, beside_main_files: str | Path) -> None:
-        """If the models are sharded, write their weights in Accelerate's place."""
-        if any(map(has_shards, weights)):
-            self._pointers = write_shards(weights, Path(folder, _RANK_FOLDER), self._job.topology)
-            weights.clear()
-            self._wait_for_the_others()
-        if self._writes_main_files and (self._pointers or Path(folder, _SHARDS_FILE).exists()):
-            write_atomically(
-                Path(beside_main_files, _SHARDS_FILE), lambda to: to.write_text(json.dumps(self._pointers))
-            )
+    def write_ours(self, folder: str | Path, weights: list[Any] | None = None, main_folder: str = "") -> None:
+        """If the models' ``weights`` are sharded, they are written here and taken from Accelerate."""
+        for optimizer in self._optimizers if self._has_rank_file else ():
+            self.state_for_rank_file(optimizer)
+        sharded = weights if weights and any(map(has_shards, weights)) else []
+        pointers = self.write_parts(Path(folder, _RANK_FOLDER), sharded)
+        sharded.clear()
+        if main_folder and self._writes_main_files and (pointers or Path(folder, _SHARDS_FILE).exists()):
+            write_atomically(Path(main_folder, _SHARDS_FILE), lambda to: to.write_text(json.dumps(pointers)))
 
     def staging_folder(self, folder: str | Path) -> Path | None:
         """Where this rank writes first, if the folder holds a checkpoint that must survive a kill."""
@@ -69,24 +60,18 @@ class Save:
         shutil.rmtree(staging, ignore_errors=True)
         return staging
 
-    def finish(self, folder: str | Path, staging: Path | None = None) -> None:
-        self._wait_for_the_others()
+    def complete(self, folder: str | Path, staging: Path | None = None) -> None:
+        """Call it once the framework has written its files."""
+        self.wait()
         if staging is not None:
             _move_in(staging.rename(staging.with_name(f".saved_{os.urandom(4).hex()}")))
         savings = require_session(self._accelerator).savings
         savings.collect(self._optimizers)
         if self._accelerator.is_local_main_process:
             write_atomically(Path(folder, _TOTALS_FILE), lambda path: torch.save(savings.totals(), path))
-        self._wait_for_the_others()
-        if self._is_together:
-            RankFiles(Path(folder, _RANK_FOLDER), self._job.topology).remove_older(self._entries)
-            remove_older_shards(Path(folder, _RANK_FOLDER), self._pointers)
+        self.finish(Path(folder, _RANK_FOLDER))
         for optimizer in self._optimizers:
-            optimizer._engine.has_rank_files = False
-
-    def _wait_for_the_others(self) -> None:
-        if self._is_together:
-            self._job.require("the end of a save")
+            engine_of(optimizer).has_rank_files = False
 
 
 def complete_interrupted_save(folder: str | Path) -> None:
@@ -120,7 +105,9 @@ def load_shards(models: list[Module], folder: str | Path) -> None:
     """If the weights were saved in shards, or are to go into shards, load them in Accelerate's place."""
     if (path := Path(folder, _SHARDS_FILE)).exists() and (pointers := json.loads(path.read_text())):
         if len(pointers) != len(models):
-            raise ValueError(f"{folder} holds {len(pointers)} model(s), but {len(models)} were prepared.")
+            raise ValueError(
+                f"{folder} holds {len(pointers)} model(s), but {len(models)} were prepared. Prepare as many."
+            )
         for pointer, model in zip(pointers, models, strict=True):
             model.load_state_dict(read_shards(pointer, Path(folder, _RANK_FOLDER), model))
         models.clear()

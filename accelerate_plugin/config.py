@@ -47,7 +47,7 @@ def read_if_ours(path: str, known: Collection[str]) -> dict[str, Any] | None:
         data = Path(path).read_bytes()
     except OSError:
         return None
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     parse = json.loads if path.endswith(".json") else yaml.safe_load
     try:
         config = parse(text)

@@ -5,8 +5,8 @@ from typing import Any
 
 # A worker whose interpreter lacks the plugin would train with DDP. Accelerate parses this variable as a device,
 # so such a worker stops with the text instead. A worker with the plugin removes it.
-TRIPWIRE_VARIABLE = "ACCELERATE_TORCH_DEVICE"
-TRIPWIRE = "demo_config is set, but lightning-demo is not installed for the Python that runs this worker"
+GUARD_VARIABLE = "ACCELERATE_TORCH_DEVICE"
+GUARD_MESSAGE = "demo_config is set, but lightning-demo is not installed for the Python that runs this worker"
 
 # distributed_type, its command-line flag, and its name.
 REFUSED = (
@@ -28,4 +28,4 @@ class Launch:
     options: dict[str, Any]  # the method's and the job's
     processes: int
     on_cpu: bool
-    device: str | None  # the user's own value of the tripwire's variable
+    device: str | None  # the user's own value of GUARD_VARIABLE

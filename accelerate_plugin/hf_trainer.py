@@ -1,41 +1,31 @@
 """The transformers ``Trainer``, which trains through its ``Accelerator`` but saves and logs by itself."""
 
-from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from accelerate_plugin import checkpoints, private
-from accelerate_plugin.patching import wrap
+from accelerate_plugin import checkpoints
+from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import job_of, session_of
 from lightning_demo.runtime import sharding
-
-Original = Callable[..., Any]
+from lightning_demo.runtime.job import takes_local_steps
 
 
 def extend_trainer(module: ModuleType) -> None:
-    for name, around in (
-        (private.TRAINER_SAVE, _save),
-        (private.TRAINER_LOAD, _load),
-        (private.TRAINER_MOVE, _move),
-        ("save_model", _save_model),
-        ("evaluate", _agree_first),
-        ("log", _log),
-        ("train", _train),
-    ):
-        wrap(module.Trainer, name, around)
+    wrap(module.Trainer, save_optimizer_and_scheduler=_save, load_optimizer_and_scheduler=_load, save_model=_save_model)
+    wrap(module.Trainer, move_model_to_device=_move, evaluate=_average_first, log=_log, train=_train)
 
 
 def _save(original: Original, trainer: Any, output_dir: str) -> None:
     if job_of(trainer.accelerator) is None:
         original(trainer, output_dir)
         return
-    save = checkpoints.Save(trainer.accelerator, trainer.args.save_on_each_node)
-    save.write_rank_files(output_dir)
+    save = checkpoints.FolderSave(trainer.accelerator, trainer.args.save_on_each_node)
+    save.write_ours(output_dir)
     original(trainer, output_dir)
-    save.finish(output_dir)
+    save.complete(output_dir)
 
 
 def _move(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -46,14 +36,14 @@ def _move(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
 
 def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if not sharding.is_sharded(trainer.model):
-        return _agree_first(original, trainer, *args, **kwargs)
+        return _average_first(original, trainer, *args, **kwargs)
     if job := job_of(trainer.accelerator):
         job.swap_in_average("a call to save_model()")
     with sharding.whole_weights(trainer.model):
         return original(trainer, *args, **kwargs)
 
 
-def _agree_first(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _average_first(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if job := job_of(trainer.accelerator):
         job.swap_in_average()
     return original(trainer, *args, **kwargs)
@@ -84,7 +74,7 @@ def _log(original: Original, trainer: Any, logs: dict[str, float], *args: Any, *
 def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if (session := session_of(trainer.accelerator)) is None:
         return original(trainer, *args, **kwargs)
-    if session.options.method == "mtdao":
+    if takes_local_steps(session.options):
         # It gathers token counts on every step, to weigh the ranks in an all-reduce that no longer happens.
         trainer.args.average_tokens_across_devices = False
     result = original(trainer, *args, **kwargs)

@@ -17,17 +17,16 @@ import yaml
 from accelerate.commands.config import config_args
 from accelerate.utils import DistributedType, patch_environment
 
-from _lightning_demo_hook import LAUNCH_VARIABLE
 from accelerate_plugin import config as config_file
-from accelerate_plugin.contract import REFUSED, TRIPWIRE, TRIPWIRE_VARIABLE, Launch, refusal
-from accelerate_plugin.patching import wrap
+from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, REFUSED, Launch, refusal
+from accelerate_plugin.patches import wrap
 from lightning_demo.options import check_choice
+from lightning_demo.options.job import LAUNCH_VARIABLE
 from lightning_demo.versions import require
 
 
 def extend_launcher(launch: ModuleType) -> None:
-    wrap(launch, "launch_command_parser", _add_config_flag)
-    wrap(launch, "launch_command", _launch)
+    wrap(launch, launch_command_parser=_add_config_flag, launch_command=_launch)
 
 
 def _add_config_flag(original: Callable[..., argparse.ArgumentParser], *args: Any, **kwargs: Any) -> Any:
@@ -52,9 +51,9 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
         return original(args)
 
     launch = Launch(
-        options.method, vars(options) | vars(job_options), processes, on_cpu, os.environ.get(TRIPWIRE_VARIABLE)
+        options.method, vars(options) | vars(job_options), processes, on_cpu, os.environ.get(GUARD_VARIABLE)
     )
-    environment = {LAUNCH_VARIABLE: json.dumps(vars(launch)), TRIPWIRE_VARIABLE: TRIPWIRE}
+    environment = {LAUNCH_VARIABLE: json.dumps(vars(launch)), GUARD_VARIABLE: GUARD_MESSAGE}
     if on_cpu:
         environment["ACCELERATE_USE_CPU"] = "true"
     # Accelerate refuses keys that it does not know, so it gets a copy of the file without ours.
@@ -89,7 +88,7 @@ def _plan(config: dict[str, Any], args: argparse.Namespace) -> tuple[int, bool]:
     if args.use_fsdp:
         raise ValueError("--use_fsdp would shard across the slow link. Put `shard: true` in demo_config instead.")
     if kind is None:
-        raise ValueError("distributed_type is missing. Add `distributed_type: MULTI_GPU`, which serves CPUs too.")
+        raise ValueError("distributed_type is missing. Add `distributed_type: MULTI_GPU`, which also runs on CPUs.")
     check_choice("distributed_type", kind, tuple(member.value for member in DistributedType))
     processes = args.num_processes or config.get("num_processes") or (1 if kind == "NO" else 0)
     machines = args.num_machines or config.get("num_machines") or 1
@@ -100,7 +99,7 @@ def _plan(config: dict[str, Any], args: argparse.Namespace) -> tuple[int, bool]:
         )
     if kind == "NO" and processes > 1 and not args.multi_gpu:
         raise ValueError(
-            f"`distributed_type: NO` would start one process, not {processes}. Use MULTI_GPU, which serves CPUs too."
+            f"`distributed_type: NO` would start one process, not {processes}. Use MULTI_GPU, which also runs on CPUs."
         )
 
     on_cpu = bool(args.cpu or config.get("use_cpu") or kind == "MULTI_CPU")

@@ -10,9 +10,9 @@ from typing_extensions import Unpack
 
 from accelerate_plugin.accelerator import extend_accelerator
 from accelerate_plugin.contract import REFUSED, refusal
+from accelerate_plugin.handshake import handshake_in_group
 from accelerate_plugin.hf_trainer import extend_trainer
-from accelerate_plugin.private import has_prepared
-from accelerate_plugin.roll_call import call_roll_in_group
+from accelerate_plugin.patches import has_prepared
 from accelerate_plugin.session import Session, session_of
 from lightning_demo.options import DeMoKeywords, MTDAOKeywords
 from lightning_demo.options.job import METHODS, JobKeywords, split_options
@@ -52,7 +52,7 @@ class Plugin:
         extend_accelerator()
         if "transformers.trainer" in sys.modules:
             extend_trainer(sys.modules["transformers.trainer"])
-        call_roll_in_group(self._options, on_cpu=accelerator.device.type == "cpu")
+        handshake_in_group(self._options, on_cpu=accelerator.device.type == "cpu")
         Session(accelerator, self._options, self._job_options)
         return accelerator
 

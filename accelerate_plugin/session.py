@@ -6,11 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
-from torch.nn import Module
 
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
-from lightning_demo.runtime import sharding
 from lightning_demo.runtime.loop import LoopJob
 
 _ATTRIBUTE = "_demo_session"
@@ -51,14 +49,6 @@ class Session:
             yield
         finally:
             self.is_saving_state = False
-
-    def shard(self, model: Module) -> None:
-        """Collective."""
-        if self.shards:
-            mesh = sharding.device_mesh(
-                self._accelerator.device, self._accelerator.local_process_index, self.job_options
-            )
-            sharding.shard(model, mesh, self.job_options)
 
 
 def session_of(accelerator: Any) -> Session | None:

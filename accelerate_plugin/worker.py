@@ -13,12 +13,12 @@ import torch.distributed as dist
 import torch.distributed.nn.functional  # noqa: F401
 from accelerate import Accelerator, PartialState
 
-from _lightning_demo_hook import LAUNCH_VARIABLE
-from accelerate_plugin.contract import TRIPWIRE, TRIPWIRE_VARIABLE, Launch
-from accelerate_plugin.patching import wrap
+from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, Launch
+from accelerate_plugin.handshake import handshake_at_launch
+from accelerate_plugin.patches import wrap
 from accelerate_plugin.plugin import Plugin
-from accelerate_plugin.roll_call import call_roll_at_launch
 from accelerate_plugin.session import require_session
+from lightning_demo.options.job import LAUNCH_VARIABLE
 
 if TYPE_CHECKING:
     from lightning_demo.runtime.savings import Savings
@@ -43,15 +43,15 @@ def start_worker() -> None:
         plugin.attach(accelerator)
         savings.append(require_session(accelerator).savings)
 
-    wrap(PartialState, "__init__", make_state)
-    wrap(Accelerator, "__init__", make_accelerator)
+    wrap(PartialState, init=make_state)
+    wrap(Accelerator, init=make_accelerator)
 
-    # The worker's own children inherit its environment, by then without the tripwire.
-    if os.environ.get(TRIPWIRE_VARIABLE) == TRIPWIRE:
-        del os.environ[TRIPWIRE_VARIABLE]
+    # The worker's own children inherit its environment, by then without the guard.
+    if os.environ.get(GUARD_VARIABLE) == GUARD_MESSAGE:
+        del os.environ[GUARD_VARIABLE]
         if launch.device is not None:
-            os.environ[TRIPWIRE_VARIABLE] = launch.device
-        call_roll_at_launch(plugin._options, launch.on_cpu)
+            os.environ[GUARD_VARIABLE] = launch.device
+        handshake_at_launch(plugin._options, launch.on_cpu)
         atexit.register(_finish, savings)
 
 

@@ -11,7 +11,8 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from accelerate_plugin.session import Session
-from lightning_demo.runtime.scaling import scaled_step
+from lightning_demo.sync.engine import engine_of
+from lightning_demo.torch_patches import module_state
 
 UNEVEN_INPUTS = "Every rank must take every step, so lightning-demo cannot join uneven inputs. Keep even_batches=True."
 
@@ -53,7 +54,7 @@ class Replica(DistributedDataParallel):
     join_hook = join
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_compiled_call_impl"}
+        return module_state(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Module.__setstate__(self, state)
@@ -66,12 +67,11 @@ class PreparedOptimizer(AcceleratedOptimizer):
         if not self.gradient_state.sync_gradients:
             super().step(closure)
             return
-        with scaled_step(self.optimizer, self.scaler):
+        with self.session.job.stepping(self.optimizer):
             super().step(closure)
-        self.session.job.stepped(self.optimizer)
         self.session.savings.collect([self.optimizer])
 
     @property
     def step_was_skipped(self) -> bool:
         """The weights move unless every rank overflowed. Schedulers follow this, so it is the same on all ranks."""
-        return bool(self.optimizer._engine.step_was_skipped)
+        return engine_of(self.optimizer).step_was_skipped

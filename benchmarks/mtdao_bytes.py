@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_demo.optim import MTDAO
+from lightning_demo.sync.engine import engine_of
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from shakespeare import GPT, load_windows
@@ -44,7 +45,7 @@ def bytes_a_step(options: dict[str, Any] | None, steps: int) -> tuple[float, flo
         model(batch).backward()
         optimizer.step()
     kernel = (loopback_bytes() - before) / dist.get_world_size()
-    return kernel / steps, 0 if options is None else optimizer._engine.traffic.take()["sent_bytes"] / steps
+    return kernel / steps, 0 if options is None else engine_of(optimizer).traffic.take()["sent_bytes"] / steps
 
 
 def run(rank: int, args: argparse.Namespace, store: str) -> None:

@@ -11,13 +11,10 @@ from pathlib import Path
 import torch
 from models import GPT2_EMBEDDING, GPT2_LAYER
 
-from lightning_demo.distributed.communicator import Communicator
-from lightning_demo.distributed.topology import Topology
-from lightning_demo.optim import DeMo
-from lightning_demo.optim.demo.members import Roster
-from lightning_demo.optim.demo.plan import Plan
-from lightning_demo.optim.demo.rules import Rule
+from lightning_demo.methods.demo.plan import PacketLayout
+from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.options import DeMoOptions
+from lightning_demo.sync.params import ParamSet
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from shakespeare import GPT
@@ -32,15 +29,10 @@ MODELS = {
 VARIANTS = {"defaults": {}, "topk=32": {"topk": 32}, "topk=8": {"topk": 8}, "paper": {"preset": "paper"}}
 
 
-class NodeOfEight(Communicator):
-    """Enough of a node to plan for. Sizes need no processes."""
-
-    size = 8
-
-
-def bytes_from_a_node(params: list[torch.Tensor]) -> int:
-    topology = Topology(Communicator.alone(), NodeOfEight(), Communicator.alone())
-    return Plan(Roster([{"params": params}], {}), Rule(DeMoOptions()), topology).worker_bytes
+def packet_bytes(params: list[torch.Tensor], ranks: int = 1, **options: object) -> int:
+    return PacketLayout(
+        ParamSet([{"params": params}]), DeMoRule(DeMoOptions.from_keywords(options)), ranks
+    ).worker_bytes
 
 
 def main() -> None:
@@ -51,8 +43,8 @@ def main() -> None:
     for name, shapes in models:
         params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
         count = sum(map(math.prod, shapes))
-        ratios = [2 * count / DeMo(params, **options)._engine.packet_bytes for options in VARIANTS.values()]
-        ratios.append(2 * count / bytes_from_a_node(params))
+        ratios = [2 * count / packet_bytes(params, **options) for options in VARIANTS.values()]
+        ratios.append(2 * count / packet_bytes(params, ranks=8))
         print(f"{name:<32}{count:>12,}" + "".join(f"{ratio:>9.1f}x" for ratio in ratios))
 
 

@@ -14,11 +14,10 @@ import torch
 from models import GPT2_LAYER, MODELS, Shapes, with_gradients
 from step_time import cpu_seconds, queued_seconds
 
-from lightning_demo.optim.demo.compress import Recipe
-from lightning_demo.optim.demo.fused import choose_stages
-from lightning_demo.optim.demo.layout import Layout
-from lightning_demo.optim.demo.rules import Rule
-from lightning_demo.optim.demo.state import Buffers
+from lightning_demo.compression.compressor import GradInput
+from lightning_demo.compression.dispatch import choose_compressor
+from lightning_demo.compression.layout import Layout
+from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.options import DeMoOptions
 
 CASES = [(1, 8), (1, 80), (10, 8)]  # copies of the model, and workers
@@ -40,18 +39,16 @@ def scratch_bytes(work: Callable[[], None], device: str) -> int:
 
 def prepare(shapes: Shapes, workers: int, device: str) -> tuple[Callable[[], None], int]:
     """The update, and the bytes that it reads."""
-    rule, params = Rule(DeMoOptions()), with_gradients(shapes, device)
-    layout = Layout([(index, 0, param) for index, param in enumerate(params)], rule.options)
-    stages = choose_stages(layout, rule, lambda verdict: [verdict])
-    buffers = Buffers(layout, rule, {slot.param: {} for slot in layout.slots})
-    conditioning = rule.conditioning({})
+    params = with_gradients(shapes, device)
+    layout = Layout.of(params, DeMoRule(DeMoOptions()).compression)
+    compressor, buffers = choose_compressor(layout, lambda verdict: [verdict])(layout), layout.new_buffers()
     bodies = torch.zeros(workers, layout.body_bytes, dtype=torch.uint8, device=device)
     for number, body in enumerate(bodies, start=1):
-        recipes = [Recipe(slot.param.grad.normal_(), conditioning, number) for slot in layout.slots]
-        stages.compress(body, buffers, recipes, stages.all_finite(recipes), step=0)
+        inputs = [GradInput(param.grad.normal_(), number=number) for param in params]
+        compressor.compress(body, buffers, inputs, compressor.all_finite(inputs), step=0)
 
     rates = torch.full((len(layout.slots), 2), 1e-3, device=device)
-    return partial(stages.update, bodies, rates, step=0), bodies.nbytes
+    return partial(compressor.update, bodies, rates, step=0), bodies.nbytes
 
 
 @torch.no_grad()

@@ -20,6 +20,7 @@ from torch import Tensor
 from lightning_demo.distributed.communicator import Communicator, Pending
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import DeMo
+from lightning_demo.sync.engine import engine_of
 
 Builder = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -113,7 +114,7 @@ def run(description: str, builders: dict[str, dict[str, Builder]]) -> None:
 def demo(workers: int, **options: Any) -> Builder:
     def build(params: list[Tensor]) -> DeMo:
         optimizer = DeMo(params, weight_decay=0.01, **options)
-        optimizer._engine.topology = Topology(Echo(workers), Communicator.alone(), Echo(workers))
+        engine_of(optimizer).set_topology(Topology(Echo(workers), Communicator.alone(), Echo(workers)))
         return optimizer
 
     return build

@@ -94,7 +94,7 @@ def overlap(results: Results, wires: Sequence[Wire]) -> None:
             plain.was_disturbed or hidden.was_disturbed
         )
 
-    columns = ["Communicator", "DeMo waits", "Its steps are faster by", "MT-DAO waits", "Its steps are faster by"]
+    columns = ["Link", "DeMo waits", "Its steps are faster by", "MT-DAO waits", "Its steps are faster by"]
     print_table("Overlap", columns, ([wire, cell(wire, "DeMo"), cell(wire, "MT-DAO")] for wire in wires))
 
 

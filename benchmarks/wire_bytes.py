@@ -20,7 +20,7 @@ RUNS = {
     "DeMo": Run("demo", 22, warm_up=2),
     "MT-DAO": Run("mtdao", PERIOD + 2, warm_up=2),
 }
-# It never averages, so all that crosses is the ranks' watch over each other, which goes by time and not by steps.
+# It never averages, so all that crosses is the watchdog's traffic, which goes by time and not by steps.
 SILENT = Run("mtdao", 42, {"sync_every": 1000}, warm_up=2)
 
 
@@ -31,18 +31,20 @@ def main() -> None:
     args = parser.parse_args()
     runs = [replace(run, batch=1, width=256, layers=1 if args.quick else 4) for run in (*RUNS.values(), SILENT)]
 
-    print("| Method | Ranks a host | Kernel | Of that, the watch | Callback | Callback / kernel | DDP / method |")
+    print("| Method | Ranks a host | Kernel | Of that, the watchdog | Callback | Callback / kernel | DDP / method |")
     print("|---|---|---|---|---|---|---|")
     with two_hosts(WIRE) as hosts:
         for ranks in args.ranks:
             ddp, demo, mtdao, silent = measure(hosts, runs, ranks)
-            watch_rate = silent["step_bytes"] / silent["step_seconds"]
+            watchdog_rate = silent["step_bytes"] / silent["step_seconds"]
             for name, record in zip(RUNS, (ddp, demo, mtdao), strict=True):
-                kernel, watch = record["step_bytes"], 0 if record is ddp else watch_rate * record["step_seconds"]
+                kernel, watchdog = record["step_bytes"], 0 if record is ddp else watchdog_rate * record["step_seconds"]
                 counted = demo["step_ddp_bytes"] if record is ddp else record["step_sent_bytes"]
-                figures = f"{kernel:,.0f} | {watch:,.0f} | {counted:,.0f} | {counted / kernel:.3f}"
+                figures = f"{kernel:,.0f} | {watchdog:,.0f} | {counted:,.0f} | {counted / kernel:.3f}"
                 print(f"| {name} | {ranks} | {figures} | {ddp['step_bytes'] / kernel:.1f} |", flush=True)
-            print(f"With {ranks} on each host, the watch sends {watch_rate:,.0f} bytes a second.", file=sys.stderr)
+            print(
+                f"With {ranks} on each host, the watchdog sends {watchdog_rate:,.0f} bytes a second.", file=sys.stderr
+            )
 
 
 if __name__ == "__main__":

@@ -8,16 +8,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import _lightning_demo_hook
+from lightning_demo.versions import VERSION
 
 if TYPE_CHECKING:
     from lightning_demo import optim
     from lightning_demo.callbacks import CommSavings
-    from lightning_demo.strategies.namespaces import DeMoStrategy, MTDAOStrategy
+    from lightning_demo.strategies.classes import DeMoStrategy, MTDAOStrategy
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["CommSavings", "DeMoStrategy", "MTDAOStrategy", "optim"]
 
-_HOMES = {"CommSavings": "callbacks", "DeMoStrategy": "strategies.namespaces", "MTDAOStrategy": "strategies.namespaces"}
+_HOMES = {"CommSavings": "callbacks", "DeMoStrategy": "strategies.classes", "MTDAOStrategy": "strategies.classes"}
 
 # For interpreters that did not run our .pth file: `python -S`, PYTHONPATH, a kernel older than the install.
 _lightning_demo_hook.install()

@@ -4,7 +4,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_demo._lightning import Callback, pl
+from lightning_demo.lightning_patches import Callback, pl
 from lightning_demo.runtime.savings import Savings
 
 

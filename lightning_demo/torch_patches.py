@@ -1,65 +1,62 @@
-"""Every use of torch's private optimizer attributes. tests/test_private_hooks.py fails when one of them moves."""
+"""Every patch of torch and every use of its private names. test_private_hooks.py fails when one of them moves."""
 
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_demo.versions import require
 
-_Step = TypeVar("_Step")
+_FOREACH = "add add_ addcdiv_ addcmul_ clamp_max_ clamp_min_ div lerp mul mul_ neg norm sqrt"
+foreach = SimpleNamespace(**{name: require(torch, f"_foreach_{name}") for name in _FOREACH.split()})
+
+# The second is its name in torch 2.4. A program that has imported neither has no DTensor, and is spared the import.
+_DTENSOR_MODULES = ("torch.distributed.tensor", "torch.distributed._tensor")
 
 
-class ScalerAware:
-    """Has a ``GradScaler`` call ``step`` even after an overflow, where it would leave the other workers waiting."""
-
-    _engine: Any
-    param_groups: list[dict[str, Any]]
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # Lightning will not clip for an optimizer that says yes, so the front ends use `scaled_step` instead.
-        return self._engine.topology.world.size > 1 and not self._engine.is_managed
-
-    @property
-    def _is_scaled(self) -> bool:
-        return hasattr(self, "found_inf")
-
-    def _unscale_and_find_overflow(self) -> bool:
-        if getattr(self, "found_inf", False):
-            return True
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            for group in self.param_groups:
-                for param in group["params"]:
-                    if param.grad is not None:
-                        param.grad.detach().div_(scale.to(param.device))
+def is_dtensor(tensor: Tensor) -> bool:
+    if type(tensor) in (Tensor, torch.nn.Parameter):
         return False
+    return any(isinstance(tensor, getattr(sys.modules.get(name), "DTensor", ())) for name in _DTENSOR_MODULES)
 
 
-def change_class(optimizer: Optimizer, cls: type[Optimizer]) -> None:
-    """Swap an optimizer's class, leaving the schedulers that were built on it working."""
-    vars(optimizer).pop("step", None)  # a scheduler's wrapper, bound to the old class
-    vars(optimizer).pop("_step_supports_amp_scaling", None)
-    optimizer.__class__ = cls
-    require(Optimizer, "_patch_step_function")(optimizer)  # step hooks and the profiler
+def shard_of(dtensor: Any) -> Tensor:
+    return dtensor._local_tensor  # to_local() takes many times as long, for each parameter of each step
 
 
-def stands_in_for_scheduler_wrapper(step: _Step) -> _Step:
-    """Tell schedulers not to wrap this ``step``, or to miss their wrapper: it calls ``mark_stepped`` itself."""
-    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
-    return step
+@cache
+def has_onednn() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def mark_stepped(optimizer: Optimizer) -> None:
-    """Keep schedulers from warning that they were stepped before the optimizer."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
 
 
-def back_off(scaler: "torch.amp.GradScaler", scale_before: float) -> None:
-    """Leave the scaler as its own overflow would have."""
-    state = scaler.state_dict()
-    scaler.load_state_dict({**state, "scale": scale_before * state["backoff_factor"], "_growth_tracker": 0})
+def uncompiled(module: Module) -> Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def module_state(module: Module) -> dict[str, Any]:
+    """What a plain module pickles."""
+    return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+
+
+def ignored_by_ddp(module: Module) -> list[str]:
+    return sorted(getattr(module, "_ddp_params_and_buffers_to_ignore", None) or ())
+
+
+def drop_reducer(ddp: DistributedDataParallel) -> None:
+    """This also removes DDP's hooks from the parameters."""
+    del ddp.reducer
 
 
 def default_store() -> dist.Store:
@@ -68,8 +65,65 @@ def default_store() -> dist.Store:
 
 def collectives_begun() -> int:
     """How many collectives this rank has started on the default group, whoever asked for them."""
-    group = dist.group.WORLD
+    group: Any = dist.group.WORLD
     try:
-        return 0 if group is None else int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+        return 0 if group is None else int(group._get_sequence_number_for_group())
     except RuntimeError:  # a backend that does not count
         return 0
+
+
+class HookedOptimizer(Optimizer):
+    """An optimizer with no update of its own: its step hooks do the work."""
+
+    @Optimizer.profile_hook_step
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. Every rank must call it equally often."""
+        with torch.enable_grad():
+            return None if closure is None else closure()
+
+    step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]  # mark_stepped does the work of their wrapper
+
+    def _patch_step_function(self) -> None:
+        """torch would run the hooks around a subclass's ``step`` too, and so take two steps."""
+        self._zero_grad_profile_name = f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return self._steps_after_overflow()
+
+    def _steps_after_overflow(self) -> bool:
+        """Whether a ``GradScaler`` should call ``step`` whatever it found, and leave the unscaling to it."""
+        raise NotImplementedError
+
+
+def change_class(optimizer: Optimizer, cls: type[HookedOptimizer]) -> None:
+    """Swap an optimizer's class, leaving the schedulers that were built on it working."""
+    for name in ("step", "state", "_step_supports_amp_scaling"):  # its own step is a scheduler's wrapper of the old
+        vars(optimizer).pop(name, None)
+    optimizer.__class__ = cls
+
+
+def register_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """The script's own hooks must see the new weights, even those that were registered earlier."""
+    optimizer._optimizer_step_post_hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)  # type: ignore[attr-defined]
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Keep schedulers from warning that they were stepped before the optimizer."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def unscale(optimizer: Optimizer) -> tuple[bool, bool]:
+    """Do what a ``GradScaler`` has left to ``step``. Returns whether it saw an overflow, and whether one is in use."""
+    overflowed, scale = bool(getattr(optimizer, "found_inf", False)), getattr(optimizer, "grad_scale", None)
+    if scale is not None and not overflowed:
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            if param.grad is not None:
+                param.grad.detach().div_(scale.to(param.device))
+    return overflowed, hasattr(optimizer, "found_inf")
+
+
+def back_off(scaler: Any, scale_before: float) -> None:
+    """Leave the scaler as its own overflow would have."""
+    state = scaler.state_dict()
+    scaler.load_state_dict({**state, "scale": scale_before * state["backoff_factor"], "_growth_tracker": 0})

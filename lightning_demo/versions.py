@@ -1,7 +1,9 @@
-"""Which versions of the frameworks have the hooks that we rely on."""
+"""Our version, and which versions of the frameworks have the hooks that we rely on."""
 
 from importlib.metadata import version
 from typing import Any
+
+VERSION = "0.1.0"
 
 # From pyproject.toml's lower bound to the newest version that the tests have run on.
 SUPPORTED = {

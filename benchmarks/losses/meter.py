@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch.optim import Optimizer
 
+from lightning_demo.sync.engine import engine_of
 from losses.runs import Scores
 
 
@@ -34,7 +35,7 @@ class Meter:
         }
 
     def _read(self, optimizer: Optimizer) -> None:
-        engine = optimizer._engine
+        engine = engine_of(optimizer)
         self._traffic.update(engine.traffic.take())
         if engine.diagnostics and engine.diagnostics not in self._diagnostics:  # they change every few steps
             self._diagnostics.append(dict(engine.diagnostics))

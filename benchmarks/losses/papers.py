@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lightning_demo.optim import DeMo
+from lightning_demo.sync.engine import engine_of
 from losses.optimizers import NARROW
 from losses.runs import Run
 from losses.studies import SHORT, baseline, under
@@ -19,7 +20,7 @@ def _olmo(width: int) -> list[tuple[int, int]]:
 
 def _packet_bytes(shapes: list[tuple[int, int]], **options: Any) -> int:
     params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
-    return DeMo(params, **options)._engine.packet_bytes
+    return engine_of(DeMo(params, **options)).packet_bytes
 
 
 def olmo_bytes(cells: Cells) -> Rows:

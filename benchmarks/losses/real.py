@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from lightning_demo import DeMoStrategy, MTDAOStrategy
+from lightning_demo.sync.engine import engine_of
 from losses.meter import Meter
 from losses.optimizers import clip_and_step, optimizers_for
 from losses.runs import Run, Scores
@@ -46,7 +47,7 @@ def train(run: Run) -> tuple[nn.Module, Scores]:
         fabric.backward(fabric_model(examples[drawn]))
         clip_and_step(model, fabric_optimizers, task.lr_factor(step, run.steps))
     for optimizer in taken_over:
-        optimizer._engine.finish(optimizer.param_groups, optimizer.state)
+        engine_of(optimizer).finish()
 
     fabric.barrier()  # the strategy puts the workers' mean weights in place
     scores: Scores = {}

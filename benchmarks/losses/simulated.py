@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_demo.options.job import METHODS
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.engine import engine_of
 from losses.meter import Meter
 from losses.optimizers import clip_and_step, optimizers_for
 from losses.runs import Run, Scores
@@ -45,8 +46,8 @@ def _train_under_method(model: nn.Module, run: Run) -> Scores:
 
     def finish(rank: int) -> None:
         for optimizer in optimizers[rank]:
-            optimizer._engine.finish(optimizer.param_groups, optimizer.state)
-            optimizer._engine.swap_in_average(optimizer.param_groups, optimizer.state)
+            engine_of(optimizer).finish()
+            engine_of(optimizer).swap_in_average()
 
     with Workers(run.workers) as workers:
         workers.run(connect)

@@ -1,1 +1,1 @@
-"""The ``lightning-demo`` command. It starts on the standard library alone, and never imports Lightning itself."""
+"""The ``lightning-demo`` command. It imports torch only when a command needs it, and never Lightning."""

@@ -4,13 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_demo import __version__
 from lightning_demo.cli import quantities
+from lightning_demo.versions import VERSION
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("lightning-demo", description="Plan and check training across a slow network.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
     plan_parser = _add_plan(commands)
     doctor_parser = _add_doctor(commands)

@@ -15,7 +15,6 @@ from lightning_demo.cli import installation, trials
 from lightning_demo.cli.findings import Finding, verdict
 from lightning_demo.cli.link_speed import measure_link
 from lightning_demo.cli.quantities import BadInput, show_bandwidth, show_seconds
-from lightning_demo.differences import describe_differences
 from lightning_demo.distributed import context
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
@@ -63,7 +62,7 @@ def _choose_device(device_type: str | None, local_rank: int) -> torch.device:
         return torch.device("cpu")
     if local_rank >= gpus:
         raise BadInput(
-            f"Local rank {local_rank} has no GPU: this machine has {gpus}. Start fewer, or use --device cpu."
+            f"Local rank {local_rank} has no GPU: this machine has {gpus}. Start fewer ranks, or use --device cpu."
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
@@ -79,9 +78,7 @@ def _merge(by_rank: list[list[Finding]]) -> Iterator[Finding]:
 
 def _check_ranks(topology: Topology, device: torch.device) -> Finding:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    differences = describe_differences(
-        topology.world.all_gather_object({**installation.versions(), "the device": name})
-    )
+    differences = topology.world.differences({**installation.versions(), "the device": name})
     return verdict(
         "ranks",
         differences and f"{differences}. The ranks must compute the same bits, so make the machines alike.",

@@ -13,7 +13,9 @@ _HOW_TO_LAUNCH = "Start it as you would the job: torchrun ... --no-python lightn
 
 def doctor(device: str | None, timeout: float) -> int:
     if os.environ.get("WORLD_SIZE", "1") == "1":
-        alone = Finding("note", "ranks", f"One process, so no link or device was tried. {_HOW_TO_LAUNCH}")
+        alone = Finding(
+            "note", "ranks", f"Only one process is running, so no link or device was tried. {_HOW_TO_LAUNCH}"
+        )
         return _report([*installation.check_versions(), *installation.check_hook(), alone], speaks=True)
     missing = [name for name in _PLACE if not os.environ.get(name, "").isdecimal()]
     if missing := missing + ["MASTER_ADDR"] * (not os.environ.get("MASTER_ADDR")):

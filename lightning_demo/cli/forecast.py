@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_demo.cli import payloads
 from lightning_demo.cli.payloads import Exchange
-from lightning_demo.optim.mtdao.rules import Rule
+from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 
 PAYLOAD_SHARE = 0.94  # of an Ethernet link's rate, after TCP's headers and acknowledgements
@@ -92,7 +92,7 @@ def _mtdao(params: Sequence[Tensor], cluster: Cluster, options: MTDAOOptions) ->
     sent, forecasts = sum(each.frequency * each.sent_bytes for each in exchanges), []
     headers = (cluster.nodes - 1) * cluster.latency  # these are waited for at once
     for overlap in (False, True):
-        hidden = Rule(replace(options, overlap=overlap)).delay * computing
+        hidden = MTDAORule(replace(options, overlap=overlap)).delay * computing
         waiting = sum(each.frequency * max(cluster.seconds_for(each) - hidden, headers) for each in exchanges)
         forecasts.append(Forecast("mtdao", overlap, sent, computing, waiting))
     return forecasts

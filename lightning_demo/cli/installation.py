@@ -1,15 +1,15 @@
 """Whether the versions fit, and whether a script that imports nothing of ours gets the flag."""
 
 import os
-import re
 import subprocess
 import sys
 from importlib import metadata
 
-from _lightning_demo_hook import LAUNCH_VARIABLE
-from lightning_demo import __version__
+from packaging.version import Version
+
 from lightning_demo.cli.findings import Finding, verdict
-from lightning_demo.versions import SUPPORTED
+from lightning_demo.options.job import LAUNCH_VARIABLE
+from lightning_demo.versions import SUPPORTED, VERSION
 
 _OPTIONAL = ("transformers",)
 _PATIENCE_SECONDS = 600  # a first import from a network disk is slow
@@ -41,7 +41,7 @@ import accelerate_plugin.worker
 
 
 def versions() -> dict[str, str]:
-    found = {"lightning-demo": __version__}
+    found = {"lightning-demo": VERSION}
     for package in SUPPORTED:
         try:
             found[package] = metadata.version(package)
@@ -51,7 +51,7 @@ def versions() -> dict[str, str]:
 
 
 def check_versions() -> list[Finding]:
-    found, findings = versions(), [Finding("ok", "lightning-demo", __version__)]
+    found, findings = versions(), [Finding("ok", "lightning-demo", VERSION)]
     for package, (oldest, newest) in SUPPORTED.items():
         version, fix = found.get(package), f"pip install '{package}>={oldest},<={newest}'"
         if version is None:
@@ -83,14 +83,10 @@ def _failure_of(code: str) -> str:
         )
     except subprocess.TimeoutExpired:
         return f"Python did not get through the imports in {_PATIENCE_SECONDS} s."
-    last_words = result.stderr.strip().rpartition("\n")[2]
-    return (last_words or f"Python ended with status {result.returncode}.") if result.returncode else ""
+    last_line = result.stderr.strip().rpartition("\n")[2]
+    return (last_line or f"Python ended with status {result.returncode}.") if result.returncode else ""
 
 
-def _release(version: str) -> tuple[int, ...]:
-    """
-    >>> _release("2.13.0+cpu"), _release("2.5.0a0+git1"), _release("2.4")
-    ((2, 13, 0), (2, 5, 0), (2, 4, 0))
-    """
-    numbers = [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
-    return (*numbers, 0, 0, 0)[:3]
+def _release(version: str) -> Version:
+    """Without a local or pre-release part, so that 2.13.0+cpu and 2.13.0a0 count as 2.13.0."""
+    return Version(Version(version).base_version)

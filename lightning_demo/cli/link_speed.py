@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_demo.cli.forecast import PAYLOAD_SHARE
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.distributed.traffic import ring_all_reduce_bytes
+from lightning_demo.sync.reducers import AllReduce
 
 _PINGS = 9
 _LEAST_BYTES, _MOST_BYTES = 1 << 16, 1 << 26  # for each rank
@@ -35,5 +35,5 @@ def measure_link(topology: Topology, device: torch.device) -> tuple[float, float
     while nbytes < _MOST_BYTES and time_sum(nbytes, 1) < _ENOUGH_SECONDS + 4 * waiting:
         nbytes *= 2
     total = time_sum(nbytes, 3)
-    bits = 8 * topology.intra_node.size * ring_all_reduce_bytes(nbytes, topology.workers)
+    bits = 8 * topology.intra_node.size * AllReduce.cost(nbytes, topology.workers).sent_bytes
     return bits / PAYLOAD_SHARE / max(total - waiting, total / 2), latency

@@ -1,6 +1,5 @@
 """A model's parameters as tensors with no memory, from a count or from a checkpoint."""
 
-import json
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from lightning_demo.cli.quantities import BadInput
@@ -58,11 +58,11 @@ def cast(params: list[Tensor], dtype: str) -> list[Tensor]:
 
 
 def _read_safetensors(file: Path) -> list[Tensor]:
-    with file.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(min(length, 10**8)))  # the format's own limit
-    entries = (entry for entry in header.values() if entry.get("dtype") in _SAFETENSORS_DTYPES)
-    return [_empty(entry["shape"], _SAFETENSORS_DTYPES[entry["dtype"]]) for entry in entries]
+    with safe_open(file, "pt") as opened:
+        tensors = [opened.get_slice(name) for name in opened.keys()]  # noqa: SIM118
+        return [
+            _empty(each.get_shape(), dtype) for each in tensors if (dtype := _SAFETENSORS_DTYPES.get(each.get_dtype()))
+        ]
 
 
 def _read_torch(file: Path) -> list[Tensor]:

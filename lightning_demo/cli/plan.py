@@ -69,7 +69,9 @@ def _advise_ddp(cluster: Cluster) -> str:
 def _advise(best: Forecast, options: Mapping[str, Any], cluster: Cluster) -> str:
     lines = [f"Use {title(best)}. Allowing for the extra steps that each method may need, it finishes first."]
     if best.waiting > best.computing:
-        lines.append(f"It still waits for most of a step. Try a larger batch, or {_LEVERS[best.method]} at some loss.")
+        lines.append(
+            f"It still waits for most of a step. Try a larger batch, or {_LEVERS[best.method]} at a cost in loss."
+        )
     if best.method == "mtdao" and cluster.nodes > 2:
         lines.append('It can learn far worse on many nodes with small batches. Compare with DDP, and try base="muon".')
     strategy, keywords = _STRATEGIES[best.method], ", ".join(f"{name}={value}" for name, value in options.items())

@@ -8,12 +8,12 @@ from typing import cast
 import torch
 
 from lightning_demo.cli.findings import Finding, verdict
-from lightning_demo.distributed.communicator import checksum
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.ops.reductions import checksum
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
-from lightning_demo.runtime.scaling import scaled_step
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.engine import engine_of
 
 _SHAPES = ((128, 128), (128,))
 _STEPS, _MIDWAY = 4, 3  # MT-DAO ends on an averaging, and is saved between two
@@ -33,20 +33,20 @@ class _Training:
     def step_until(self, end: int, data: int | None = None, overflows: bool = False) -> "_Training":
         """``data`` is the worker whose targets are used; by default each one's own."""
         optimizer, worker = self.optimizer, self._topology.worker if data is None else data
-        for step in range(optimizer._engine.steps, end):
-            optimizer._engine.restore_local(optimizer.param_groups, optimizer.state)
+        for step in range(engine_of(optimizer).steps, end):
+            engine_of(optimizer).restore_local()
             optimizer.zero_grad()
             pairs = zip(self.weights, self._draw(seed=1 + step + _STEPS * worker), strict=True)
             loss = torch.stack([(weight - target).square().mean() for weight, target in pairs]).sum()
             self.scaler.scale(loss * (inf if overflows else 1)).backward()
-            with scaled_step(optimizer, self.scaler):
+            with engine_of(optimizer).under_scaler(self.scaler):
                 self.scaler.step(optimizer)
                 self.scaler.update()
         return self
 
     def save(self) -> bytes:
         """Rank 0's checkpoint, on every rank. It goes through memory, so nothing is written to disk."""
-        self.optimizer._engine.swap_in_average(self.optimizer.param_groups, self.optimizer.state)
+        engine_of(self.optimizer).swap_in_average()
         self.optimizer.consolidate_state_dict()
         file = io.BytesIO()
         if self._topology.world.rank == 0:

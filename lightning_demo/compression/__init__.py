@@ -1,1 +1,1 @@
-"""Tiles, transforms, top-k and the wire format: functions of tensors, with no ``torch.distributed``."""
+"""The tile compressor and its parts: tiles, transforms, top-k and the wire format. Nothing here communicates."""

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_demo.options import Transform
+from lightning_demo.torch_patches import has_onednn, onednn_linear
 
 _LEAST_FOR_ONEDNN = 1 << 17  # elements; it compiles a kernel for each new shape
 
@@ -65,17 +66,11 @@ def _multiply_(tiles: Tensor, left: Tensor | None, right: Tensor | None, scratch
 
 
 def _times(tiles: Tensor, right: Tensor, scratch: Tensor) -> Tensor:
-    if tiles.is_cpu and tiles.numel() >= _LEAST_FOR_ONEDNN and _has_onednn():
+    if tiles.is_cpu and tiles.numel() >= _LEAST_FOR_ONEDNN and has_onednn():
         # torch.mm calls MKL, which leaves AVX-512 unused on AMD's processors and takes over twice as long there.
-        rows, weight = tiles.flatten(0, 1), right.T.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "").view_as(tiles)
+        return onednn_linear(tiles.flatten(0, 1), right.T.contiguous()).view_as(tiles)
     out = scratch[: tiles.numel()].view(-1, len(right))
     return torch.mm(tiles.flatten(0, 1), right, out=out).view_as(tiles)
-
-
-@cache
-def _has_onednn() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 @lru_cache(maxsize=256)

@@ -1,1 +1,1 @@
-"""The only code that calls collectives, and the count of what they cost."""
+"""Process groups and collectives, the count of what they cost, and the watchdog that turns hangs into errors."""

@@ -3,19 +3,18 @@
 import io
 import pickle
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from lightning_demo.distributed.watchdog import Watchdog
+from lightning_demo.differences import describe_differences
+from lightning_demo.distributed.watchdog import Watchdog
+from lightning_demo.ops.reductions import checksum
 
 _GATHER_CHUNK_BYTES = 16 << 20
-_CHECKSUM_CHUNK = 1 << 18
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Pending = Callable[[], Tensor]  # call it once, to wait for the result
 
@@ -24,16 +23,19 @@ class Communicator:
     """The ranks of a process group. By default that is all ranks, or this process alone while there is no group."""
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
-        # Weakly: a gloo group that outlives destroy_process_group() aborts the interpreter's exit.
-        self._group_ref = None if group is None else weakref.ref(group)
-        self._place = None if group is None else (dist.get_rank(group), dist.get_world_size(group))
-        self.watchdog: Watchdog | None = None
+        self.rebuild(group)
 
     @classmethod
     def alone(cls) -> "Communicator":
-        communicator = cls()
-        communicator._place = (0, 1)
-        return communicator
+        return cls().rebuild(None, alone=True)
+
+    def rebuild(self, group: "dist.ProcessGroup | None", alone: bool = False) -> "Communicator":
+        """Carry on over another group, or ``alone``. Whoever holds this object follows."""
+        # Weakly: a gloo group that outlives destroy_process_group() aborts the interpreter's exit.
+        self._group_ref = None if group is None else weakref.ref(group)
+        self._place = (0, 1) if alone else None if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        self.watchdog: Watchdog | None = None
+        return self
 
     @property
     def size(self) -> int:
@@ -54,6 +56,10 @@ class Communicator:
         if (group := self._group_ref()) is None:
             raise RuntimeError("This optimizer's process group has been destroyed. Build a new optimizer.")
         return group
+
+    @property
+    def global_ranks(self) -> list[int]:
+        return [self._global_rank(rank) for rank in range(self.size)] if self.size > 1 else []
 
     def start_all_gather(self, tensor: Tensor) -> Pending:
         """Every rank's tensor, stacked in rank order. All must have the same shape."""
@@ -96,8 +102,12 @@ class Communicator:
         padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
         return [pickle.loads(row.numpy().data) for row in self.all_gather(padded)]
 
+    def differences(self, description: Mapping[str, Any]) -> str:
+        """What differs between the ranks' descriptions, in the words of a message. Empty if nothing does."""
+        return describe_differences(self.all_gather_object(description))
+
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
-        """Overwrite the tensors with those of the link's rank ``source``."""
+        """Overwrite the tensors with those of this group's rank ``source``."""
         if self.size == 1:
             return
         for tensor in tensors:
@@ -158,28 +168,6 @@ class Communicator:
         if backend == "gloo":
             return tensor.cpu()
         return tensor.cuda() if backend == "nccl" and not tensor.is_cuda else tensor
-
-
-class HostCopy:
-    """A small tensor on its way to the host, for which only ``wait`` waits."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
-        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
-
-    def wait(self) -> Tensor:
-        if self._done is not None:
-            self._done.synchronize()
-        return self._copy
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """The sum of a tensor's bit patterns: exact, and independent of the order of summation."""
-    flat = tensor.detach().reshape(-1)
-    words = flat.view(_INTEGERS[min(flat.element_size(), 8)])
-    # The sum converts its input first; on a CPU, chunks keep that copy in the cache.
-    chunks = words.split(_CHECKSUM_CHUNK if tensor.is_cpu else 64 * _CHECKSUM_CHUNK)
-    return torch.stack([chunk.sum(dtype=torch.int64) for chunk in chunks]).sum()
 
 
 def _has_process_group() -> bool:

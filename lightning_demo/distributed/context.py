@@ -1,4 +1,4 @@
-"""This process's place among the ranks: its team, and the watch over it. There is one at a time."""
+"""This process's place among the ranks: its topology and its watchdog. There is one at a time."""
 
 import atexit
 import os
@@ -26,7 +26,7 @@ class DistributedContext:
 
     def __init__(self, topology: Topology, watchdog: Watchdog) -> None:
         self.topology, self.watchdog, self.barrier = topology, watchdog, StoreBarrier(watchdog)
-        self.last_call: list[Callable[[], None]] = []  # run as the process ends, while the others can still be met
+        self.exit_hooks: list[Callable[[], None]] = []  # run while the other ranks can still be reached
         self._world, self._pid, self._has_left = weakref.ref(dist.group.WORLD), os.getpid(), False
 
     @property
@@ -41,12 +41,12 @@ class DistributedContext:
             if (error := getattr(sys, "last_value", None)) is not None:  # the interpreter is ending on it
                 self.watchdog.report(error)
             elif self.is_connected and not self.watchdog.cause:
-                for call in self.last_call:
+                for call in self.exit_hooks:
                     call()
         finally:
             self.watchdog.leave()
         if self.is_connected and not self.watchdog.cause:
-            self.topology.disband()
+            self.topology.destroy()
 
 
 _current: DistributedContext | None = None
@@ -56,8 +56,8 @@ def current() -> DistributedContext | None:
     return _current if _current is not None and _current.is_connected else None
 
 
-def join(local_rank: int, options: JobOptions, card: Mapping[str, Any]) -> Topology:
-    """Check that the ranks' cards agree, form their team, and start a new watch. Call it on every rank."""
+def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> Topology:
+    """Check that the ranks' settings agree, form their topology, and start a watchdog. Call it on every rank."""
     global _current
     world, previous = Communicator(), current()
     if world.size == 1:
@@ -66,19 +66,19 @@ def join(local_rank: int, options: JobOptions, card: Mapping[str, Any]) -> Topol
     if _current is not None:
         _current.watchdog.stop()
     is_sound = previous is not None and not previous.watchdog.cause and previous.watchdog.timeout == options.timeout
-    cards, local_ranks, names, sound = zip(
-        *world.all_gather_object(({**card, **vars(options)}, local_rank, uuid.uuid4().hex, is_sound)), strict=True
+    all_settings, local_ranks, names, sound = zip(
+        *world.all_gather_object(({**settings, **vars(options)}, local_rank, uuid.uuid4().hex, is_sound)), strict=True
     )
-    if differences := describe_differences(cards):
+    if differences := describe_differences(all_settings):
         raise RuntimeError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
     node_size = ranks_per_worker(local_ranks, options.ranks_per_worker, whole_node=bool(options.shard))
     watchdog = Watchdog(names[0], world.rank, world.size, options.timeout)
     # Groups hold sockets and GPU memory, so they are kept from one fit to the next.
-    if previous is not None and all(sound) and previous.topology.intra_node.size == node_size:
-        topology = previous.topology
-    else:
+    if previous is None or previous.topology.intra_node.size != node_size:
         topology = Topology.form(node_size, options.timeout)
-    topology.world.all_gather_object(None)  # now every rank has posted its first beat
+    else:
+        topology = previous.topology if all(sound) else previous.topology.rebuild(node_size, options.timeout)
+    topology.world.all_gather_object(None)  # now every rank has posted its first heartbeat
     topology.supervise(watchdog)
     watchdog.start()
     _current = DistributedContext(topology, watchdog)

@@ -1,4 +1,4 @@
-"""Which ranks act as one worker, and the links within and between workers."""
+"""Which ranks act as one worker, and the process groups within and between workers."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +16,7 @@ from lightning_demo.distributed.watchdog import Watchdog
 class Topology:
     """A worker is a run of consecutive ranks, usually a node's, whose gradients are already averaged.
 
-    With two ranks a worker, rank 3 has ``node`` = ranks 2 and 3, and ``lane`` = ranks 1, 3, 5, ...
+    With two ranks a worker, rank 3 has ``intra_node`` = ranks 2 and 3, and ``replicate`` = ranks 1, 3, 5, ...
     """
 
     world: Communicator
@@ -26,50 +26,45 @@ class Topology:
     @classmethod
     def of_group(cls, group: "dist.ProcessGroup | None" = None) -> "Topology":
         """Each rank of the group is a worker. By default that is all ranks, or this process alone."""
-        communicator = Communicator(group)
-        return cls(communicator, Communicator.alone(), communicator)
+        return cls(Communicator(group), Communicator.alone(), Communicator(group))
 
     @classmethod
     def form(cls, ranks_per_worker: int, timeout: float = 1800) -> "Topology":
-        """Make process groups of our own, so that an exchange is never paired with a script's collective.
+        return cls.of_group().rebuild(ranks_per_worker, timeout)
 
-        Call it on every rank.
+    def rebuild(self, ranks_per_worker: int, timeout: float = 1800) -> "Topology":
+        """Move to new process groups of our own, so that an exchange is never paired with a script's collective.
+
+        Call it on every rank of the default group. Engines that hold this topology carry on over the new groups.
         """
-        size = Communicator().size
-        if size == 1:
-            return cls.of_group()
-        limit = timedelta(seconds=timeout)
-        world = Communicator(dist.new_group(timeout=limit))
-
-        def communicator(groups: list[list[int]]) -> Communicator:
-            if len(groups) == 1:
-                return world
-            return (
-                Communicator.alone()
-                if len(groups) == size
-                else Communicator(dist.new_subgroups_by_enumeration(groups, limit)[0])
-            )
-
-        ranks = list(range(size))
+        ranks, limit = list(range(Communicator().size)), timedelta(seconds=timeout)
+        world = dist.new_group(timeout=limit) if len(ranks) > 1 else None
+        self.world.rebuild(world)
         nodes = [ranks[first : first + ranks_per_worker] for first in ranks[::ranks_per_worker]]
-        return cls(
-            world,
-            communicator(nodes),
-            communicator([ranks[place::ranks_per_worker] for place in range(ranks_per_worker)]),
-        )
+        replicas = [ranks[place::ranks_per_worker] for place in range(ranks_per_worker)]
+        for communicator, groups in ((self.intra_node, nodes), (self.replicate, replicas)):
+            if len(groups) == len(ranks):
+                communicator.rebuild(None, alone=True)
+            else:
+                communicator.rebuild(world if len(groups) == 1 else dist.new_subgroups_by_enumeration(groups, limit)[0])
+        return self
+
+    def replicas_of(self, is_sharded: bool) -> Communicator:
+        """The ranks that hold the same part of a parameter as this one."""
+        return self.replicate if is_sharded else self.world
 
     def supervise(self, watchdog: Watchdog) -> None:
         for communicator in (self.world, self.intra_node, self.replicate):
             communicator.watchdog = watchdog
 
-    def disband(self) -> None:
-        """Destroy the groups that :meth:`form` made on gloo, and so wait for their threads. Local.
+    def destroy(self) -> None:
+        """Destroy the groups that :meth:`rebuild` made on gloo, and so wait for their threads. Local.
 
         Such a thread frees a collective's tensors after it has woken the caller. If the interpreter has begun to shut
         down by then, the process aborts.
         """
-        for communicator in {self.world, self.intra_node, self.replicate}:
-            with suppress(RuntimeError, ValueError):  # the script has destroyed it
+        for communicator in (self.world, self.intra_node, self.replicate):
+            with suppress(RuntimeError, ValueError):  # it is destroyed already
                 if communicator.group is not None and dist.get_backend(communicator.group) == "gloo":
                     dist.destroy_process_group(communicator.group)
 

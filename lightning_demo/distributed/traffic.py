@@ -22,11 +22,6 @@ FIELDS = (
 )
 
 
-def ring_all_reduce_bytes(nbytes: int, workers: int) -> float:
-    """What each of DDP's ranks sends to average ``nbytes`` of gradients."""
-    return 2 * (workers - 1) / workers * nbytes
-
-
 class Traffic:
     """One worker's figures since they were last taken, under the names in ``FIELDS``."""
 

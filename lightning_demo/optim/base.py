@@ -1,63 +1,57 @@
-"""The torch optimizer around an engine."""
+"""The optimizer whose whole step is its engine's."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_demo import torch_patches
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.optim import checkpoint
-from lightning_demo.optim.engine import Engine, Source
+from lightning_demo.sync import checkpoint
+from lightning_demo.sync.engine import Engine, engine_of, has_engine
+from lightning_demo.sync.rule import Rule
+from lightning_demo.torch_patches import HookedOptimizer
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]]
+ARGUMENTS = ("lr", "weight_decay", "process_group")  # beside the options
 
 
-class WorkerOptimizer(torch_patches.ScalerAware, Optimizer):
+class WorkerOptimizer(HookedOptimizer):
     """An optimizer that keeps the ranks together by itself, with no DDP between them."""
 
-    _engine: Engine
+    _engine_class: ClassVar[type[Engine]]
 
-    def __init__(
-        self, params: Iterable[Tensor] | Iterable[dict[str, Any]], defaults: dict[str, Any], engine: Engine
-    ) -> None:
+    def __init__(self, params: Params, defaults: dict[str, Any], rule: Rule, process_group: Any) -> None:
         super().__init__(params, defaults)
         for group in self.param_groups:
             for name in ("lr", "weight_decay"):
                 if isinstance(group[name], str) or not 0 <= group[name] < float("inf"):
                     raise ValueError(f"{name} must be a finite number, 0 or more, got {group[name]!r}.")
-        self._engine = engine
-        engine.connect(self.param_groups, self.state)
+        self._engine_class(self, rule, Topology.of_group(process_group)).attach(self)
+        engine_of(self).connect()
 
-    @staticmethod
-    def _engine_for(source: Source, options: Any, topology: Topology) -> Engine:
-        """An engine that stands in for the user's optimizer, or an error that names the option to set."""
-        raise NotImplementedError
+    @property
+    def state(self) -> Any:
+        """The engine's, so that the frameworks move it between devices as they do any optimizer's."""
+        return engine_of(self).state
 
-    @override
-    @torch_patches.stands_in_for_scheduler_wrapper
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step. Every rank must call it equally often."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._engine.step(self.param_groups, self.state, self._unscale_and_find_overflow(), self._is_scaled)
-        torch_patches.mark_stepped(self)
-        return loss
+    @state.setter
+    def state(self, state: Any) -> None:
+        if has_engine(self):
+            engine_of(self).state = state
 
     def consolidate_state_dict(self) -> None:
         """Gather every worker's state on rank 0, for its next :meth:`state_dict`. Call it on every rank."""
-        engine = self._engine
-        own = checkpoint.save(engine, self._all_params(), self.state)
-        engine.gathered = checkpoint.merge(engine.topology.world.gather_state(own))
+        engine = engine_of(self)
+        engine.gathered = checkpoint.merge(engine.topology.world.gather_state(checkpoint.save(engine)))
 
     @override
     def state_dict(self) -> dict[str, Any]:
         """The groups and this worker's state; everyone's after :meth:`consolidate_state_dict`."""
-        engine = self._engine
-        saved = checkpoint.merge([checkpoint.save(engine, self._all_params(), self.state), engine.gathered])
+        engine = engine_of(self)
+        saved = checkpoint.merge([checkpoint.save(engine), engine.gathered])
         saved["partial"] = len(saved["ranks"]) < saved["num_ranks"] and not engine.has_rank_files
         engine.gathered = {}
         # Ours is kept out of "state", which torch would cast to each parameter's dtype when loading.
@@ -67,18 +61,15 @@ class WorkerOptimizer(torch_patches.ScalerAware, Optimizer):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        loaded: dict[str, Any] = {}
+        engine, loaded = engine_of(self), []
 
         def take_ours(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-            loaded["state"] = checkpoint.load(state_dict, self._engine, self._all_params())
-            loaded["entry"] = state_dict.get(checkpoint.KEY)
+            loaded.append((checkpoint.load(state_dict, engine), state_dict.get(checkpoint.KEY)))
             return {"state": {}, "param_groups": state_dict["param_groups"]}
 
         def install_ours(_: Optimizer) -> None:
             self.param_groups[0].pop(checkpoint.MARK, None)
-            self._engine.release_buffers()
-            self.state.update(loaded["state"])
-            self._engine.loaded(loaded["entry"], self.param_groups, self.state)
+            engine.install(*loaded.pop())
 
         # As the innermost hooks, so that other hooks see the whole checkpoint before and the whole state after.
         with (
@@ -89,7 +80,18 @@ class WorkerOptimizer(torch_patches.ScalerAware, Optimizer):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_engine": self._engine}
+        engine = engine_of(self)
+        return {**super().__getstate__(), "engine": (replace(engine.rule), engine.fields_to_copy())}
 
-    def _all_params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
+    @override
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name not in ("state", "engine")})
+        if "engine" in state:  # load_state_dict calls this too
+            rule, fields = state["engine"]
+            self._engine_class(self, rule, Topology.of_group()).attach(self)
+            vars(engine_of(self)).update(fields, state=state["state"])
+
+    @override
+    def _steps_after_overflow(self) -> bool:
+        # Or the others would wait. Lightning will not clip for such an optimizer, so front ends use `under_scaler`.
+        return engine_of(self).topology.world.size > 1 and not engine_of(self).is_managed

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
+from lightning_demo.versions import VERSION
+
 
 @dataclass(frozen=True)
 class Options:
@@ -33,6 +35,10 @@ class Options:
                 )
         given = {name: value for name, value in keywords.items() if value is not None}
         return cls(**{**cls.presets.get(str(given.get("preset")), {}), **given})
+
+    def describe(self) -> dict[str, Any]:
+        """What must be the same on every rank."""
+        return {"the lightning-demo version": VERSION, "method": self.method, **vars(self)}
 
     def _check_number(self, name: str, kind: type, low: float, high: float, why: str = "") -> None:
         object.__setattr__(self, name, checked_number(name, getattr(self, name), kind, low, high, why))

@@ -8,6 +8,9 @@ from typing import Any, TypedDict
 
 from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
 
+# Set by `accelerate launch` for its workers, when the config file has a `demo_config` block.
+LAUNCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH"
+
 METHODS: dict[str, type[Options]] = {"demo": DeMoOptions, "mtdao": MTDAOOptions}
 
 

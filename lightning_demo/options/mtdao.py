@@ -147,7 +147,7 @@ class MTDAOOptions(Options):
                 f"momenta_every must be one period, or one for each of the {count} betas, got {self.momenta_every}."
             )
         if self.omegas is not None and fsum(self.omegas) > 1 + 1e-12:
-            raise ValueError(f"omegas must sum to 1 or less, as the gradient has the rest, got {self.omegas}.")
+            raise ValueError(f"omegas must sum to 1 or less, as the gradient's weight is the rest, got {self.omegas}.")
 
 
 def _listed(value: Any) -> Sequence[Any]:
@@ -164,7 +164,7 @@ def _share(name: str, value: Any) -> float:
 
 def _decay(name: str, value: Any) -> float:
     if (decay := _share(name, value)) == 1:
-        raise ValueError(f"{name} must be below 1, or the average never takes anything in, got {value!r}.")
+        raise ValueError(f"{name} must be below 1, or the average would ignore new values, got {value!r}.")
     return decay
 
 

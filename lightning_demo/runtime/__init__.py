@@ -1,1 +1,1 @@
-"""What both front ends do around the optimizers: form workers, keep one model, watch for failures, and save."""
+"""What both front ends do around the optimizers: take them over, keep one model, shard, save and report."""

@@ -1,7 +1,7 @@
-"""One strategy's or one Accelerator's models and optimizers, and the moments at which the ranks meet over them."""
+"""One strategy's or one Accelerator's models and optimizers, and the points at which their ranks synchronize."""
 
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from math import inf
 from typing import Any, cast
 
@@ -9,22 +9,22 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_demo import __version__
 from lightning_demo.distributed import context
-from lightning_demo.distributed.communicator import checksum
 from lightning_demo.distributed.stragglers import Stragglers
-from lightning_demo.distributed.topology import Topology
-from lightning_demo.distributed.traffic import ring_all_reduce_bytes
-from lightning_demo.optim.base import WorkerOptimizer
-from lightning_demo.optim.shards import is_dtensor, local
+from lightning_demo.ops.reductions import checksum
+from lightning_demo.ops.shards import local
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
 from lightning_demo.runtime import replicas, sharding
 from lightning_demo.runtime.buffers import SharedBuffers
 from lightning_demo.runtime.collective_detector import CollectiveDetector
-from lightning_demo.runtime.takeover import take_over
+from lightning_demo.runtime.takeover import OPTIMIZERS, take_over
+from lightning_demo.sync.engine import Engine, engine_of, has_engine
+from lightning_demo.sync.params import tensors_of
+from lightning_demo.sync.reducers import AllReduce
+from lightning_demo.torch_patches import is_dtensor
 
-_AGREE = "an evaluation or a save"
+_AVERAGING = "an evaluation or a save"
 
 
 class Job:
@@ -32,25 +32,25 @@ class Job:
 
     def __init__(self, options: Options, job_options: JobOptions, local_rank: int, scaler: Callable[[], Any]) -> None:
         self.options, self.job_options, self._scaler = options, job_options, scaler
-        card = {"the lightning-demo version": __version__, "method": options.method, **vars(options)}
-        self.topology: Topology = context.join(local_rank, job_options, card)
+        self.topology = context.join(local_rank, job_options, options.describe())
+        self.takes_local_steps = takes_local_steps(options)
         self.models: list[Module] = []
-        self.optimizers: list[WorkerOptimizer] = []
+        self.optimizers: list[Optimizer] = []
         self._with_buffers: list[Module] = []
         self._sharded_units: list[Any] = []
         self._buffers, self._holds_average = SharedBuffers(), True
         self._collective_detector = CollectiveDetector()
         self._stragglers: Stragglers | None = None
         if (ours := context.current()) is not None:
-            ours.last_call.append(self._last_call)
+            ours.exit_hooks.append(self._before_exit)
             self._stragglers = Stragglers(ours.watchdog) if cast(Any, options).diagnostics else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # it means nothing in another process
 
     @property
-    def takes_local_steps(self) -> bool:
-        return self.options.method == "mtdao"
+    def engines(self) -> list[Engine]:
+        return list(map(engine_of, self.optimizers))
 
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         """Give every rank rank 0's weights. Collective."""
@@ -69,45 +69,61 @@ class Job:
         if share_buffers:
             self._with_buffers.append(module)
 
-    def add_follower(self, module: Module) -> None:
-        """A moving average of a model. It follows its rank's own weights, so it is shared as buffers are."""
+    def add_moving_average(self, module: Module) -> None:
+        """It follows its rank's own weights, so it is shared as buffers are."""
         self._with_buffers.append(module)
 
     def take_over(self, optimizer: Optimizer) -> str:
         """Returns the start-up line. Collective."""
         sharding.point_at_shards(optimizer)
         params = set(_params(optimizer))
-        if earlier := [each for each in self.optimizers if each._engine.steps and params & set(_params(each))]:
-            # The new one starts from the agreed weights. Should an earlier one step again, it is taken back in.
+        if earlier := [each for each in self.optimizers if engine_of(each).steps and params & set(_params(each))]:
+            # The new one starts from the averaged weights. Should an earlier one step again, it is taken back in.
             self.swap_in_average("a new optimizer")
             self.optimizers = [each for each in self.optimizers if each not in earlier]
         line = take_over(optimizer, self.options, self.topology)
-        self.optimizers.append(cast(WorkerOptimizer, optimizer))
+        self.optimizers.append(optimizer)
         return line
 
-    def expect_steps(self, total: float) -> None:
-        """Tell a method with a period how long the run is."""
-        for optimizer in self.optimizers:
-            if self.takes_local_steps and total < inf:
-                cast(Any, optimizer._engine).expect_steps(int(total))
+    def replace_optimizers(self, optimizers: Sequence[Optimizer]) -> list[str]:
+        """Take over those that are new, and forget the others. Returns the start-up lines. Collective."""
 
-    def stepped(self, optimizer: Optimizer) -> None:
-        """Call it after each optimizer step."""
+        def is_known(each: Optimizer) -> bool:
+            return has_engine(each) and engine_of(each).is_managed and engine_of(each).topology is self.topology
+
+        # With no optimizer configured, Lightning puts in one that has no groups.
+        lines = [self.take_over(each) for each in optimizers if each.param_groups and not is_known(each)]
+        self.optimizers = list(filter(has_engine, optimizers))
+        return lines
+
+    def expect_steps(self, total: float) -> None:
+        for engine in self.engines if total < inf else ():
+            engine.expect_steps(int(total))
+
+    @contextmanager
+    def stepping(self, optimizer: Optimizer) -> Iterator[None]:
+        """Wrap the framework's step of an optimizer."""
+        with engine_of(optimizer).under_scaler(self._scaler()) if has_engine(optimizer) else nullcontext():
+            yield
+        self._after_step(optimizer)
+
+    def _after_step(self, optimizer: Optimizer) -> None:
         self._holds_average = False
-        if not isinstance(optimizer, WorkerOptimizer):
+        if not has_engine(optimizer):
             return
         if optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
-        if self.topology.intra_node.size > 1:
+        traffic, ranks = engine_of(optimizer).traffic, self.topology.intra_node.size
+        if ranks > 1:
             nbytes = sum(param.numel() * param.element_size() for param in _params(optimizer) if param.requires_grad)
-            optimizer._engine.traffic.add(node_bytes=ring_all_reduce_bytes(nbytes, self.topology.intra_node.size))
+            traffic.add(node_bytes=AllReduce.cost(nbytes, ranks).sent_bytes)
         if self._stragglers is not None:
-            self._stragglers.note_step(sum(each._engine.traffic.total_wait for each in self.optimizers))
-            optimizer._engine.traffic.stragglers = self._stragglers.figures
+            self._stragglers.note_step(sum(each.traffic.total_wait for each in self.engines))
+            traffic.stragglers = self._stragglers.figures
         if self.takes_local_steps and self.topology.workers > 1:
-            self._collective_detector.listen()
+            self._collective_detector.after_step()
 
-    def meet(self, topic: str) -> bool:
+    def all_arrive(self, topic: str) -> bool:
         """Whether all ranks are at this point. It never hangs if they are not."""
         ours = context.current()
         return self.topology.world.size == 1 or (ours is not None and ours.barrier.propose(topic))
@@ -118,7 +134,7 @@ class Job:
             ours.barrier.require(occasion)
 
     def swap_in_average(self, occasion: str | None = None) -> bool:
-        """Have every rank hold the same weights and buffers until :meth:`resume`. Returns whether they do.
+        """Have every rank hold the same weights and buffers until :meth:`restore_local`. Returns whether they do.
 
         With an ``occasion``, all ranks must come. Without one, a rank that is here alone keeps its own model.
         """
@@ -126,42 +142,40 @@ class Job:
             self.require(occasion)
         elif self.is_synchronized:
             return True
-        elif not self.meet(_AGREE):
+        elif not self.all_arrive(_AVERAGING):
             return False
         self._reshard()
         if self._weights_differ():
             # A rank that ran a forward pass of its own has taken its weights back, so all start from there.
             self._restore_local_weights()
-            for optimizer in self.optimizers:
-                optimizer._engine.swap_in_average(optimizer.param_groups, optimizer.state)
+            for engine in self.engines:
+                engine.swap_in_average()
         if self._with_buffers and self.topology.world.size > 1:
-            self._buffers.lend(dict(self._named_buffers()), self.topology.world)
+            self._buffers.swap_in_rank_0s(dict(self._named_buffers()), self.topology.world)
         self._holds_average = True
         return True
 
     @property
     def is_synchronized(self) -> bool:
         has_buffers = next(self._named_buffers(), None) is not None
-        return self._holds_average or (
-            not has_buffers and all(each._engine.is_synchronized for each in self.optimizers)
-        )
+        return self._holds_average or (not has_buffers and all(each.is_synchronized for each in self.engines))
 
     def restore_local(self) -> None:
         """Call it before each training forward pass. Local."""
         if self._holds_average:
             self._reshard()
         self._restore_local_weights()
-        for optimizer in self.optimizers:
-            if (extras := optimizer._engine.extras_loaded) is not None:
+        for engine in self.engines:
+            if (extras := engine.extras_loaded) is not None:
                 self._restore(extras)
-                optimizer._engine.extras_loaded = None
+                engine.extras_loaded = None
         if self._buffers.own:
-            self._buffers.take_back(dict(self._named_buffers()))
+            self._buffers.restore_local(dict(self._named_buffers()))
         self._holds_average = False
 
     def begin_save(self) -> bool:
         """Call it before any ``state_dict`` is taken. Returns whether all ranks take part."""
-        is_together = self.swap_in_average() and self.meet("a save")
+        is_together = self.swap_in_average() and self.all_arrive("a save")
         watchdog = self.topology.world.watchdog
         if watchdog is not None and not is_together:
             watchdog.check_unless_raised()  # or a routine save would replace a whole checkpoint with a partial one
@@ -172,42 +186,33 @@ class Job:
             )
         scaler = self._scaler()
         extras = {"buffers": dict(self._buffers.own), "scaler": scaler.state_dict() if scaler else {}}
-        for optimizer in self.optimizers:
-            optimizer._engine.extras_to_save = optimizer._engine.extras_loaded or extras
+        for engine in self.engines:
+            engine.extras_to_save = engine.extras_loaded or extras
         return is_together
 
     def finish(self, occasion: str | None = None) -> None:
-        """Training has ended: complete what is under way, and :meth:`agree`."""
+        """Training has ended: complete what is under way, and :meth:`swap_in_average`."""
         if occasion is not None:
             self.require(occasion)
         self._reshard()
-        for optimizer in self.optimizers:
-            optimizer._engine.finish(optimizer.param_groups, optimizer.state)
+        for engine in self.engines:
+            engine.finish()
         self.swap_in_average()
 
     def release(self) -> None:
         """The models are the user's again, and the ranks may part."""
         for model in self.models:
             replicas.release(model)
-        for optimizer in self.optimizers:
-            optimizer._engine.release_buffers()  # so that moving the state to the CPU frees the device
+        for engine in self.engines:
+            engine.release_buffers()  # so that moving the state to the CPU frees the device
         if (watchdog := self.topology.world.watchdog) is not None:
             watchdog.is_armed = False
-
-    def warn_of_partial_save(self) -> None:
-        warnings.warn(
-            f"Rank {self.topology.world.rank} is saving without the others, so this checkpoint is marked partial: it"
-            " resumes, but not bit-exactly. To get a whole one, save on every rank.",
-            stacklevel=2,
-        )
 
     def _weights_differ(self) -> bool:
         """Collective. They may not even in mid-period, if all ranks have just loaded the same ones."""
         if not self.takes_local_steps or self.topology.workers == 1:
             return False
-        sums = [
-            checksum(local(param)).cpu() for each in self.optimizers for param in _params(each) if local(param).numel()
-        ]
+        sums = [checksum(local(param)).cpu() for each in self.optimizers for param in _params(each)]
         totals = self.topology.world.all_gather_object(hash(tuple(map(int, sums))))
         return totals != totals[: self.topology.intra_node.size] * self.topology.workers
 
@@ -217,11 +222,11 @@ class Job:
             unit.reshard()
 
     def _restore_local_weights(self) -> None:
-        for optimizer in reversed(self.optimizers):
-            optimizer._engine.restore_local(optimizer.param_groups, optimizer.state)
+        for engine in reversed(self.engines):
+            engine.restore_local()
 
     def _restore(self, extras: dict[str, Any]) -> None:
-        self._buffers.restore(extras.get("buffers", {}))
+        self._buffers.load(extras.get("buffers", {}))
         if extras.get("scaler") and (scaler := self._scaler()):
             scaler.load_state_dict(extras["scaler"])
 
@@ -233,17 +238,16 @@ class Job:
             if not self._sharded_units:
                 yield from ((name, p) for name, p in model.named_parameters(prefix=str(number)) if p not in trained)
 
-    def _last_call(self) -> None:
+    def _before_exit(self) -> None:
         """A script may export its model on rank 0 after the other ranks have run out of script."""
-        ours = context.current()
-        if (
-            self.takes_local_steps
-            and not self.is_synchronized
-            and ours
-            and ours.barrier.is_wanted_before_leaving(_AGREE)
-        ):
+        ours, may_export = context.current(), self.takes_local_steps and not self.is_synchronized
+        if may_export and ours and ours.barrier.is_wanted_before_leaving(_AVERAGING):
             self.swap_in_average()
 
 
-def _params(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
+def takes_local_steps(options: Options) -> bool:
+    return OPTIMIZERS[options.method]._engine_class.takes_local_steps
+
+
+def _params(optimizer: Optimizer) -> list[Tensor]:
+    return tensors_of(optimizer.param_groups)

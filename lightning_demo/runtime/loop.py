@@ -14,7 +14,7 @@ from lightning_demo.runtime.job import Job
 
 # What happens on this many steps in a row is part of training, like a teacher's pass or a moving average.
 _STEPS_IN_A_ROW = 4
-_EVALUATION, _EXPORT, _BARRIER = "an evaluation", "a call to state_dict()", "a barrier"
+_EVALUATION, _EXPORT, _BARRIER = "evaluates the model", "calls state_dict()", "waits at a barrier"
 
 # Not in the hooks themselves, which a copy of the model would inherit.
 _jobs: "WeakKeyDictionary[Module, ref[LoopJob]]" = WeakKeyDictionary()
@@ -34,7 +34,7 @@ class LoopJob(Job):
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         super().add_model(module, share_buffers)
         _jobs.pop(module, None)
-        # DeMo's weights always agree, so a model with no saved buffer needs no hooks.
+        # Without local steps the weights are always equal, so a model with no saved buffer needs no hooks.
         has_buffers = module.state_dict().keys() & dict(module.named_buffers()).keys()
         if self.topology.world.size > 1 and (has_buffers or self.takes_local_steps):
             module.register_forward_pre_hook(_before_forward, prepend=True)  # before FSDP2 gathers the weights
@@ -42,8 +42,8 @@ class LoopJob(Job):
             _jobs[module] = ref(self)
 
     @override
-    def stepped(self, optimizer: Optimizer) -> None:
-        super().stepped(optimizer)
+    def _after_step(self, optimizer: Optimizer) -> None:
+        super()._after_step(optimizer)
         self._steps += 1
         self._awaits_backward = False
 
@@ -56,7 +56,7 @@ class LoopJob(Job):
         self._awaits_backward = False
 
     def before_barrier(self) -> None:
-        self._offer(_BARRIER)
+        self._try_to_average(_BARRIER)
 
     def before_forward(self, is_training: bool) -> None:
         if is_training or torch.is_grad_enabled():
@@ -64,13 +64,13 @@ class LoopJob(Job):
             self._tried.clear()
             self._awaits_backward |= is_training and torch.is_grad_enabled()
         else:
-            self._offer(_EVALUATION)
+            self._try_to_average(_EVALUATION)
 
     def before_state_dict(self) -> None:
-        self._offer(_EXPORT)
+        self._try_to_average(_EXPORT)
 
-    def _offer(self, what: str) -> None:
-        """Agree on one model, if the other ranks are at such a point too."""
+    def _try_to_average(self, what: str) -> None:
+        """Swap in the average, if the other ranks are at such a point too."""
         # Weights must not change under a graph that is still to be differentiated.
         if self._awaits_backward or (what in self._tried and what != _BARRIER) or not self._steps:
             return
@@ -81,14 +81,14 @@ class LoopJob(Job):
         self._streaks[what] = self._steps, streak
         if streak == _STEPS_IN_A_ROW and self.takes_local_steps:
             warnings.warn(
-                f"The script has {what} after every step. From now on that leaves each rank its own weights, since"
-                " averaging them every time would cost more than DDP. Do it less often to see the agreed model.",
+                f"The script {what} after every step. From now on each rank keeps its own weights there, as averaging"
+                " them every time would cost more than DDP. Do it less often to see the workers' average.",
                 stacklevel=2,
             )
         if streak < _STEPS_IN_A_ROW and not self.swap_in_average() and self.takes_local_steps and what != _BARRIER:
             warnings.warn(
-                f"Rank {self.topology.world.rank} has {what} without the others, so it sees its own weights and not"
-                " the workers' mean. Put accelerator.wait_for_everyone() or fabric.barrier() before it.",
+                f"Rank {self.topology.world.rank} {what} without the others, so it sees its own weights and not the"
+                " workers' average. Put accelerator.wait_for_everyone() or fabric.barrier() before it.",
                 stacklevel=2,
             )
 

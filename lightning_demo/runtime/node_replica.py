@@ -7,6 +7,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.torch_patches import drop_reducer
 
 # DDP's own arguments that still mean something. They have no effect where a worker is a single rank.
 DDP_ARGUMENTS = (
@@ -19,7 +20,7 @@ DDP_ARGUMENTS = (
 
 
 class NodeReplica(DistributedDataParallel):
-    """Averages gradients over the fast link. Unlike DDP, it also does so for parameters that are thawed later."""
+    """Averages gradients over the fast link. Unlike DDP, it also does so for parameters that are unfrozen later."""
 
     def __init__(self, module: Module, node: Communicator, **arguments: Any) -> None:
         device = next(module.parameters()).device
@@ -33,7 +34,7 @@ class NodeReplica(DistributedDataParallel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._frozen and torch.is_grad_enabled() and any(param.requires_grad for param in self._frozen):
-            self._take_in_thawed()
+            self._rewrap_with_unfrozen()
         return super().forward(*args, **kwargs)
 
     def _wrap(self, module: Module) -> None:
@@ -42,10 +43,10 @@ class NodeReplica(DistributedDataParallel):
         self._frozen = [param for param in module.parameters() if not param.requires_grad]
 
     @torch.compiler.disable
-    def _take_in_thawed(self) -> None:
+    def _rewrap_with_unfrozen(self) -> None:
         module, syncs, frozen = self.module, self.require_backward_grad_sync, set(self._frozen)
         toggled = [param for param in module.parameters() if not param.requires_grad and param not in frozen]
-        del self.reducer  # and with it its hooks on the parameters
+        drop_reducer(self)
         for param in toggled:
             param.requires_grad_(True)
         self._wrap(module)
@@ -54,4 +55,4 @@ class NodeReplica(DistributedDataParallel):
         self.require_backward_grad_sync = syncs
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise TypeError("A model that is wrapped for its node cannot be copied or pickled. Use its `.module`.")
+        raise TypeError("A model wrapped in DDP within its node cannot be copied or pickled. Use its `.module`.")

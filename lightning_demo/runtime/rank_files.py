@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.optim import checkpoint
-from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.sync import checkpoint
+from lightning_demo.sync.engine import engine_of, has_engine
 
 Entry = Mapping[str, Any]
 
@@ -81,16 +81,16 @@ class RankFiles:
 
 
 @contextmanager
-def loading_rank_files(items: Iterable[object], folder: Callable[[], Path]) -> Iterator[None]:
+def loading_rank_files(items: Iterable[Any], folder: Callable[[], Path]) -> Iterator[None]:
     """While a framework loads the optimizers among these items, add the ranks' files to what it read."""
 
     def add_files(number: int, optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
         if (saved := state_dict.get(checkpoint.KEY)) is None:
             return state_dict
-        files = RankFiles(folder(), optimizer._engine.topology)
+        files = RankFiles(folder(), engine_of(optimizer).topology)
         return {**state_dict, checkpoint.KEY: files.complete(saved.get("number", number), saved)}
 
     with ExitStack() as hooks:
-        for number, optimizer in enumerate(item for item in items if isinstance(item, WorkerOptimizer)):
+        for number, optimizer in enumerate(filter(has_engine, items)):
             hooks.enter_context(optimizer.register_load_state_dict_pre_hook(partial(add_files, number)))
         yield

@@ -10,11 +10,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_demo.differences import describe_differences
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.optim.base import WorkerOptimizer
-from lightning_demo.optim.shards import check_sharding, is_dtensor, local
+from lightning_demo.ops.shards import local
+from lightning_demo.sync.engine import has_engine
+from lightning_demo.sync.params import check_sharding, tensors_of
+from lightning_demo.torch_patches import ignored_by_ddp, is_dtensor
 
 _replicas: "WeakSet[Module]" = WeakSet()
 _guard: list[Any] = []
@@ -22,7 +23,7 @@ _guard: list[Any] = []
 
 def replicate(module: Module, topology: Topology) -> None:
     """Give every rank rank 0's parameters and buffers, and let only our optimizers step them from here on."""
-    equalize(module, topology.world)
+    copy_from_rank_0(module, topology.world)
     shards = {name: param for name, param in module.named_parameters() if is_dtensor(param)}
     for name, param in shards.items():
         check_sharding(param, name, topology)
@@ -32,17 +33,17 @@ def replicate(module: Module, topology: Topology) -> None:
         _guard.append(register_optimizer_step_pre_hook(_refuse_local_step))
 
 
-def equalize(module: Module, communicator: Communicator) -> None:
+def copy_from_rank_0(module: Module, communicator: Communicator) -> None:
     """Check that the ranks have built the same model, and copy what is not sharded from rank 0."""
     if any(isinstance(child, DistributedDataParallel) for child in module.modules()):
         raise TypeError(
             "The model is already wrapped in DistributedDataParallel, which would all-reduce its gradients."
             " Pass the plain module."
         )
-    if ignored := getattr(module, "_ddp_params_and_buffers_to_ignore", None):
+    if ignored := ignored_by_ddp(module):
         raise ValueError(
-            f"The model tells DDP to ignore {sorted(ignored)[0]}, but here every parameter is shared by all ranks."
-            " Keep a rank's own parameters in another module, with an optimizer that is not handed over."
+            f"The model tells DDP to ignore {ignored[0]}, but here every parameter is shared by all ranks."
+            " Keep a rank's own parameters in another module, with an optimizer that the framework does not see."
         )
     tensors = dict(chain(module.named_parameters(), module.named_buffers()))
     if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
@@ -53,7 +54,7 @@ def equalize(module: Module, communicator: Communicator) -> None:
             " then call to_empty() and initialize it."
         )
     shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
-    if differences := describe_differences(communicator.all_gather_object(shapes)):
+    if differences := communicator.differences(shapes):
         raise RuntimeError(f"The ranks built different models: {differences}. Build the same one on all of them.")
     communicator.broadcast_changed(tensor for tensor in tensors.values() if tensor.numel() and not is_dtensor(tensor))
 
@@ -64,10 +65,10 @@ def release(module: Module) -> None:
 
 def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Under DDP any optimizer keeps the replicas equal. Here one that we never saw would let them drift apart."""
-    if isinstance(optimizer, WorkerOptimizer) or not _replicas or Communicator().size == 1:
+    if has_engine(optimizer) or not _replicas or Communicator().size == 1:
         return
     shared = {id(param) for module in _replicas for param in module.parameters()}
-    if any(id(param) in shared for group in optimizer.param_groups for param in group["params"]):
+    if any(id(param) in shared for param in tensors_of(optimizer.param_groups)):
         raise RuntimeError(
             f"{type(optimizer).__name__} is about to step a model that lightning-demo trains, but was never handed"
             " over, so each rank would learn alone. Return it from configure_optimizers(), or pass it to"

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.traffic import FIELDS
-from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.sync.engine import engine_of, has_engine
 
 _LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wait_seconds")
 
@@ -33,12 +33,10 @@ class Savings(Metric):
 
     def collect(self, optimizers: Iterable[object]) -> None:
         """Add what our optimizers among these have counted since the last call."""
-        for optimizer in optimizers:
-            if isinstance(optimizer, WorkerOptimizer):
-                engine = optimizer._engine
-                self.update(engine.traffic.take())
-                self._title, self._workers = engine.options.title, engine.topology.workers
-                self._diagnostics |= engine.diagnostics | engine.traffic.stragglers
+        for engine in map(engine_of, filter(has_engine, optimizers)):
+            self.update(engine.traffic.take())
+            self._title, self._workers = engine.options.title, engine.topology.workers
+            self._diagnostics |= engine.diagnostics | engine.traffic.stragglers
 
     def totals(self) -> dict[str, float]:
         return dict(zip(FIELDS, self.sums.tolist(), strict=True))

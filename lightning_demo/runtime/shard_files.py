@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn import Module
 
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.optim.shards import is_dtensor
+from lightning_demo.torch_patches import is_dtensor
 
 POINTER = "sharded_weights_in"  # the only key of what stands for such a model in the main file
 

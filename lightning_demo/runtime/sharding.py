@@ -15,10 +15,11 @@ from torch.optim import Optimizer
 
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import ranks_per_worker
-from lightning_demo.optim.shards import first_row, is_dtensor, local
+from lightning_demo.ops.shards import local, own_rows
 from lightning_demo.options import did_you_mean
 from lightning_demo.options.job import JobOptions
 from lightning_demo.runtime import replicas
+from lightning_demo.torch_patches import is_dtensor
 
 _SUCCESSOR = "_demo_shard"  # on a parameter that FSDP2 has replaced
 _IS_READY = "_demo_loads_whole_weights"
@@ -50,7 +51,7 @@ def shard(module: nn.Module, mesh: DeviceMesh, options: JobOptions, methods: Ite
     """Cut up rank 0's weights, unless the script has sharded the model itself. ``methods`` act like ``forward``."""
     if not is_sharded(module):
         blocks = _blocks(module, options.shard)
-        replicas.equalize(module, Communicator())
+        replicas.copy_from_rank_0(module, Communicator())
         names = {param: name for name, param in module.named_parameters()}
         for unit in (*blocks, module):
             whole = [param for param in unit.parameters() if not is_dtensor(param)]
@@ -140,5 +141,5 @@ def _cut_whole_weights(module: nn.Module, state_dict: dict[str, Any], prefix: st
     for name, param in module.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
         whole = state_dict.get(name)
         if is_dtensor(param) and isinstance(whole, Tensor) and not is_dtensor(whole) and whole.shape == param.shape:
-            local(param).copy_(whole[first_row(param) :][: len(local(param))])
+            local(param).copy_(own_rows(whole, param))
             state_dict[name] = param.detach()

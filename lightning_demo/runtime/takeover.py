@@ -8,10 +8,14 @@ from torch.optim import Optimizer
 
 from lightning_demo import torch_patches
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.optim import checkpoint, methods
+from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.optim.base import WorkerOptimizer
-from lightning_demo.optim.engine import Engine, Family, Source
 from lightning_demo.options import Options
+from lightning_demo.sync import checkpoint
+from lightning_demo.sync.engine import Engine, engine_of
+from lightning_demo.sync.rule import Family, Source
+
+OPTIMIZERS: dict[str, type[WorkerOptimizer]] = {"demo": DeMo, "mtdao": MTDAO}
 
 # By name, so that other packages' versions are recognised without importing them. Whole names only: the
 # learning rate of a DAdaptAdam or an AdamWScheduleFree means something else.
@@ -39,25 +43,26 @@ def take_over(optimizer: Optimizer, options: Options, topology: Topology | None 
     """
     name, topology = type(optimizer).__name__, topology or Topology.of_group()
     if isinstance(optimizer, WorkerOptimizer):
-        engine = optimizer._engine
+        engine = engine_of(optimizer)
         if options not in (type(engine.options)(), engine.options):
             raise ValueError(
                 f"Options were given twice, to the {name} optimizer and to the {options.title} strategy or plugin, and"
                 " they differ. Use one method, and set its options in one place."
             )
-        engine.topology = topology
-        engine.connect(optimizer.param_groups, optimizer.state, broadcast=False)
+        engine.set_topology(topology)
+        engine.connect(broadcast=False)
     else:
-        cls = methods.OPTIMIZERS[options.method]
-        engine = cls._engine_for(source_of(optimizer, options.title), options, topology)
+        cls = OPTIMIZERS[options.method]
+        rule = cls._engine_class.rule_class.following(source_of(optimizer, options.title), options)
+        engine = cls._engine_class(optimizer, rule, topology)
         _refuse_dropped_checkpoint(optimizer)
-        engine.connect(optimizer.param_groups, {}, broadcast=False)
-        adopted = engine.adopt(optimizer.state)
+        engine.connect(broadcast=False)
+        engine.state.update(engine.adopt(optimizer.state))
+        # Nothing can be refused from here on.
         optimizer.state.clear()
-        optimizer.state.update(adopted)
         optimizer.param_groups[0].pop(checkpoint.MARK, None)
         torch_patches.change_class(optimizer, cls)
-        cast(WorkerOptimizer, optimizer)._engine = engine
+        engine.attach(optimizer)
     engine.is_managed = True
     return _start_up_line(name, engine)
 
@@ -71,7 +76,9 @@ def source_of(optimizer: Optimizer, title: str) -> Source:
                 " Use a plain optimizer such as AdamW or SGD."
             )
     if not all(isinstance(group.get("lr"), int | float | Tensor) for group in optimizer.param_groups):
-        raise TypeError(f"{title} needs a learning rate in every parameter group of {name}. Pass it `lr`.")
+        raise TypeError(
+            f"{title} needs a learning rate in every parameter group of {name}. Pass `lr` when you build it."
+        )
     if (known := _known_class(type(optimizer))) is None:
         return Source(name, None)
     # apex's and DeepSpeed's FusedAdam keep the kind of decay in an attribute.
@@ -97,7 +104,7 @@ def _refuse_dropped_checkpoint(optimizer: Optimizer) -> None:
 
 
 def _start_up_line(source: str, engine: Engine) -> str:
-    settings = ", ".join(f"{name}={value}" for name, value in engine.settings().items() if value is not None)
+    settings = ", ".join(f"{name}={value}" for name, value in engine.rule.settings().items() if value is not None)
     workers, ranks = engine.topology.workers, engine.topology.intra_node.size
     ours, ddp = engine.expected_bytes()
     if workers == 1:

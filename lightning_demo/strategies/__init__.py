@@ -1,1 +1,1 @@
-"""The Lightning front end: thin classes that connect Trainer and Fabric hooks to ``optim``."""
+"""The Lightning front end: thin classes that connect the hooks of Trainer and Fabric to ``runtime``."""

@@ -7,13 +7,13 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 
 from lightning_demo.distributed.stop_vote import StopVote
 from lightning_demo.distributed.watchdog import Watchdog
-from lightning_demo.strategies.patches import TrainerPatches
+from lightning_demo.lightning_patches import TrainerPatches
 
 _SHOULD_STOP, _SIGTERM, _REQUEUE = "should_stop", "SIGTERM", "SLURM's requeue signal"
 
 
 class Stops:
-    """Holds a rank's wish back until the batch that all ranks have agreed on."""
+    """Holds a rank's request back until the batch that all ranks have agreed on."""
 
     def __init__(self, trainer: Any, watchdog: Watchdog) -> None:
         self._trainer, self._watchdog, self._vote = trainer, watchdog, StopVote(watchdog)

@@ -5,9 +5,8 @@ from typing import Any, cast
 from torch.optim.swa_utils import AveragedModel
 from typing_extensions import override
 
-from lightning_demo._lightning import Callback, pl
-from lightning_demo.differences import describe_differences
 from lightning_demo.distributed import context
+from lightning_demo.lightning_patches import Callback, pl
 from lightning_demo.runtime.job import Job
 
 
@@ -19,8 +18,8 @@ class SyncCallback(Callback):
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         job = _job(trainer)
         if _runs_whole_epochs(trainer):
-            counts = job.topology.world.all_gather_object({"the number of batches": trainer.num_training_batches})
-            if differences := describe_differences(counts):
+            count = {"the number of batches": trainer.num_training_batches}
+            if differences := job.topology.world.differences(count):
                 raise RuntimeError(
                     f"The ranks' epochs would not end together: {differences}. Give every rank the same number, or"
                     " set limit_train_batches to the smallest."
@@ -28,7 +27,7 @@ class SyncCallback(Callback):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             for held in vars(callback).values():
                 if isinstance(held, AveragedModel | type(pl_module)) and held is not pl_module:
-                    job.add_follower(held)
+                    job.add_moving_average(held)
         if job.takes_local_steps and pl_module.automatic_optimization and trainer.estimated_stepping_batches > 0:
             job.expect_steps(trainer.estimated_stepping_batches)
 

@@ -2,26 +2,24 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
-from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_demo._lightning import pl
+from lightning_demo import lightning_patches
 from lightning_demo.callbacks import CommSavings
 from lightning_demo.distributed import context
-from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.lightning_patches import pl
 from lightning_demo.runtime import sharding
 from lightning_demo.runtime.job import Job
 from lightning_demo.runtime.rank_files import loading_rank_files
-from lightning_demo.runtime.scaling import scaled_step
+from lightning_demo.runtime.saving import Save
 from lightning_demo.runtime.shard_files import read_shards
-from lightning_demo.strategies import patches
-from lightning_demo.strategies.common import Arguments, required
-from lightning_demo.strategies.saving import Save, rank_folder, rank_folder_to_load
+from lightning_demo.strategies.common import CommonHooks, rank_folder
 from lightning_demo.strategies.stops import Stops
 from lightning_demo.strategies.sync_callback import SyncCallback
 
@@ -33,22 +31,12 @@ else:
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
-class TrainerHooks(_Base):
+class TrainerHooks(CommonHooks, _Base):
     def __init__(self, method: str, /, **keywords: Any) -> None:
-        self._arguments = Arguments.of(method, keywords, "precision_plugin")
         self._job: Job | None = None  # from the start of a fit, and kept for saves after it
-        super().__init__(**self._arguments.launch)
+        super().__init__(method, "precision_plugin", keywords)
         self._sync_callback = SyncCallback()
         self._stops: Stops | None = None
-        self._save: Save | None = None
-        self._skips_barrier = False
-        self._loaded_path: Any = None
-        self._mesh: DeviceMesh | None = None
-
-    @property
-    def device_mesh(self) -> DeviceMesh:
-        """With ``shard``: for ``fully_shard(module, mesh=device_mesh["shard"])`` in ``configure_model``."""
-        return required(self._mesh)
 
     @override
     def connect(self, model: "pl.LightningModule") -> None:
@@ -63,16 +51,15 @@ class TrainerHooks(_Base):
 
     @override
     def setup_environment(self) -> None:
-        with self._arguments.connecting(self.root_device):
+        with self._connecting():
             super().setup_environment()
-        if self._arguments.job.shard and self._arguments.launch.get("start_method", "popen") != "popen":
-            raise ValueError("A spawned Trainer cannot hand sharded weights back. With shard, remove start_method.")
-        self._mesh = self._arguments.mesh(self)
+        if self._job_options.shard and self._is_spawned:
+            raise ValueError("A spawned Trainer cannot hand sharded weights back. To use shard, remove start_method.")
 
     @override
     def setup(self, trainer: "pl.Trainer") -> None:
         if self._mesh is not None:
-            patches.evaluate_without_inference_mode(trainer)
+            lightning_patches.evaluate_without_inference_mode(trainer)
         if self._mesh is None or trainer.state.fn == "fit":
             super().setup(trainer)
             return
@@ -86,7 +73,7 @@ class TrainerHooks(_Base):
 
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
-        return self._arguments.building(super().tensor_init_context(empty_init))
+        return self._building(super().tensor_init_context(empty_init))
 
     @override
     def model_to_device(self) -> None:
@@ -98,17 +85,17 @@ class TrainerHooks(_Base):
                     "Under manual optimization, shard cannot tell where a forward pass ends. In configure_model, call"
                     " fully_shard(network, mesh=self.trainer.strategy.device_mesh['shard']) on each network."
                 )
-            sharding.shard(module, self._mesh, self._arguments.job, _STEPS)
+            sharding.shard(module, self._mesh, self._job_options, _STEPS)
         super().model_to_device()
 
     @override
     def configure_ddp(self) -> None:
         assert self.lightning_module is not None
         assert self.model is not None
-        self._job = Job(self._arguments.options, self._arguments.job, self.local_rank, self._scaler)
+        self._job = Job(self._options, self._job_options, self.local_rank, self._scaler)
         if (ours := context.current()) is not None:
             self._stops = Stops(self.lightning_module.trainer, ours.watchdog)
-        self.model = self._arguments.set_up_model(self._job, self.model)
+        self.model = self._set_up_model(self._job, self.model)
 
     @property
     @override
@@ -119,32 +106,25 @@ class TrainerHooks(_Base):
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         # Here rather than in setup_optimizers, as a callback may also replace them.
         if self._job is not None:
-            for optimizer in optimizers:
-                is_ours = isinstance(optimizer, WorkerOptimizer) and optimizer._engine.is_managed
-                # With no optimizer configured, Lightning puts in one that has no groups.
-                if optimizer.param_groups and not (is_ours and optimizer._engine.topology is self._job.topology):  # type: ignore[attr-defined]
-                    rank_zero_info(self._job.take_over(optimizer))
-            self._job.optimizers = [optimizer for optimizer in optimizers if isinstance(optimizer, WorkerOptimizer)]
+            for line in self._job.replace_optimizers(optimizers):
+                rank_zero_info(line)
         super(TrainerHooks, type(self)).optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        with scaled_step(optimizer, self._scaler()):
-            output = super().optimizer_step(optimizer, closure, model, **kwargs)
-        if self._job is not None:
-            self._job.stepped(optimizer)
-        return output
+        with nullcontext() if self._job is None else self._job.stepping(optimizer):
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._job is None and self._mesh is not None:
-            raise RuntimeError("With shard, a Trainer saves only during or after fit().")
+            raise RuntimeError("With shard, a Trainer saves only during or after fit(). Call fit() first.")
         self._save = None if self._job is None else Save(self._job)  # this is a save's first call
         return super().lightning_module_state_dict()
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return optimizer.state_dict() if self._save is None else self._save.optimizer_state(optimizer)
+        return self._optimizer_state(optimizer)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
@@ -152,21 +132,18 @@ class TrainerHooks(_Base):
         if save is None or self._job is None:
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
-        save.write(self, checkpoint, filepath, storage_options)
-        self._skips_barrier = not save.is_together
+        self._write(save, checkpoint, filepath, storage_options)
         if self._sync_callback.is_in_batch:
             self._job.restore_local()
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        # The one that ends a save would hang if the other ranks are elsewhere, as they are after an exception.
-        skips, self._skips_barrier = self._skips_barrier, False
-        if not skips:
+        if self._takes_barrier():
             super().barrier(*args, **kwargs)
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
-        if not (self._arguments.job.rank_files or self._arguments.job.shard):
+        if not self._has_rank_files:
             super().remove_checkpoint(filepath)
         elif self.local_rank == 0:
             Path(filepath).unlink(missing_ok=True)  # on a shared disk, another node may have been first
@@ -180,12 +157,12 @@ class TrainerHooks(_Base):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
-        weights = read_shards(checkpoint["state_dict"], rank_folder_to_load(self._loaded_path), self.lightning_module)
+        weights = read_shards(checkpoint["state_dict"], self._folder_to_load(), self.lightning_module)
         super().load_model_state_dict({**checkpoint, "state_dict": weights}, strict)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with loading_rank_files(self.optimizers, lambda: rank_folder_to_load(self._loaded_path)):
+        with loading_rank_files(self.optimizers, self._folder_to_load):
             super().load_optimizer_state_dict(checkpoint)
 
     @override

@@ -17,10 +17,11 @@ from node_jobs import SETTINGS, Job, topology_of
 from ranks import Ranks, free_port, identical, rank, snapshot
 from torch.distributed.device_mesh import init_device_mesh
 
+from lightning_demo.ops.shards import local
 from lightning_demo.optim import MTDAO, DeMo
-from lightning_demo.optim.shards import local
 from lightning_demo.options import DeMoOptions
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.engine import engine_of
 
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
@@ -74,7 +75,7 @@ def test_two_gloo_ranks_on_one_gpu_match_the_equations(ranks):
 @pytest.mark.parametrize(("trouble", "reason"), TROUBLES)
 def test_two_gloo_ranks_fall_back_together(ranks, trouble, reason):
     for name, (message,) in ranks(2).run(choose, trouble, "cuda"):
-        assert name == "Stages"
+        assert name == "TileCompressor"
         assert reason in message
 
 
@@ -292,7 +293,7 @@ def test_time_is_counted_and_state_follows_the_parameters():
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
     torch.cuda.synchronize()
-    assert optimizer._engine.traffic.take()["compress_seconds"] > 0
+    assert engine_of(optimizer).traffic.take()["compress_seconds"] > 0
     assert all(entry["momentum"].is_cuda for entry in optimizer.state.values())
 
 

@@ -12,20 +12,22 @@ import torch
 from mtdao_runs import VARIANTS
 from ranks import Ranks, identical, rank
 
+from lightning_demo.compression.compressor import GradInput
+from lightning_demo.compression.layout import Layout
+from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.methods.mtdao import local
 from lightning_demo.optim import MTDAO, DeMo
-from lightning_demo.optim.demo.compress import Recipe
-from lightning_demo.optim.demo.rules import Rule
-from lightning_demo.optim.mtdao import local
-from lightning_demo.optim.mtdao.state import slots_of
 from lightning_demo.options import DeMoOptions
+from lightning_demo.sync.engine import engine_of
+from lightning_demo.sync.params import ParamSet
 
 triton = pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
 
-from kernel_cases import CASES, PLAIN, TROUBLES, choose, in_trouble, new_buffers, run_case, train_locally  # noqa: E402
+from kernel_cases import CASES, PLAIN, TROUBLES, choose, in_trouble, run_case, train_locally  # noqa: E402
 
-from lightning_demo.kernels import check  # noqa: E402
-from lightning_demo.kernels.local import norm_in_kernels, step_in_kernels  # noqa: E402
-from lightning_demo.kernels.stages import FusedStages  # noqa: E402
+from lightning_demo.compression.kernels import check  # noqa: E402
+from lightning_demo.compression.kernels.compressor import FusedCompressor  # noqa: E402
+from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels, step_in_kernels  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,7 @@ def test_the_optimizer_checks_the_kernels_and_trains_with_them(interpreters):
 @pytest.mark.parametrize(("trouble", "reason"), TROUBLES)
 def test_all_ranks_fall_back_with_a_warning(interpreters, trouble, reason):
     for name, (message,) in interpreters(choose, trouble):
-        assert name == "Stages"
+        assert name == "TileCompressor"
         assert "failed on rank 1" in message
         assert reason in message
 
@@ -99,7 +101,7 @@ def choose_for_what_is_not_covered():
 
 
 def test_what_is_not_covered_takes_the_torch_path_quietly(interpreters):
-    assert interpreters(choose_for_what_is_not_covered) == [[("Stages", [])] * 5] * 2
+    assert interpreters(choose_for_what_is_not_covered) == [[("TileCompressor", [])] * 5] * 2
 
 
 @contextmanager
@@ -125,15 +127,15 @@ def compiling(capability):
 
 @pytest.mark.parametrize(("capability", "tensor_cores"), [(90, "wgmma.mma_async"), (80, "mma.sync")])
 def test_compiles(capability, tensor_cores):
-    rule, weight = Rule(DeMoOptions()), torch.zeros(64, 64)
-    layout, recipes = check.layout_of([weight], rule), [Recipe(weight, PLAIN, 1)]
-    stages, body = FusedStages(layout, rule), torch.zeros(layout.body_bytes, dtype=torch.uint8)
+    rule, weight = DeMoRule(DeMoOptions()), torch.zeros(64, 64)
+    layout, inputs = Layout.of([weight], rule.compression), [GradInput(weight, PLAIN, 1)]
+    compressor, body = FusedCompressor(layout), torch.zeros(layout.body_bytes, dtype=torch.uint8)
     alone = MTDAO([weight], clip=1.0)
-    items = [local.Item(slot, {"step": 0}, weight) for slot in slots_of(alone.param_groups)]
+    items = [local.LocalInput(param, {"step": 0}, weight) for param in ParamSet(alone.param_groups).all]
     with compiling(capability) as compiled:
-        stages.compress(body, new_buffers(layout, rule), recipes, stages.all_finite(recipes), step=0)
-        stages.update(body.unsqueeze(0), torch.ones(1, 2), step=0)
-        step_in_kernels(alone._engine.rule, items, torch.ones(()), torch.tensor(True))
+        compressor.compress(body, layout.new_buffers(), inputs, compressor.all_finite(inputs), step=0)
+        compressor.update(body.unsqueeze(0), torch.ones(1, 2), step=0)
+        step_in_kernels(engine_of(alone).rule, items, torch.ones(()), torch.tensor(True))
         norm_in_kernels([weight], weight.device)
     assert len(compiled) == 6
     for name, kernel in compiled.items():

@@ -14,6 +14,7 @@ from toys import loss_of, network, own_batches
 from lightning_demo.optim import MTDAO
 from lightning_demo.options import MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.engine import engine_of
 
 
 def taken_over(optimizer, **options):
@@ -97,18 +98,18 @@ def collectives_and_bytes():
     params, optimizer = build({"sync_every": 4})
     with collectives() as between:
         advance(params, optimizer, range(3))
-    assert optimizer._engine.traffic.take()["sent_bytes"] == 0
+    assert engine_of(optimizer).traffic.take()["sent_bytes"] == 0
     with collectives() as at_averaging:
         advance(params, optimizer, [3])
     assert (between, at_averaging) == ([], ["all_gather", "all_reduce"])
     used = sum(param.numel() for param in params[:-1])
-    assert 0 < optimizer._engine.traffic.take()["sent_bytes"] - 3 * 4 * used < 64
+    assert 0 < engine_of(optimizer).traffic.take()["sent_bytes"] - 3 * 4 * used < 64
 
     for options, least, most in (({}, 10, 11), ({"wire": "bf16"}, 20, 22), ({"wire": "compressed"}, 200, 2000)):
         model = network().append(nn.Linear(20, 20).requires_grad_(False))
         optimizer = MTDAO(model.parameters(), **options)
         fit(model, optimizer, own_batches(32))
-        traffic, (ours, ddp) = optimizer._engine.traffic.take(), optimizer._engine.expected_bytes()
+        traffic, (ours, ddp) = engine_of(optimizer).traffic.take(), engine_of(optimizer).expected_bytes()
         assert least < traffic["ddp_bytes"] / traffic["sent_bytes"] < most
         assert traffic["ddp_bytes"] == 32 * ddp
         assert 0 < traffic["sent_bytes"] - 32 * ours < 64
@@ -230,7 +231,7 @@ def disagreements():
         advance(params, optimizer, range(2))
 
     params, optimizer = build({"sync_every": 2})
-    optimizer._engine.steps = 2 * rank()
+    engine_of(optimizer).steps = 2 * rank()
     with pytest.raises(RuntimeError, match="out of step: the step is 1 on rank 0 but 3 on rank 1"):
         advance(params, optimizer, range(2))
 
@@ -250,20 +251,20 @@ def test_disagreements_are_named_on_every_rank_or_repaired(ranks):
 
 def agree_and_resume():
     params, optimizer = build({"sync_every": 4})
-    engine = optimizer._engine
+    engine = engine_of(optimizer)
     assert engine.is_synchronized
     advance(params, optimizer, range(4))
     assert engine.is_synchronized
     own = advance(params, optimizer, [4])[0]
     assert not engine.is_synchronized
     with torch.inference_mode():
-        engine.swap_in_average(optimizer.param_groups, optimizer.state)
+        engine.swap_in_average()
     assert engine.is_synchronized
     with collectives() as names:
-        engine.swap_in_average(optimizer.param_groups, optimizer.state)
+        engine.swap_in_average()
         mean = snapshot(params)
         params[1].detach().fill_(7)
-        engine.restore_local(optimizer.param_groups, optimizer.state)
+        engine.restore_local()
     assert not names
     assert not engine.is_synchronized
     assert identical(snapshot(params), [own[0], torch.full((5,), 7.0), *own[2:]])
@@ -272,7 +273,7 @@ def agree_and_resume():
     for step in range(STEPS):  # the step resumes by itself
         last = advance(params, optimizer, [step])[0]
         with torch.inference_mode():
-            optimizer._engine.swap_in_average(optimizer.param_groups, optimizer.state)
+            engine_of(optimizer).swap_in_average()
     assert identical(last, train({"sync_every": 4})[-1])
     return own, mean
 
@@ -290,7 +291,7 @@ def diagnostics_of_steady_gradients():
     for _ in range(4):
         weight.grad = torch.eye(2)[rank()]
         optimizer.step()
-    return optimizer._engine.diagnostics
+    return engine_of(optimizer).diagnostics
 
 
 def test_diagnostics_match_a_case_worked_out_on_paper(ranks):
@@ -310,14 +311,14 @@ def long_periods():
     with pytest.warns(UserWarning, match="every 128 steps, but its slowest momentum has a half-life of 6.6"):
         build({"preset": "local_adam", "sync_every": 128})
     with pytest.warns(UserWarning, match="every 32 steps, but the run has only 20"):
-        build({})[1]._engine.expect_steps(20)
+        engine_of(build({})[1]).expect_steps(20)
     params, optimizer = build({})
     with recorded_warnings() as messages:
-        optimizer._engine.expect_steps(32)
+        engine_of(optimizer).expect_steps(32)
         advance(params, optimizer, range(2))
     assert not messages
     with pytest.warns(UserWarning, match="the run has only 2"):
-        optimizer._engine.finish(optimizer.param_groups, optimizer.state)
+        engine_of(optimizer).finish()
 
 
 def test_a_period_that_is_too_long_is_warned_of(ranks):

@@ -12,6 +12,7 @@ from toys import loss_of, network
 
 from lightning_demo.options import MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.engine import engine_of
 
 PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5}
 VARIANTS = {
@@ -38,7 +39,7 @@ def stop_and_resume_at_every_step(options, dtype):
             agreed, saved = through_a_file((snapshot(params), optimizer.state_dict()))
         for is_managed in (False, True):
             new_params, new = build(options, dtype=dtype)
-            engine = new._engine
+            engine = engine_of(new)
             engine.is_managed = is_managed
             if is_managed and stop % 2:  # a front end may load the two in either order
                 new.load_state_dict(saved)
@@ -50,7 +51,7 @@ def stop_and_resume_at_every_step(options, dtype):
                 assert engine.is_synchronized
                 assert identical(snapshot(new_params), agreed)
                 new.load_state_dict(through_a_file(new.state_dict()))
-                engine.restore_local(new.param_groups, new.state)
+                engine.restore_local()
             assert identical(snapshot(new_params), snapshot(params))
             assert identical(advance(new_params, new, range(stop, STEPS))[-1], expected[-1])
         assert identical(advance(params, optimizer, [stop])[0], expected[stop])
@@ -91,7 +92,7 @@ def resume_elsewhere(options, weights, saved):
     loaded = snapshot(params), [optimizer.state[param]["momentum_0"].clone() for param in params[:2]]
     with recorded_warnings() as later:
         advance(params, optimizer, range(5, 12))
-        optimizer._engine.finish(optimizer.param_groups, optimizer.state)
+        engine_of(optimizer).finish()
     assert not later
     return loaded, messages, [optimizer.state[param]["anchor"] for param in params[:8]]
 

@@ -11,9 +11,11 @@ from recording import through_a_file
 from toys import BATCH, loss_of, network
 
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.optim import checkpoint, shards
+from lightning_demo.ops import shards
 from lightning_demo.options import MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync import checkpoint
+from lightning_demo.sync.engine import engine_of
 
 PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5, "diagnostics": True}
 VARIANTS = [PERIODS, {**PERIODS, "wire": "compressed"}, {**PERIODS, "wire": "bf16", "overlap": True}]
@@ -37,7 +39,7 @@ def train_as_workers_of(ranks_per_worker):
             own = advance(params, optimizer, range(2, STEPS), topology.worker)[-1]
             with optimizer.agreed_weights():
                 results.append(
-                    (own + snapshot(params), optimizer._engine.traffic.take(), optimizer._engine.diagnostics)
+                    (own + snapshot(params), engine_of(optimizer).traffic.take(), engine_of(optimizer).diagnostics)
                 )
     return results
 
@@ -65,10 +67,10 @@ def model_on(topology):
 
 
 def fit(model, optimizer, steps):
-    topology = optimizer._engine.topology
+    topology = engine_of(optimizer).topology
     for step in steps:
         batch = torch.randn(2 * BATCH, 20, generator=torch.Generator().manual_seed(10 * step + topology.worker))
-        optimizer._engine.restore_local(optimizer.param_groups, optimizer.state)
+        engine_of(optimizer).restore_local()
         optimizer.zero_grad()
         loss_of(model, batch.chunk(topology.intra_node.size)[topology.intra_node.rank]).backward()
         optimizer.step()
@@ -86,7 +88,7 @@ def train_sharded(ranks_per_worker, options, others=None):
     fit(model, optimizer, range(5))
     with optimizer.agreed_weights():
         agreed, saved = whole(model), through_a_file(optimizer.state_dict())
-    expected, diagnostics = fit(model, optimizer, range(5, 9)), optimizer._engine.diagnostics
+    expected, diagnostics = fit(model, optimizer, range(5, 9)), engine_of(optimizer).diagnostics
     diagnostics.pop("mtdao/mutual_information", None)  # it takes one variance for each shard
 
     def resumed(state_dict):

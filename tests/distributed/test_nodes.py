@@ -10,7 +10,7 @@ from ranks import collectives, identical, rank, snapshot
 from recording import recorded_warnings
 from toys import noise
 
-from lightning_demo.optim import checkpoint
+from lightning_demo.sync import checkpoint
 
 
 def train(ranks_per_worker, **options):
@@ -166,8 +166,8 @@ def disagree(about, who, late, overlap):
         message = "step is 2 on rank 0 but 3" if about == "step" else "trainable parameter 3 is absent on rank 0"
         with pytest.raises(RuntimeError, match=f"{message}.* on rank {who[0]}"):
             job.run(3)
-    if job.engine._flight:
-        job.engine._flight.packets()
+    if job.engine._sent:
+        job.engine._sent.exchange.received()
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -244,7 +244,7 @@ def load_over_unread_headers():
     with reading_headers(late=True), recorded_warnings() as messages:
         if rank() == 1:
             job.params[0].data += 1
-        job.engine.step(job.optimizer.param_groups, job.optimizer.state, overflowed=True, scaled=True)
+        job.engine.step(overflowed=True, scaled=True)
         for param, weight in zip(job.params, saved["weights"], strict=True):
             param.data.copy_(weight)
         job.optimizer.load_state_dict(saved["optimizer"])

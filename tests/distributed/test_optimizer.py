@@ -13,6 +13,7 @@ from torch import nn
 from toys import noise, take_steps
 
 from lightning_demo.optim import DeMo
+from lightning_demo.sync.engine import engine_of
 
 
 def fit_odd_parameters(dtype, update):
@@ -117,7 +118,7 @@ def test_step_ignores_autocast_and_the_default_dtype():
 
 def payload_ratio(shapes, **options):
     params = [nn.Parameter(torch.empty(shape, device="meta")) for shape in shapes]
-    return 2 * sum(map(math.prod, shapes)) / DeMo(params, **options)._engine.packet_bytes
+    return 2 * sum(map(math.prod, shapes)) / engine_of(DeMo(params, **options)).packet_bytes
 
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (50257, 768), (1009, 769), (512, 256, 3, 3), (8, 4096), (8, 512, 999)])

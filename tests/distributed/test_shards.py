@@ -17,10 +17,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from toys import noise
 
-from lightning_demo.optim import DeMo, checkpoint
-from lightning_demo.optim.shards import first_row, local
+from lightning_demo.ops.shards import first_row, local
+from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync import checkpoint
+from lightning_demo.sync.engine import engine_of
 
 pytestmark = needs_fsdp2
 
@@ -77,8 +79,8 @@ def record(**options):
         job.optimizer.step()
     for param in job.params[:6]:  # FSDP2 must see what DeMo wrote
         assert torch.equal(param.full_tensor()[first_row(param) :][: len(local(param))], local(param))
-    traffic = job.optimizer._engine.traffic.take()
-    return initial, gradients, job.weights(), traffic["sent_bytes"] / 3, job.optimizer._engine._plan.packet_bytes
+    traffic = engine_of(job.optimizer).traffic.take()
+    return initial, gradients, job.weights(), traffic["sent_bytes"] / 3, engine_of(job.optimizer)._plan.packet_bytes
 
 
 @pytest.mark.parametrize("options", [{}, {"whole": False, "update": "identity"}, {"plain": True}], ids=str)

@@ -5,8 +5,8 @@ import torch.distributed as dist
 from ranks import rank, snapshot
 from reference_demo import Reference
 
+from lightning_demo.compression import layout
 from lightning_demo.optim import DeMo
-from lightning_demo.optim.demo import layout
 
 SHAPES = [(), (5,), (37,), (16, 16), (16, 16), (16, 16), (41, 23), (2, 50), (6, 5, 3), (9, 4, 3, 3), (2, 3, 7, 3, 4)]
 STEPS, LR, WEIGHT_DECAY = 4, 0.05, 0.1

@@ -12,51 +12,46 @@ import triton
 from ranks import identical, rank, snapshot
 from recording import recorded_warnings
 
+from lightning_demo.compression.compressor import Conditioning, GradInput, TileCompressor
+from lightning_demo.compression.dispatch import choose_compressor
+from lightning_demo.compression.kernels import check
+from lightning_demo.compression.kernels import compressor as fused_module
+from lightning_demo.compression.kernels.compressor import FusedCompressor
+from lightning_demo.compression.layout import Layout
 from lightning_demo.distributed.communicator import Communicator
-from lightning_demo.kernels import check
-from lightning_demo.kernels import local as local_kernels
-from lightning_demo.kernels import stages as stages_module
-from lightning_demo.kernels.local import norm_in_kernels
-from lightning_demo.kernels.stages import FusedStages
+from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.methods.mtdao import dispatch, local
+from lightning_demo.methods.mtdao.kernels import launch as local_kernels
+from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels
 from lightning_demo.optim import MTDAO
-from lightning_demo.optim.demo.compress import Recipe
-from lightning_demo.optim.demo.fused import choose_stages
-from lightning_demo.optim.demo.rules import Conditioning, Rule
-from lightning_demo.optim.demo.stages import Stages
-from lightning_demo.optim.demo.state import Buffers, buffer_names
-from lightning_demo.optim.mtdao import local
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
 
 PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8)
 
 
-def new_buffers(layout, rule):
-    return Buffers(layout, rule, {slot.param: {} for slot in layout.slots})
-
-
-def state_of(buffers, layout, rule):
-    return [buffers.of(bucket, name) for bucket in layout.buckets for name in buffer_names(rule)]
+def layout_of(params, rule):
+    return Layout.of(params, rule.compression)
 
 
 def compare(params, gradients, rule, conditioning=PLAIN):
     """Send each list of gradients as a packet, and apply them all from rows of a wider tensor."""
-    layout = check.layout_of(params, rule)
-    buffers = new_buffers(layout, rule)
+    layout = layout_of(params, rule)
+    buffers = layout.new_buffers()
     packets = torch.zeros(len(gradients), 3 + layout.body_bytes, dtype=torch.uint8, device=layout.device)
     for number, some in enumerate(gradients):
-        recipes = [None if gradient is None else Recipe(gradient, conditioning, number + 1) for gradient in some]
-        packets[number, 3:] = check.compare_compress(layout, rule, buffers, recipes)
+        inputs = [None if gradient is None else GradInput(gradient, conditioning, number + 1) for gradient in some]
+        packets[number, 3:] = check.compare_compress(layout, buffers, inputs)
     before = snapshot(params)
     rates = torch.tensor([[0.25 + 0.125 * index, 0.125] for index in range(len(params))], device=layout.device)
-    check.compare_update(layout, rule, packets[:, 3:], rates)
+    check.compare_update(layout, packets[:, 3:], rates)
     assert not any(map(torch.equal, before, snapshot(params)))
 
 
 def shapes_case(shapes, packets=2, **options):
     def case(device):
         params, *gradients = ([torch.randn(shape, device=device) for shape in shapes] for _ in range(1 + packets))
-        compare(params, gradients, Rule(DeMoOptions.from_keywords(options)))
+        compare(params, gradients, DeMoRule(DeMoOptions.from_keywords(options)))
 
     return case
 
@@ -78,20 +73,20 @@ def dtypes_and_strides(device):
 
     params, gradients = variants(), variants()
     gradients[0], gradients[1] = gradients[5].double(), gradients[0][:1].expand(8, 16)
-    rule = Rule(DeMoOptions(chunk=16, topk=16), "adam", coupled_decay=True)
+    rule = DeMoRule(DeMoOptions(chunk=16, topk=16), "adam", coupled_decay=True)
     compare(params, [gradients], rule, Conditioning(maximize=True, l2=0.5, beta2=0.9, eps=0.1))
 
 
 def extreme_gradients(device):
     """Zeros, ties, a coefficient that takes every pulse, and sizes far outside fp16's range."""
-    rule = Rule(DeMoOptions(chunk=8, topk=7, update="identity"))
+    rule = DeMoRule(DeMoOptions(chunk=8, topk=7, update="identity"))
     noise = torch.randn(8, 8, device=device)
     for gradient in (torch.ones_like(noise), 1e-15 * noise, 1e15 * noise):
         compare([torch.zeros_like(noise)], [[gradient]], rule)
     few = torch.zeros(5, 7, device=device)
     few[4, 5] = 2.0
     for value_bits in (1, 32):
-        rule = Rule(DeMoOptions(chunk=8, topk=16, transform="identity", update="sign", value_bits=value_bits))
+        rule = DeMoRule(DeMoOptions(chunk=8, topk=16, transform="identity", update="sign", value_bits=value_bits))
         gradients = [few, torch.zeros_like(few), torch.randn_like(few).sign()]
         compare([torch.randn_like(few) for _ in gradients], [gradients], rule)
 
@@ -100,41 +95,41 @@ def same_bytes_as_the_torch_path(device):
     """Twice, so that nothing of one step may reach the next."""
     gradients = torch.randn(2, 64, 64, device=device) ** 5  # so that positions repeat
     for value_bits in (1, 32):
-        rule = Rule(DeMoOptions(transform="identity", update="sign", value_bits=value_bits))
-        layout = check.layout_of([torch.zeros_like(gradients[0])], rule)
-        both = Stages(layout, rule), FusedStages(layout, rule)
+        rule = DeMoRule(DeMoOptions(transform="identity", update="sign", value_bits=value_bits))
+        layout = layout_of([torch.zeros_like(gradients[0])], rule)
+        both = TileCompressor(layout), FusedCompressor(layout)
         for gradient in gradients:
-            recipes = [Recipe(gradient, PLAIN, 1)]
+            inputs = [GradInput(gradient, PLAIN, 1)]
             bodies = torch.zeros(2, layout.body_bytes, dtype=torch.uint8, device=device)
-            for stages, body in zip(both, bodies, strict=True):
-                stages.compress(body, new_buffers(layout, rule), recipes, stages.all_finite(recipes), step=0)
+            for compressor, body in zip(both, bodies, strict=True):
+                compressor.compress(body, layout.new_buffers(), inputs, compressor.all_finite(inputs), step=0)
             assert bodies.any()
             assert torch.equal(*bodies)
 
 
 def resting(device):
-    rule = Rule(DeMoOptions(chunk=8, topk=7))
+    rule = DeMoRule(DeMoOptions(chunk=8, topk=7))
     params = [torch.randn(8, 8, device=device) for _ in range(2)]
-    layout = check.layout_of(params, rule)
-    stages, buffers = FusedStages(layout, rule), new_buffers(layout, rule)
-    state = [tensor.uniform_() for tensor in state_of(buffers, layout, rule)]
+    layout = layout_of(params, rule)
+    compressor, buffers = FusedCompressor(layout), layout.new_buffers()
+    state = [tensor.uniform_() for tensor in buffers.values()]
     initial, body = snapshot(state), torch.zeros(layout.body_bytes, dtype=torch.uint8, device=device)
-    recipes = [Recipe(torch.randn_like(param), PLAIN, 1) for param in params]
+    inputs = [GradInput(torch.randn_like(param), PLAIN, 1) for param in params]
     for value in (torch.nan, torch.inf, 1e30):
-        recipes[1].gradient[7, 7] = value
-        assert not stages.all_finite(recipes)
-    stages.compress(body, buffers, recipes, stages.all_finite(recipes), step=0)
+        inputs[1].gradient[7, 7] = value
+        assert not compressor.all_finite(inputs)
+    compressor.compress(body, buffers, inputs, compressor.all_finite(inputs), step=0)
     assert not body.any()
     assert identical(snapshot(state), initial)
 
-    recipes[1] = None
-    stages.compress(body, buffers, recipes, stages.all_finite(recipes), step=0)
+    inputs[1] = None
+    compressor.compress(body, buffers, inputs, compressor.all_finite(inputs), step=0)
     assert body.view(2, -1).any(dim=1).tolist() == [True, False]
     for now, before in zip(snapshot(state), initial, strict=True):
         assert list(map(torch.equal, now, before)) == [False, True]
 
     weights, version = snapshot(params), params[1]._version
-    stages.update(body.unsqueeze(0), torch.tensor([[0.0, 0.0], [1.0, 0.5]], device=device), step=0)
+    compressor.update(body.unsqueeze(0), torch.tensor([[0.0, 0.0], [1.0, 0.5]], device=device), step=0)
     assert identical(snapshot(params), [weights[0], weights[1] / 2])
     assert params[1]._version > version
 
@@ -240,25 +235,25 @@ def in_trouble(trouble):
     """Yields the messages of the warnings in the block, once it has ended."""
     with pytest.MonkeyPatch.context() as patch, recorded_warnings(UserWarning) as messages:
         patch.setattr(check, "check_tile", check.check_tile.__wrapped__)
-        patch.setattr(local, "_kernel_works", cache(local._kernel_works.__wrapped__))
+        patch.setattr(dispatch, "_kernel_works", cache(dispatch._kernel_works.__wrapped__))
         if trouble == "missing":
             patch.setitem(sys.modules, "triton", None)
         elif trouble == "old":
             patch.setattr(triton, "__version__", "3.0.0")
         elif trouble == "wrong":
-            split_dct, factors = stages_module.split_dct, local_kernels._factors
-            patch.setattr(stages_module, "split_dct", lambda *args: 1.01 * split_dct(*args))
+            split_dct, factors = fused_module.split_dct, local_kernels._factors
+            patch.setattr(fused_module, "split_dct", lambda *args: 1.01 * split_dct(*args))
             patch.setattr(local_kernels, "_factors", lambda *args: [1.01 * factor for factor in factors(*args)])
         yield messages
 
 
 def choose(trouble=None, device="cpu", **options):
     """The name of the stages, and the warnings. Only rank 1 has parameters, so only it meets the trouble."""
-    rule = Rule(DeMoOptions(**{"chunk": 4, "topk": 3, **options}))
+    rule = DeMoRule(DeMoOptions(**{"chunk": 4, "topk": 3, **options}))
     params = [torch.zeros(4, 4, dtype=torch.float64 if trouble == "float64" else None, device=device)] if rank() else []
     with in_trouble(trouble) as messages:
-        stages = choose_stages(check.layout_of(params, rule), rule, Communicator().all_gather_object)
-    return type(stages).__name__, messages
+        compressor = choose_compressor(layout_of(params, rule), Communicator().all_gather_object)
+    return compressor.__name__, messages
 
 
 TROUBLES = [("missing", "triton"), ("old", "need Triton 3.6"), ("wrong", "differs from the torch path")]

@@ -7,8 +7,9 @@ import torch
 from ranks import rank, snapshot
 from reference_mtdao import Reference, Settings
 
+from lightning_demo.methods.mtdao import engine, local
 from lightning_demo.optim import MTDAO
-from lightning_demo.optim.mtdao import buckets, engine, local
+from lightning_demo.sync import wires
 
 SHAPES = [(), (5,), (0, 3), (16, 16), (7, 9), (41, 23), (6, 5, 3), (9, 4, 3, 3), (4, 4)]
 STEPS, LR, WEIGHT_DECAY = 13, 0.05, 0.1
@@ -56,12 +57,12 @@ def train(options, **where):
 @contextmanager
 def as_on_a_large_gpu_model():
     """Parameters both share buckets and span several, and a gradient that is not finite is masked."""
-    before = buckets.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES
-    buckets.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES = 400, 300, 300, ("cpu", "cuda")
+    before = wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES
+    wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES = 400, 300, 300, ("cpu", "cuda")
     try:
         yield
     finally:
-        buckets.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES = before
+        wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES = before
 
 
 def assert_matches_reference(histories, settings, atol=2e-5):

@@ -9,9 +9,10 @@ from ranks import snapshot
 from recording import through_a_file
 
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.optim.demo import engine
+from lightning_demo.methods.demo import engine
 from lightning_demo.options import DeMoOptions
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.engine import engine_of
 
 SETTINGS = {"topk": 7, "chunk": 8, "beta": 0.9, "alpha": 1.0, "update": "adam", "transform": "dct", "value_bits": 1}
 
@@ -24,7 +25,7 @@ class Job:
         self.params = initial_weights() if weights is None else [torch.nn.Parameter(w.clone()) for w in weights]
         self.optimizer = cls(self.params, LR, betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
         take_over(self.optimizer, DeMoOptions.from_keywords({**SETTINGS, **options}), self.topology)
-        self.engine = self.optimizer._engine
+        self.engine = engine_of(self.optimizer)
 
     def backward(self):
         for index, param in enumerate(self.params):
@@ -38,7 +39,7 @@ class Job:
         return snapshot(self.params)
 
     def finish(self):
-        self.engine.finish(self.optimizer.param_groups, self.optimizer.state)
+        self.engine.finish()
         return snapshot(self.params)
 
     def checkpoint(self):

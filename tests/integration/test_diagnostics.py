@@ -8,6 +8,7 @@ from fronts import Run, on_nodes
 from ranks import rank
 
 from lightning_demo.optim import DeMo
+from lightning_demo.sync.engine import engine_of
 
 
 @pytest.mark.parametrize(
@@ -18,9 +19,9 @@ def test_sent_share_is_that_of_the_update(options):
     optimizer = DeMo([weight.requires_grad_()], lr=1, weight_decay=0, update="identity", diagnostics=True, **options)
     weight.grad = gradient
     optimizer.step()
-    optimizer._engine.finish(optimizer.param_groups, optimizer.state)
+    engine_of(optimizer).finish()
     expected = torch.cosine_similarity(weight.detach().flatten(), gradient.flatten(), dim=0) ** 2
-    assert optimizer._engine.diagnostics["demo/sent_share"] == pytest.approx(float(expected), rel=0.01)
+    assert engine_of(optimizer).diagnostics["demo/sent_share"] == pytest.approx(float(expected), rel=0.01)
 
 
 class Lagging(Run):

@@ -14,6 +14,7 @@ from lightning_demo.cli import installation, trials
 from lightning_demo.cli.__main__ import main
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.sync.engine import engine_of
 
 DOCTOR = ["-m", "lightning_demo.cli", "doctor"]
 TRIALS = [f"{method} {trial}" for method in ("DeMo", "MT-DAO") for trial in ("exchange", "overflow", "resume")]
@@ -112,9 +113,9 @@ def failed_trials(fault):
     @torch.no_grad()
     def spoil(optimizer, *_):
         weight = optimizer.param_groups[0]["params"][0]
-        if fault == "rounding" and optimizer._engine.steps == 4:
+        if fault == "rounding" and engine_of(optimizer).steps == 4:
             weight.mul_(1 + 2**-20)
-        elif fault == "infinity" and optimizer._engine.steps == 4:
+        elif fault == "infinity" and engine_of(optimizer).steps == 4:
             weight[0, 0] = torch.inf
 
     def forgetful_load(optimizer, state_dict):

@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from toys import adamw, loader, loss_of, network, own_batches
 
+from lightning_demo.sync.engine import engine_of
+
 
 class Validated(Toy):
     def val_dataloader(self):
@@ -159,7 +161,7 @@ def gan_under_accelerate(method, compiled):
                 optimizer.step()
                 optimizer.zero_grad()
             schedule.step()
-    assert [optimizer.optimizer._engine.steps for optimizer in optimizers] == [3, 6]
+    assert [engine_of(optimizer.optimizer).steps for optimizer in optimizers] == [3, 6]
     host.wait_for_everyone()
     return snapshot([*parts[0].state_dict().values(), *parts[1].state_dict().values()])
 

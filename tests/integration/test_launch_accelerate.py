@@ -66,7 +66,7 @@ def test_node_with_other_settings_stops_both(tmp_path):
 
 
 def test_node_with_another_version_stops_both(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import lightning_demo\nlightning_demo.__version__ = '0.0.1'\n")
+    (tmp_path / "sitecustomize.py").write_text("from lightning_demo import versions\nversions.VERSION = '0.0.1'\n")
     for status, output in on_two_nodes(tmp_path, TWO_NODES.read_text(), "env", f"PYTHONPATH={tmp_path}"):
         assert status != 0
         assert re.search(r"lightning-demo version is \S+ on rank 0 but 0.0.1 on rank 1", output)

@@ -46,5 +46,5 @@ def test_our_import_may_come_first_and_leaves_the_scripts_logger_alone():
         "assert messages.log.name.startswith('lightning.'), messages.log\n"
         "from pytorch_lightning import Trainer\n"
         "trainer = Trainer(strategy=DeMoStrategy(topk=3), callbacks=[CommSavings()], accelerator='cpu', logger=False)\n"
-        "assert trainer.strategy._arguments.options.topk == 3"
+        "assert trainer.strategy._options.topk == 3"
     )

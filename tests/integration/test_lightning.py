@@ -21,6 +21,7 @@ from toys import adamw, loss_of, network, overflow_at, plain_loop
 
 from lightning_demo import CommSavings, DeMoStrategy
 from lightning_demo.optim import DeMo
+from lightning_demo.sync.engine import engine_of
 
 
 def history_of(standalone=False, options=None, **arguments):
@@ -97,7 +98,7 @@ def report(folder, own_callback):
     rank_zero.log.removeHandler(handler)
     assert sum(isinstance(callback, CommSavings) for callback in trainer.callbacks) == 1
     return (
-        trainer.optimizers[0]._engine.packet_bytes,
+        engine_of(trainer.optimizers[0]).packet_bytes,
         trainer.progress_bar_metrics,
         messages.getvalue(),
         printed.getvalue(),
@@ -318,7 +319,7 @@ def test_other_uses_of_a_trainer(ranks, tmp_path):
 def topk_from_command_line(arguments):
     sys.argv = ["train.py"]
     cli = LightningCLI(Toy, args=["fit", *arguments], trainer_defaults=quiet(), save_config_callback=None)
-    return cli.trainer.optimizers[0]._engine.rule.options.topk
+    return engine_of(cli.trainer.optimizers[0]).rule.options.topk
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from scenarios import Overflowing, Thawed
 from torch import nn
 from toys import loader, loss_of, network
 
+from lightning_demo.sync.engine import engine_of
+
 both = pytest.mark.parametrize("method", METHODS)
 everywhere = pytest.mark.parametrize(
     ("front", "method"), [(front, method) for front in ("trainer", "accelerate") for method in METHODS]
@@ -112,7 +114,7 @@ class Adapters(Run):
         return nn.Sequential(base, nn.Linear(20, 8, bias=False), nn.Linear(8, 20, bias=False))
 
     def after_step(self, step):
-        self.evaluated = self.stepper.optimizer._engine.expected_bytes(), self.host._demo_session.savings.totals()
+        self.evaluated = engine_of(self.stepper.optimizer).expected_bytes(), self.host._demo_session.savings.totals()
 
 
 @both

@@ -17,6 +17,7 @@ from lightning_demo.cli.forecast import Cluster, forecast
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.engine import engine_of
 
 CLUSTER = ["--nodes=2", "--bandwidth=1Gbit/s", "--step-time=1s"]
 SHAPES = [(300, 70), (129, 64), (8, 3, 5, 5), (77,), ()]
@@ -108,7 +109,7 @@ def sent_a_step(options, ranks_per_worker, steps):
         for param in params:
             param.grad = torch.ones_like(param)
         optimizer.step()
-    return optimizer._engine.traffic.take()["sent_bytes"] / steps
+    return engine_of(optimizer).traffic.take()["sent_bytes"] / steps
 
 
 @pytest.mark.parametrize(("nodes", "per_node"), [(4, 1), (2, 2)])
@@ -158,7 +159,7 @@ def test_the_printed_settings_work(arguments, expected, capsys):
         assert type(strategy).__name__ == "DDPStrategy"
         assert "demo_config" not in config
     else:
-        assert strategy._arguments.options == parse_block(config["demo_config"])[0] == expected
+        assert strategy._options == parse_block(config["demo_config"])[0] == expected
 
 
 @pytest.mark.parametrize(("nodes", "is_cautioned"), [(2, False), (16, True)])

@@ -1,6 +1,8 @@
 """Each private name of a framework that we rely on. When one moves, this says which."""
 
+import ast
 import inspect
+import pkgutil
 import signal
 import types
 
@@ -9,15 +11,17 @@ import pytest
 import pytorch_lightning
 import torch
 import torch.distributed as dist
-import transformers
 from accelerate import Accelerator
 from commands import ROOT
 from fronts import forget_accelerate
 from lightning.fabric import Fabric
+from torch.nn.parallel import DistributedDataParallel
 
-from accelerate_plugin import hf_trainer, private
+import _lightning_demo_hook
+from accelerate_plugin import hf_trainer, patches
 from lightning_demo import DeMoStrategy, torch_patches
-from lightning_demo.strategies.patches import TrainerPatches, evaluate_without_inference_mode, state_dicts
+from lightning_demo.lightning_patches import TrainerPatches, evaluate_without_inference_mode, state_dicts
+from lightning_demo.options.job import LAUNCH_VARIABLE
 from lightning_demo.versions import SUPPORTED
 
 
@@ -31,7 +35,53 @@ def test_scheduler_marks():
     assert vars(optimizer)["step"]._wrapped_by_lr_sched
     optimizer.step()
     assert optimizer._opt_called
-    assert callable(optimizer._patch_step_function)
+
+
+def test_a_step_is_hooked_where_we_expect():
+    class Plain(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+        def _patch_step_function(self):
+            self._zero_grad_profile_name = "zero_grad"
+
+    optimizer, calls = Plain([torch.zeros(1)], {}), []
+    optimizer.register_step_post_hook(lambda *_: calls.append("script"))
+    torch_patches.register_first_step_post_hook(optimizer, lambda *_: calls.append("ours"))
+    optimizer.zero_grad()
+    optimizer.step()
+    assert not calls
+    torch.optim.Optimizer.profile_hook_step(Plain.step)(optimizer)
+    assert calls == ["ours", "script"]
+
+
+def test_modules_private_attributes():
+    model = torch.nn.Linear(1, 1)
+    assert torch_patches.uncompiled(torch.compile(model, backend="eager")) is model
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["weight"])
+    assert torch_patches.ignored_by_ddp(model) == ["weight"]
+    model.compile(backend="eager")
+    assert torch_patches.module_state(model).keys() == model.__getstate__().keys() < vars(model).keys()
+
+
+@pytest.mark.skipif(not torch_patches.has_onednn(), reason="oneDNN is used only with AVX-512")
+def test_onednn_multiplies_like_a_linear_layer():
+    rows, weight = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(torch_patches.onednn_linear(rows, weight), rows @ weight.T)
+
+
+def shard_and_reducer():
+    from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
+
+    dtensor = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+    assert torch_patches.is_dtensor(dtensor)
+    assert torch.equal(torch_patches.shard_of(dtensor), dtensor.to_local())
+    ddp = DistributedDataParallel(torch.nn.Linear(1, 1))
+    assert {"reducer", "require_backward_grad_sync", "require_forward_param_sync"} <= vars(ddp).keys()
+
+
+def test_a_dtensors_shard_and_ddps_reducer(ranks):
+    ranks(2).run(shard_and_reducer)
 
 
 def test_scaler_calls_an_optimizer_that_supports_it():
@@ -69,11 +119,11 @@ def test_default_store_and_count_of_collectives(ranks):
 @pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
 def test_lightning_loops_and_signal_handlers(package):
     trainer = package.Trainer(accelerator="cpu", logger=False)
-    patches, calls = TrainerPatches(trainer), []
-    patches.around_end_of_batch(lambda _: calls.append("batch"))
-    patches.around_end_of_epoch(lambda _: calls.append("epoch"))
-    patches.on_sigterm(lambda: calls.append("SIGTERM"))
-    patches.on_requeue_signal(lambda: None)
+    trainer_patches, calls = TrainerPatches(trainer), []
+    trainer_patches.around_end_of_batch(lambda _: calls.append("batch"))
+    trainer_patches.around_end_of_epoch(lambda _: calls.append("epoch"))
+    trainer_patches.on_sigterm(lambda: calls.append("SIGTERM"))
+    trainer_patches.on_requeue_signal(lambda: None)
     trainer._signal_connector.register_signal_handlers()
     signal.raise_signal(signal.SIGTERM)
     trainer._signal_connector.teardown()
@@ -82,7 +132,7 @@ def test_lightning_loops_and_signal_handlers(package):
     for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
         assert "self.on_advance_end(" in inspect.getsource(type(loop).run)
     with pytest.raises(SystemExit) as caught:
-        patches.exit_as_on_sigterm()
+        trainer_patches.exit_as_on_sigterm()
     assert type(caught.value) is package.utilities.exceptions.SIGTERMException
     assert trainer.received_sigterm
 
@@ -98,37 +148,40 @@ def test_fabric_attributes():
     stock = Fabric(accelerator="cpu", strategy="ddp").strategy
     assert {"_precision", "_backward_sync_control"} <= vars(stock).keys()
     assert state_dicts(stock, {"model": torch.nn.Linear(1, 1)}, None)["model"].keys() == {"weight", "bias"}
-    assert Fabric(accelerator="cpu", strategy=DeMoStrategy(topk=5)).strategy._arguments.options.topk == 5
+    assert Fabric(accelerator="cpu", strategy=DeMoStrategy(topk=5)).strategy._options.topk == 5
 
 
 def test_accelerate_attributes():
     forget_accelerate()
     accelerator, optimizer = Accelerator(cpu=True), sgd()
-    assert not private.has_prepared(accelerator)
+    assert not patches.has_prepared(accelerator)
     model, _ = accelerator.prepare(torch.nn.Linear(1, 1), optimizer)
-    assert private.has_prepared(accelerator)
-    assert private.prepared_optimizers(accelerator) == [optimizer]
+    assert patches.has_prepared(accelerator)
+    assert patches.prepared_optimizers(accelerator) == [optimizer]
     assert model._is_accelerate_prepared
-    assert private.uncompiled(torch.compile(model, backend="eager")) is model
     forget_accelerate()
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        (private.TRAINER_SAVE, "output_dir"),
-        (private.TRAINER_LOAD, "checkpoint"),
-        (private.TRAINER_MOVE, "model device"),
-    ],
+    ("owner", "name"), [(owner, name) for owner in patches.WRAPPED for name in patches.WRAPPED[owner]]
 )
-def test_trainer_methods(name, arguments):
-    assert list(inspect.signature(getattr(transformers.Trainer, name)).parameters) == ["self", *arguments.split()]
+def test_wrapped_functions_have_the_parameters_that_their_wrappers_pass(owner, name):
+    expected = patches.WRAPPED[owner][name].split()
+    parameters = list(inspect.signature(getattr(pkgutil.resolve_name(owner), name)).parameters)
+    assert parameters[: len(expected)] == expected
+
+
+def test_a_function_that_is_not_listed_cannot_be_wrapped():
+    with pytest.raises(KeyError, match="gather"):
+        patches.wrap(Accelerator, gather=print)
 
 
 def test_a_missing_hook_names_the_versions_that_work():
     module = types.SimpleNamespace(Trainer=type("Trainer", (), {"__module__": "transformers.trainer"}))
     oldest, newest = SUPPORTED["transformers"]
-    with pytest.raises(RuntimeError, match=f"Trainer.{private.TRAINER_SAVE}.*Versions {oldest} to {newest} work"):
+    with pytest.raises(
+        RuntimeError, match=f"Trainer._save_optimizer_and_scheduler.*Versions {oldest} to {newest} work"
+    ):
         hf_trainer.extend_trainer(module)
 
 
@@ -136,3 +189,41 @@ def test_the_oldest_versions_named_are_the_ones_admitted():
     project = (ROOT / "pyproject.toml").read_text()
     for package, (oldest, _) in SUPPORTED.items():
         assert f'"{package.replace("_", "-")}>={oldest}' in project
+
+
+def test_the_hook_reads_the_launchers_variable():
+    assert _lightning_demo_hook._LAUNCH_VARIABLE == LAUNCH_VARIABLE
+
+
+def private_touches(tree, ours):
+    """The lines that patch an object, or name something private that we do not define."""
+    for node in ast.walk(tree):
+        names = []
+        if isinstance(node, ast.Attribute):
+            names = [node.attr]
+            if node.attr == "__class__" and isinstance(node.ctx, ast.Store):
+                yield node.lineno
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            names = [node.args[1].value] if isinstance(node.args[1], ast.Constant) else []
+        elif isinstance(node, ast.ImportFrom):
+            names = [*node.module.split("."), *(alias.name for alias in node.names)]
+        yield from (node.lineno for name in names if name[0] == "_" and name[-2:] != "__" and name not in ours)
+
+
+def test_patches_and_private_names_stand_in_one_file_for_each_framework():
+    paths = [path for package in ("lightning_demo", "accelerate_plugin") for path in (ROOT / package).rglob("*.py")]
+    trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in paths}
+    ours = {"_replace"}  # of a named tuple
+    for node in (node for tree in trees.values() for node in ast.walk(tree)):
+        if isinstance(node, ast.FunctionDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            ours.add(node.id)
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            ours.add(node.attr)
+    touching = {str(path.relative_to(ROOT)) for path, tree in trees.items() if any(private_touches(tree, ours))}
+    assert touching == {
+        "lightning_demo/torch_patches.py",
+        "lightning_demo/lightning_patches.py",
+        "accelerate_plugin/patches.py",
+    }

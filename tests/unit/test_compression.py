@@ -8,12 +8,11 @@ from ranks import identical
 from reference_demo import basis, newton_schulz
 
 from lightning_demo.compression.codec import TileCodec
-from lightning_demo.compression.quantization import to_pulses
-from lightning_demo.compression.selection import largest
+from lightning_demo.compression.selection import largest, to_pulses
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.compression.transforms import Basis, exact_matmul, random_orthogonal
-from lightning_demo.optim.demo.header import Header, HeaderFormat
-from lightning_demo.optim.muon import orthogonalize_
+from lightning_demo.ops.muon import orthogonalize_
+from lightning_demo.sync.header import CHECKSUM, FINITE, Header, HeaderFormat
 
 CPU = torch.device("cpu")
 seeds = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
@@ -67,21 +66,21 @@ def test_zero_bytes_say_nothing(value_bits):
         Header,
         fingerprint=st.integers(0, 2**32 - 1),
         step=st.integers(0, 2**32 - 1),
+        rates=st.lists(floats32, max_size=10),
+        flags=st.lists(st.booleans(), max_size=70),
+        checksum=st.just(0),
         scaled=st.booleans(),
-        rates=st.lists(st.tuples(floats32, floats32), max_size=5),
-        has_gradient=st.lists(st.booleans(), max_size=70),
     ),
+    st.sampled_from("fd"),
     st.integers(-(2**63), 2**63 - 1),
     st.booleans(),
 )
-def test_header_round_trips(header, checksum, finite):
-    form = HeaderFormat(len(header.rates), [0] * len(header.has_gradient), torch.device("cpu"))
-    packet = torch.zeros(form.size + 3, dtype=torch.uint8)
-    form.write(header, packet)
-    form.stamp_checksum(packet, torch.tensor(checksum))
-    form.stamp_finite(packet, torch.tensor(finite))
-    expected = Header(**{**vars(header), "checksum": checksum, "finite": finite})
-    assert form.read(torch.stack([packet, packet])) == [expected, expected]
+def test_header_round_trips(header, rate_type, checksum, finite):
+    form = HeaderFormat(len(header.rates), rate_type, len(header.flags))
+    packet = torch.cat([form.pack(header), torch.zeros(3, dtype=torch.uint8)])
+    packet[CHECKSUM], packet[FINITE] = torch.tensor([checksum]).view(torch.uint8), finite
+    read = [each._replace(flags=each.flags.tolist()) for each in form.read(torch.stack([packet, packet]))]
+    assert read == [header._replace(checksum=checksum, finite=finite)] * 2
 
 
 @given(st.data(), st.integers(1, 300), st.sampled_from([1, 3, 10**6]), seeds)

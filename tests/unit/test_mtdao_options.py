@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.optim import MTDAO
-from lightning_demo.optim.mtdao.rules import Rule
 from lightning_demo.options import MTDAOKeywords, MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
 
@@ -57,7 +57,7 @@ def test_bad_options_are_refused_at_construction(keywords, message):
 
 def test_periods_follow_sync_every_unless_the_wire_is_compressed():
     def periods(**keywords):
-        return list(Rule(MTDAOOptions.from_keywords(keywords)).periods.values())
+        return list(MTDAORule(MTDAOOptions.from_keywords(keywords)).periods.values())
 
     assert periods() == [32, 32, 32]
     assert periods(sync_every=8, second_moment_every=64) == [8, 64, 8]
@@ -67,7 +67,7 @@ def test_periods_follow_sync_every_unless_the_wire_is_compressed():
 
 
 def test_the_period_of_the_weights_alone_doubles_during_its_warmup():
-    rule = Rule(MTDAOOptions(sync_every=8, period_warmup=16))
+    rule = MTDAORule(MTDAOOptions(sync_every=8, period_warmup=16))
 
     def steps(name):
         return [step for step in range(1, 33) if name in rule.due(step)]

@@ -1,0 +1,80 @@
+"""Every patch of Accelerate and transformers, and every use of their private names.
+
+They offer no hook for what we change. test_private_hooks.py fails when one of these moves.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lightning_demo.versions import require
+
+Original = Callable[..., Any]
+
+# By module or class: the functions that are wrapped, each with the leading parameters on which its wrapper relies.
+WRAPPED = {
+    "accelerate.commands.launch": {"launch_command_parser": "", "launch_command": "args"},
+    "accelerate.state.PartialState": {"__init__": "self cpu"},
+    "accelerate.local_sgd.LocalSGD": {"__init__": "self accelerator"},
+    "accelerate.accelerator.Accelerator": {
+        **dict.fromkeys(("__init__", "prepare", "clip_grad_norm_", "backward"), "self"),
+        **dict.fromkeys(("wait_for_everyone", "end_training"), "self"),
+        "prepare_model": "self model device_placement evaluation_mode",
+        "prepare_optimizer": "self optimizer device_placement",
+        "save_state": "self output_dir",
+        "load_state": "self input_dir",
+        "get_state_dict": "self model",
+        "log": "",  # a decorator hides its parameters
+        "join_uneven_inputs": "self joinables even_batches",
+    },
+    "transformers.trainer.Trainer": {
+        # The first two run on every rank and get the checkpoint's folder, which no public hook does.
+        "_save_optimizer_and_scheduler": "self output_dir",
+        "_load_optimizer_and_scheduler": "self checkpoint",
+        "_move_model_to_device": "self",
+        **dict.fromkeys(("save_model", "evaluate", "train"), "self"),
+        "log": "self logs",
+    },
+}
+
+
+def wrap(owner: Any, **wrappers: Callable[..., Any]) -> None:
+    """Have ``owner.name(...)`` call ``wrapper(original, ...)``. Wrapping twice changes nothing.
+
+    Each keyword is a name in ``WRAPPED``, without the underscores around it.
+    """
+    listed = WRAPPED[f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__]
+    names = {name.strip("_"): name for name in listed}
+    for keyword, wrapper in wrappers.items():
+        original = require(owner, names[keyword])
+        if getattr(original, "_demo_wrapper", None) is not wrapper:
+            setattr(owner, names[keyword], _wrapped(original, wrapper))
+
+
+def _wrapped(original: Original, wrapper: Callable[..., Any]) -> Original:
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    wrapped._demo_wrapper = wrapper  # type: ignore[attr-defined]
+    return wrapped
+
+
+def change_class(prepared_optimizer: Any, subclass: type) -> None:
+    """Accelerate builds and keeps the wrapper of an optimizer itself, with no way to choose its class."""
+    prepared_optimizer.__class__ = subclass
+
+
+def has_prepared(accelerator: Any) -> bool:
+    return bool(accelerator._models or accelerator._optimizers)
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    """The user's own objects, in the order in which Accelerate numbers their files."""
+    return [wrapper.optimizer for wrapper in accelerator._optimizers]
+
+
+def set_prepared(item: Any, prepared: bool) -> None:
+    vars(item).pop("_is_accelerate_prepared", None)
+    if prepared:
+        item._is_accelerate_prepared = True

@@ -1,0 +1,102 @@
+"""Comparing the kernels with the torch path, on the device that will run them."""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from lightning_demo.compression.compressor import Conditioning, GradInput, GradInputs, TileCompressor
+from lightning_demo.compression.kernels.compressor import FusedCompressor
+from lightning_demo.compression.layout import Buffers, Compression, Layout
+from lightning_demo.ops.triton_support import require_close
+
+_WORKERS = 3
+
+
+def check_layout(layout: Layout) -> None:
+    for bucket in layout.buckets:
+        dtypes = frozenset(slot.tensor.dtype for slot in bucket.slots)
+        check_tile(bucket.height, bucket.width, dtypes, layout.settings, layout.device)
+
+
+@cache
+def check_tile(
+    height: int, width: int, dtypes: frozenset[torch.dtype], settings: Compression, device: torch.device
+) -> None:
+    """Compile and run every kernel for one shape of tile. Raises if a result is wrong."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    def samples() -> list[Tensor]:
+        """In each dtype, a contiguous tile and one that is not."""
+        return [
+            random(height, width, stride).to(dtype)[:, :, 0] for dtype in sorted(dtypes, key=str) for stride in (1, 2)
+        ]
+
+    layout = Layout.of(samples(), settings)
+    buffers = layout.new_buffers()
+    conditioning = Conditioning(maximize=False, l2=0.1 * settings.has_l2, beta2=0.9, eps=1e-8)
+    bodies = []
+    for _ in range(_WORKERS):
+        for state in buffers.values():
+            state.copy_(random(*state.shape).abs())
+        bodies.append(compare_compress(layout, buffers, [GradInput(g, conditioning, 2) for g in samples()]))
+    if settings.update != "muon":
+        rates = torch.tensor([[0.25, 0.125]] * len(layout.slots), dtype=torch.float32, device=device)
+        compare_update(layout, torch.stack(bodies), rates)
+
+
+def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Tensor:
+    """Compress both ways from the same state. Returns the kernels' body, and leaves their state.
+
+    Rounding may settle a near-tie either way, so this compares what a tie does not change: the momentum with what
+    was sent put back, and the error of what was sent.
+    """
+    state = list(buffers.values())
+    initial, results = [tensor.clone() for tensor in state], []
+    for compressor in (TileCompressor(layout), FusedCompressor(layout)):
+        for tensor, values in zip(state, initial, strict=True):
+            tensor.copy_(values)
+        body = torch.zeros(layout.body_bytes, dtype=torch.uint8, device=layout.device)
+        finite = compressor.all_finite(inputs)
+        compressor.compress(body, buffers, inputs, finite, step=0)
+        result = [("the finite flag", finite.float(), 0.0)]
+        sections = body.split([bucket.tiles * bucket.codec.tile_bytes for bucket in layout.buckets])
+        for bucket, data in zip(layout.buckets, sections, strict=True):
+            left_over = buffers[bucket, "momentum"].flatten(1)
+            sent = torch.zeros_like(left_over).scatter_add_(1, *bucket.codec.decode(data.view(bucket.tiles, -1)))
+            momentum = left_over + layout.settings.alpha * sent
+            result += [("the momentum", momentum, 1e-5)]
+            result += [("the packet", torch.stack([momentum.norm(dim=1), (momentum - sent).norm(dim=1)]), 5e-3)]
+            if (bucket, "second_moment") in buffers:
+                result += [("the second moment", buffers[bucket, "second_moment"].clone(), 1e-5)]
+        results.append(result)
+    for (name, expected, tolerance), (_, actual, _) in zip(*results, strict=True):
+        require_close(name, actual, expected, tolerance)
+    return body
+
+
+def compare_update(layout: Layout, bodies: Tensor, rates: Tensor) -> None:
+    """Update both ways from the same weights, and leave the kernels'. Signs of sums near zero are not compared."""
+    params, settings = [slot.tensor for slot in layout.slots], layout.settings
+    initial = [param.clone() for param in params]
+
+    def after(compressor: TileCompressor, weights: list[Tensor], rates: Tensor) -> list[Tensor]:
+        for param, values in zip(params, weights, strict=True):
+            param.copy_(values)
+        compressor.update(bodies, rates, step=0)
+        return [param.to(torch.float32, copy=True) for param in params]
+
+    sums = None
+    if settings.update == "sign" and settings.transform != "identity":
+        linear = Layout(layout.slots, replace(settings, update="identity"))
+        sums = after(TileCompressor(linear), [torch.zeros_like(param) for param in params], torch.ones_like(rates))
+    results = after(TileCompressor(layout), initial, rates), after(FusedCompressor(layout), initial, rates)
+    for index, (param, expected, actual) in enumerate(zip(params, *results, strict=True)):
+        if sums is not None:
+            sizes = sums[index].abs()
+            actual = torch.where(sizes < 1e-5 * sizes.max(), expected, actual)
+        require_close("the weights", actual, expected, max(torch.finfo(param.dtype).eps, 1e-5))

@@ -1,0 +1,132 @@
+"""The tile compressor, as a few launches for each shape of tile."""
+
+from collections.abc import Sequence
+from math import inf
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_demo.compression.compressor import GradInputs, TileCompressor
+from lightning_demo.compression.kernels.codec import encode_kernel
+from lightning_demo.compression.kernels.compress import compress_kernel, square_kernel
+from lightning_demo.compression.kernels.spec import TileSpec
+from lightning_demo.compression.kernels.tables import TensorTable, tile_places
+from lightning_demo.compression.kernels.transform import split_dct
+from lightning_demo.compression.kernels.update import update_kernel
+from lightning_demo.compression.layout import Bucket, Buffers, Layout, Slot
+from lightning_demo.ops.transfers import upload
+from lightning_demo.ops.triton_support import mark_changed, on_device
+
+_COMPRESSING_AT_ONCE, _UPDATING_AT_ONCE = 3, 4  # programs on each multiprocessor
+
+
+class _BucketPlan:
+    """What the launches for one bucket have in common from step to step."""
+
+    def __init__(self, bucket: Bucket, numbers: dict[Slot, int], transform: str, device: torch.device) -> None:
+        self.bucket = bucket
+        self.spec = spec = TileSpec(
+            bucket.height, bucket.width, bucket.codec, frozenset(slot.tensor.dtype for slot in bucket.slots)
+        )
+        self.nbytes = bucket.tiles * bucket.codec.tile_bytes
+        self.places = tile_places([numbers[s] for s in bucket.slots], [s.tiling for s in bucket.slots], device)
+
+        def basis(size: int, block: int, transposed: bool) -> Tensor | None:
+            return split_dct(size, block, transposed, device) if transform == "dct" else None
+
+        self.ruler = torch.arange(max(spec.block_height, spec.block_width), dtype=torch.float16, device=device)
+        self.forward = basis(spec.height, spec.block_height, False), basis(spec.width, spec.block_width, False)
+        self.inverse = basis(spec.height, spec.block_height, True), basis(spec.width, spec.block_width, True)
+
+
+class FusedCompressor(TileCompressor):
+    """Same state and same packet as the torch path. Nothing is read on the host, except by Muon's update."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        numbers = {slot: number for number, slot in enumerate(layout.slots)}
+        tilings = [slot.tiling for slot in layout.slots]
+        self._plans = [
+            _BucketPlan(bucket, numbers, self.settings.transform, layout.device) for bucket in layout.buckets
+        ]
+        self._params = [slot.tensor for slot in layout.slots]
+        self._gradients, self._weights = (TensorTable(self._params, tilings, layout.device) for _ in range(2))
+        self._tabled: GradInputs = ()
+
+    @override
+    def all_finite(self, inputs: GradInputs) -> Tensor:
+        tiles = [plan.bucket.tiles for plan in self._plans]
+        squares = torch.empty(sum(tiles), dtype=torch.float32, device=self.layout.device)
+        with on_device(self.layout.device):
+            gradients = self._gradients.of([each and each.gradient for each in inputs])
+            self._tabled = inputs
+            for plan, out in zip(self._plans, squares.split(tiles), strict=True):
+                self._launch(square_kernel, plan, out, *plan.places, gradients, num_warps=plan.spec.warps)
+        return squares.sum() < inf
+
+    @override
+    def compress(self, body: Tensor, buffers: Buffers, inputs: GradInputs, proceed: Tensor, step: int) -> None:
+        settings, device = self.settings, self.layout.device
+        with on_device(self.layout.device):
+            # The device is waiting for this launch, so the table that all_finite made is not made again.
+            if not (self._tabled and all(map(is_, inputs, self._tabled))):
+                self._gradients.of([each and each.gradient for each in inputs])
+            gradients, self._tabled = self._gradients.table, ()
+            weights = self._weights.of(self._params) if settings.has_l2 else None
+            factors = upload(_factors(inputs), torch.float32, device)
+            for plan, data in zip(self._plans, self._sections(body), strict=True):
+                bucket, codec = plan.bucket, plan.bucket.codec
+                picks = torch.zeros(bucket.tiles, codec.k, dtype=torch.int32, device=device)
+                floats = picks.new_empty(bucket.tiles, 1 if codec.value_bits == 1 else codec.k, dtype=torch.float32)
+                second_moments = buffers.get((bucket, "second_moment"))
+                self._launch(
+                    compress_kernel,
+                    plan,
+                    *(picks, floats, buffers[bucket, "momentum"], second_moments),
+                    *(*plan.places, gradients, weights, factors, proceed),
+                    *(*plan.forward, settings.beta, settings.alpha),
+                    num_warps=plan.spec.warps,
+                    maxnreg=plan.spec.registers(_COMPRESSING_AT_ONCE),
+                )
+                self._launch(encode_kernel, plan, data, picks, floats, num_warps=1)
+
+    @override
+    def update(self, bodies: Tensor, rates: Tensor, step: int) -> None:
+        if self.settings.update == "muon":
+            super().update(bodies, rates, step)
+            return
+        with on_device(self.layout.device):
+            weights, rates = self._weights.of(self._params), rates.contiguous()
+            for plan, data in zip(self._plans, self._sections(bodies), strict=True):
+                self._launch(
+                    update_kernel,
+                    plan,
+                    *(data, data.stride(0), len(data)),
+                    *(*plan.places, weights, rates),
+                    *(*plan.inverse, plan.ruler, self.settings.update),
+                    num_warps=plan.spec.warps,
+                    maxnreg=plan.spec.registers(_UPDATING_AT_ONCE),
+                )
+        mark_changed(self._params)
+
+    def _launch(self, kernel: Any, plan: _BucketPlan, *args: Any, **options: int | None) -> None:
+        kernel[(plan.bucket.tiles,)](*args, plan.spec, **options)
+
+    def _sections(self, bodies: Tensor) -> Sequence[Tensor]:
+        return bodies[..., : self.layout.body_bytes].split([plan.nbytes for plan in self._plans], dim=-1)
+
+
+def _factors(inputs: GradInputs) -> list[float]:
+    """A row for each slot, as ``compress_kernel`` describes it."""
+    factors: list[float] = []
+    row, conditioning, number = [0.0] * 6, None, 0
+    for each in inputs:
+        if each and (each.conditioning is not conditioning or each.number != number):
+            _, conditioning, number = each
+            maximize, l2, beta2, _ = conditioning
+            row = [-1.0 if maximize else 1.0, l2, beta2, 1 - beta2, *conditioning.corrections(number)]
+        factors += row
+    return factors

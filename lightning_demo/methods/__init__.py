@@ -1,0 +1,1 @@
+"""The methods. Each has its step near the top of its ``engine.py``."""

@@ -1,0 +1,185 @@
+"""DeMo's momentum and pending packets in a checkpoint, by worker, parameter and tile. See docs/checkpoints.md."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.methods.demo.plan import Bodies, Plan
+from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.ops.shards import local, shard_number, shard_shapes
+from lightning_demo.sync.params import State
+from lightning_demo.torch_patches import is_dtensor
+
+Cuts = tuple[int, ...]  # the rank in place p of a worker has a parameter's tiles from cuts[p] up to cuts[p + 1]
+SavedPackets = dict[str, Any]
+
+_DECODED_WITH = ("topk", "value_bits", "preset", "update")  # of the options that may change on a load
+
+
+def _held_tiles(param: Tensor, cuts: Cuts | None, chunk: int, node: Communicator) -> range:
+    """This rank's tiles, as a checkpoint numbers them. Each shard is tiled alone, and follows the one before."""
+    if cuts is not None:
+        return range(cuts[node.rank], cuts[node.rank + 1])
+    counts = [0 if 0 in shape else Tiling.of(shape, chunk).tiles for shape in shard_shapes(param)]
+    return range(sum(counts[: (place := shard_number(param))]), sum(counts[: place + 1]))
+
+
+def save(rule: DeMoRule, topology: Topology, params: Sequence[Tensor], state: State) -> dict[str, Any]:
+    entries = {index: state[param] for index, param in enumerate(params) if state.get(param)}
+    own = {}
+    for index, entry in entries.items():
+        tiles = _held_tiles(params[index], entry.get("cuts"), rule.options.chunk, topology.intra_node)
+        runs = {tiles.start: {name: entry[name] for name in rule.compression.buffer_names}} if tiles else {}
+        own[index] = {"step": entry["step"], "tiles": runs}
+    return {
+        "shapes": {index: list(params[index].shape) for index in entries},
+        "cuts": {index: list(entry["cuts"]) for index, entry in entries.items() if "cuts" in entry},
+        "shards": {index: len(shard_shapes(params[index])) for index in entries if is_dtensor(params[index])},
+        "workers": {topology.worker: own},
+    }
+
+
+def load(
+    saved: Mapping[str, Any],
+    sources: Sequence[Mapping[int, Any]],
+    rule: DeMoRule,
+    node: Communicator,
+    params: Sequence[Tensor],
+) -> tuple[State, bool]:
+    """The mean of the sources' state for this rank's tiles, and whether every source had all of them."""
+    state, is_whole, chunk = {}, True, rule.options.chunk
+    for index in saved["shapes"]:
+        param = params[index]
+        cuts = _cuts_to_load(saved, index, param, chunk, node)
+        tiles = _held_tiles(param, cuts, chunk, node)
+        entries = [source[index] for source in sources if index in source]
+        covering = [entry for entry in entries if _covers(entry["tiles"], tiles)]
+        if len(covering) < len(entries) and not (saved.get("cuts") or saved.get("shards")):
+            raise ValueError(
+                f"The DeMo checkpoint is incomplete: it lacks some tiles of parameter {index}. Resume from another"
+                " checkpoint."
+            )
+        is_whole &= len(covering) == len(sources)
+        state[param] = own = {"step": max((entry["step"] for entry in covering), default=0)}
+        if cuts is not None:
+            own["cuts"] = cuts
+        for name in rule.compression.buffer_names if tiles else ():
+            tiling = Tiling.of(local(param).shape, chunk)
+            # On the CPU: the next step copies it into buffers on the parameters' device.
+            total = torch.zeros(len(tiles), tiling.height, tiling.width, dtype=torch.float32, device="cpu")
+            for entry in covering:
+                _add_runs_(total, tiles, {first: run[name] for first, run in entry["tiles"].items()})
+            own[name] = total.div_(max(len(covering), 1))
+    return state, is_whole
+
+
+def _add_runs_(total: Tensor, tiles: range, runs: Mapping[int, Tensor]) -> Tensor:
+    """Add to ``total``, which stands for ``tiles``, what the runs have of them. Runs are keyed by first tile."""
+    for first, run in runs.items():
+        start, stop = max(first, tiles.start), min(first + len(run), tiles.stop)
+        if start < stop:
+            total[start - tiles.start : stop - tiles.start] += run[start - first : stop - first].to(total.device)
+    return total
+
+
+def _covers(runs: Mapping[int, Mapping[str, Tensor]], tiles: range) -> bool:
+    reached = tiles.start
+    for first in sorted(runs):
+        if first <= reached:
+            reached = max(reached, first + len(runs[first]["momentum"]))
+    return reached >= tiles.stop
+
+
+def _cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: int, node: Communicator) -> Cuts | None:
+    """The saved cuts if they fit, so that a rank's own entry is enough. Any others do until the next step."""
+    if node.size == 1 or is_dtensor(param):
+        return None
+    if len(cuts := saved.get("cuts", {}).get(index, ())) == node.size + 1:
+        return tuple(cuts)
+    tiles = Tiling.of(param.shape, chunk).tiles
+    return tuple(tiles * place // node.size for place in range(node.size + 1))
+
+
+def check_compatible(saved: Mapping[str, Any], rule: DeMoRule, params: Sequence[Tensor]) -> None:
+    then, now = saved["settings"], rule.settings()
+    changed = [name for name in ("chunk", "transform") if then[name] != now[name]]
+    if (then["update"] == "adam") != (rule.update == "adam"):
+        changed.append("update")
+    if changed:
+        needed, given = (", ".join(f"{name}={side[name]!r}" for name in changed) for side in (then, now))
+        raise ValueError(
+            f"The DeMo checkpoint's momentum only makes sense with {needed}, but this run has {given}."
+            " Use the checkpoint's settings, or load its weights alone."
+        )
+    for index in saved["shapes"]:
+        if (before := saved.get("shards", {}).get(index, 1)) != (after := len(shard_shapes(params[index]))):
+            raise ValueError(
+                f"The DeMo checkpoint has parameter {index} in {before} shard(s), and this run in {after}. Tiles follow"
+                " the shards, so the momentum does not carry over. Shard the model as it was (the number of nodes may"
+                " change), or load its weights alone."
+            )
+
+
+def save_packets(packets: Tensor, step: int, plan: Plan, node: Communicator) -> SavedPackets:
+    """What this rank has received from the workers under ``overlap``, and not yet applied."""
+    rates, packets, tiles = plan.rates_to_apply(packets).tolist(), packets.cpu(), {}
+    for layout, start in plan.sent:
+        for slot, span in layout.spans.items():
+            held = _held_tiles(
+                plan.by_index[slot.index].tensor, plan.cuts.get(slot.index), plan.rule.options.chunk, node
+            )
+            data = packets[:, start:][:, span].unflatten(1, (slot.tiling.tiles, -1))
+            tiles[slot.index] = {held.start: data.transpose(0, 1).clone(memory_format=torch.contiguous_format)}
+    return {
+        "step": step,
+        "num_workers": len(packets),
+        "settings": {name: plan.rule.settings()[name] for name in _DECODED_WITH},
+        "skipped": all(header.scaled and not header.finite for header in plan.format.read(packets)),
+        "rates": dict(zip(plan.by_index, rates, strict=True)),
+        "tiles": tiles,
+    }
+
+
+def load_packets(
+    saved: SavedPackets, params: Sequence[Tensor], state: State, chunk: int, node: Communicator
+) -> SavedPackets:
+    """Keep the tiles whose momentum this rank has loaded, so that a worker's ranks have each tile once."""
+    kept, first_index = {}, {param: index for index, param in reversed(list(enumerate(params)))}  # of a tied weight
+    for index, runs in saved["tiles"].items():
+        tiles = _held_tiles(params[index], state[params[index]].get("cuts"), chunk, node)
+        if own := [run for first, run in runs.items() if max(first, tiles.start) < min(first + len(run), tiles.stop)]:
+            shape = (len(tiles), *own[0].shape[1:])
+            kept[first_index[params[index]]] = {
+                tiles.start: _add_runs_(torch.zeros(shape, dtype=torch.uint8, device="cpu"), tiles, runs)
+            }
+    rates = {first_index[params[index]]: pair for index, pair in saved["rates"].items()}
+    return {**saved, "tiles": kept, "rates": rates}
+
+
+def rule_for_packets(saved: SavedPackets, rule: DeMoRule) -> DeMoRule:
+    if all(rule.settings()[name] == value for name, value in saved["settings"].items()):
+        return rule
+    return replace(rule, options=replace(rule.options, **saved["settings"]))
+
+
+def unpack_packets(saved: SavedPackets, plan: Plan, node: Communicator) -> tuple[Bodies, Tensor]:
+    """The bodies and the rates to apply, from what each of the node's ranks has loaded. Collective."""
+    bodies, runs_of = [], saved["tiles"]
+    for layout in (plan.shared, plan.own):
+        body = torch.zeros(saved["num_workers"], layout.body_bytes, dtype=torch.uint8, device=plan.device)
+        for slot, span in layout.spans.items():
+            by_tile = body[:, span].unflatten(1, (slot.tiling.tiles, -1)).transpose(0, 1)
+            held = _held_tiles(plan.by_index[slot.index].tensor, None, plan.rule.options.chunk, node)
+            _add_runs_(by_tile, held, runs_of.get(slot.index, {}))
+        bodies.append(body)
+    shared, own = bodies
+    pairs = [saved["rates"].get(index, [0.0, 0.0]) for index in plan.by_index]
+    rates = torch.tensor(pairs, dtype=torch.float32, device=plan.device).view(-1, 2)
+    node.broadcast([rates])
+    return Bodies(node.sum_(shared) if shared.numel() else shared, own), rates

@@ -1,0 +1,327 @@
+"""One rank's side of DeMo."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_demo.compression.compressor import GradInput
+from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.methods.demo import checkpoint
+from lightning_demo.methods.demo.headers import ReceivedHeaders
+from lightning_demo.methods.demo.plan import Bodies, Plan
+from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.methods.demo.state import FlatState, adopt
+from lightning_demo.ops.reductions import checksum
+from lightning_demo.ops.shards import local
+from lightning_demo.ops.transfers import HostCopy
+from lightning_demo.sync.checkpoint import choose_sources, warn_of_partial
+from lightning_demo.sync.engine import Engine
+from lightning_demo.sync.header import CHECKSUM, FINITE, Header, fingerprint
+from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards, tensors_of
+from lightning_demo.sync.reducers import AllReduce, PendingExchange
+
+# On these devices a step's headers are read at the start of the next, so that the host can run ahead.
+READS_LATE = ("cuda",)
+_DIAGNOSTICS_EVERY = 10  # steps; they read all of the momentum, and wait for the device
+
+
+class _Sent(NamedTuple):
+    exchange: PendingExchange
+    step: int
+    scaled: bool  # on this rank
+
+
+class DeMoEngine(Engine):
+    rule: DeMoRule
+    rule_class = DeMoRule
+
+    def __init__(self, optimizer: Optimizer, rule: DeMoRule, topology: Topology) -> None:
+        super().__init__(optimizer, rule, topology)
+        self._plan = self._new_plan(ParamSet([]), self.rule)
+        self._connected_sizes = (1, 1)  # the workers, and the ranks in each
+        self._description: dict[str, Any] = {}
+        self._fingerprint = 0
+        self._checksummed: list[Param] = []  # they take turns to be compared between ranks
+        self._flat: FlatState | None = None
+        self._forget_past_steps()
+
+    def _forget_past_steps(self) -> None:
+        self._sent: _Sent | None = None
+        self._loaded_packets: checkpoint.SavedPackets | None = None
+        self._counted: tuple[HostCopy, list[Entry]] | None = None  # the finite flag, and whose gradients it is about
+        self._headers = ReceivedHeaders(late=self.rule.options.overlap)
+
+    @override
+    def _step(self, overflowed: bool, scaled: bool) -> None:
+        """One step of DeMo. ``TileCompressor`` computes it, and tests/helpers/reference_demo.py is its plain twin."""
+        self._catch_up()
+        plan, flat, step = self._plan, self._flat_state(), self.steps
+
+        with self.traffic.timing("compress_seconds", plan.device):
+            # G is this worker's gradient. If any part of it is not finite, the whole worker sits the step out.
+            gradients = {} if overflowed else self._take_gradients(flat.entries)
+            inputs, packet = plan.inputs(gradients), self._new_packet(gradients, scaled)
+            finite = self._true_across_node(plan.all_finite(inputs) & (not overflowed))
+
+            # M <- beta M + G;  Q = topk(T M);  M <- M - alpha T^-1 Q
+            for compressor, body in plan.bodies_in(packet):
+                compressor.compress(body, flat.buffers, inputs[compressor.layout], finite, step)
+            self._complete_header(packet, finite, gradients, flat)
+
+        # Every worker gets every Q.
+        with self._putting_back_on_failure(packet, step):
+            self._sent = _Sent(self.reducer.start(packet, plan.worker_bytes, shared=plan.own_at), step, scaled)
+        self.traffic.add(
+            ddp_bytes=self.expected_bytes()[1], packet_bytes=plan.worker_bytes, bf16_bytes=2 * plan.elements
+        )
+
+        # X <- (1 - decay) X - step size * phi(T^-1 sum(Q)), now or at the start of the next step.
+        if not self.rule.options.overlap:
+            self._wait_and_apply()
+
+    def _wait_and_apply(self, check: bool = True) -> None:
+        if (sent := self._sent) is None:
+            return
+        plan, self._sent = self._plan, None
+        with self._putting_back_on_failure(sent.exchange.payload, sent.step):
+            headers, bodies = self._receive(sent.exchange)
+        self._headers.add(headers, plan.format, sent.step, sent.scaled)
+        self._update(plan, bodies, plan.rates_to_apply(headers), sent.step)
+        if check and plan.device.type not in READS_LATE:
+            self._check_headers()
+
+    @property
+    def packet_bytes(self) -> int:
+        """A worker's: the sum over its ranks."""
+        return self._plan.worker_bytes
+
+    @override
+    def expected_bytes(self) -> tuple[float, float]:
+        plan, workers = self._plan, self.topology.workers
+        return self.reducer.cost(plan.worker_bytes, workers)[0], AllReduce.cost(plan.gradient_bytes, workers)[0]
+
+    @override
+    def connect(self, broadcast: bool = True) -> None:
+        """Follow any change in the parameters, and check that all ranks made the same one."""
+        topology = self.topology
+        is_new = (sizes := (topology.workers, topology.intra_node.size)) != self._connected_sizes
+        if not is_new and self._plan.is_current(self.groups, self.state):
+            return
+        params = ParamSet(self.groups, self.state, keep_empty=False)
+        if not is_new and params.signature() == self._plan.signature:
+            return
+        params.check_supported("DeMo", topology)
+        if self.rule.update == "muon":
+            matrices = (param for param in params.trainable if not Tiling.of(param.tensor.shape, 2).is_vector)
+            refuse_muon_on_shards(matrices, "DeMo", "update")
+        frozen = [p for p in params.frozen if params.trainable and p.is_plain and p.tensor.device == params.device]
+        description = self._describe(
+            describe(params.trainable, topology, "trainable parameter") | describe(frozen, topology, "frozen parameter")
+        )
+        if is_new:
+            self._lock_step.require_same(description)
+            for param in params.all if broadcast else ():
+                topology.replicas_of(param.is_sharded).broadcast([local(param.tensor)])
+        else:
+            self._wait_and_apply()
+            self._check_headers()
+            if description != self._description and topology.world.size > 1:
+                self._announce(description)
+        self._description, self._fingerprint = description, fingerprint(description)
+        self._connected_sizes, self._checksummed = sizes, params.trainable + frozen
+        self._plan, self._flat = self._new_plan(params, self.rule), None
+
+    @override
+    def finish(self) -> None:
+        self._wait_and_apply(check=False)
+        if self._loaded_packets is not None:
+            self.connect()
+            self._apply_loaded_packets()
+
+    @property
+    @override
+    def overflowed_elsewhere(self) -> bool:
+        return self._headers.should_back_off(self.topology.world.rank)
+
+    @property
+    @override
+    def step_was_skipped(self) -> bool:
+        return self._headers.all_overflowed()
+
+    @override
+    def release_buffers(self) -> None:
+        self._flat = None
+
+    @override
+    def fields_to_copy(self) -> dict[str, Any]:
+        return {**super().fields_to_copy(), "_loaded_packets": self._save_pending()}
+
+    @override
+    def save(self) -> dict[str, Any]:
+        self._settle_counts()
+        saved = checkpoint.save(self.rule, self.topology, tensors_of(self.groups), self.state)
+        return saved if (packets := self._save_pending()) is None else {**saved, "in_flight": packets}
+
+    @override
+    def load(self, saved: Mapping[str, Any]) -> State:
+        checkpoint.check_compatible(saved, self.rule, params := tensors_of(self.groups))
+        sources = choose_sources(saved, self) if saved["shapes"] else []
+        state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology.intra_node, params)
+        if not is_whole:
+            warn_of_partial(self)
+        return state
+
+    @override
+    def adopt(self, foreign: Mapping[Tensor, Mapping[str, Any]]) -> State:
+        return adopt(foreign, self.rule)
+
+    @override
+    def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
+        super().install(state, saved)
+        if self._sent is not None:
+            self._sent.exchange.received()
+        self._forget_past_steps()
+        if saved and "in_flight" in saved:
+            params, chunk, node = tensors_of(self.groups), self.rule.options.chunk, self.topology.intra_node
+            self._loaded_packets = checkpoint.load_packets(saved["in_flight"], params, self.state, chunk, node)
+
+    def _catch_up(self) -> None:
+        """Deal with what the last step or a load has left, and with any change in the parameters."""
+        self._check_headers()
+        self._wait_and_apply()
+        self.connect()
+        self._apply_loaded_packets()
+        self._settle_counts()
+
+    def _new_plan(self, params: ParamSet, rule: DeMoRule) -> Plan:
+        node = self.topology.intra_node
+        return Plan(params, rule, node.size, node.rank, self.topology.world.all_gather_object)
+
+    def _flat_state(self) -> FlatState:
+        if self._flat is None or not self._flat.backs(self.state):
+            self._flat = FlatState(self._plan, self.state, self.topology.intra_node)
+        return self._flat
+
+    def _take_gradients(self, entries: list[Entry]) -> dict[int, GradInput]:
+        conditioning, gradients = [self.rule.conditioning(group) for group in self.groups], {}
+        for param, entry in zip(self._plan.params.trainable, entries, strict=True):
+            if (gradient := param.dense_gradient()) is not None:
+                entry["step"] += 1
+                gradients[param.index] = GradInput(gradient, conditioning[param.group_index], entry["step"])
+        return gradients
+
+    def _new_packet(self, gradients: Mapping[int, GradInput], scaled: bool) -> Tensor:
+        rates = [rate for group in self.groups for rate in self.rule.rates(group)]
+        has_gradient = [index in gradients for index in self._plan.by_index]
+        return self._plan.new_packet(Header(self._fingerprint, self.steps, rates, has_gradient, scaled=scaled))
+
+    def _complete_header(
+        self, packet: Tensor, finite: Tensor, gradients: Mapping[int, GradInput], flat: FlatState
+    ) -> None:
+        """Write the fields of the header that only the device knows, and note what was counted."""
+        plan = self._plan
+        packet[FINITE] = finite
+        if self.topology.world.size > 1 and self._checksummed:
+            packet[CHECKSUM] = checksum(local(self._checksummed_at(self.steps).tensor)).view(1).view(torch.uint8)
+        if self.rule.options.diagnostics and self.steps % _DIAGNOSTICS_EVERY == 0:
+            self.diagnostics = {"demo/sent_share": plan.sent_share(packet, flat.buffers)}
+        self._counted = HostCopy(finite), list(compress(flat.entries, (i in gradients for i in plan.by_index)))
+        if plan.device.type not in READS_LATE:
+            self._settle_counts()
+
+    def _settle_counts(self) -> None:
+        """Take back the last gradients from the counts, if the device found them not finite."""
+        if self._counted is not None:
+            (finite, entries), self._counted = self._counted, None
+            for entry in () if finite.wait() else entries:
+                entry["step"] -= 1
+
+    def _true_across_node(self, flag: Tensor) -> Tensor:
+        if (node := self.topology.intra_node).size == 1:
+            return flag
+        self.traffic.add(node_bytes=AllReduce.cost(4, node.size).sent_bytes)
+        return node.sum_(flag.to(torch.int32).view(1))[0] == node.size
+
+    @contextmanager
+    def _putting_back_on_failure(self, packet: Tensor, step: int) -> Iterator[None]:
+        """What does not arrive stays in the momentum, for a checkpoint or for a later exchange."""
+        try:
+            yield
+        except RuntimeError:
+            for compressor, body in self._plan.bodies_in(packet):
+                compressor.put_back(body, self._flat_state().buffers, step)
+            raise
+
+    def _receive(self, exchange: PendingExchange) -> tuple[Tensor, Bodies]:
+        """Every rank's header, in rank order, and the bodies that this rank applies."""
+        plan, (own, shares, _) = self._plan, self.reducer.wait(exchange)
+        headers, shared = shares[..., : plan.format.size], plan.shares.join(shares[..., plan.format.size :])
+        return headers.transpose(0, 1).flatten(0, 1), Bodies(shared, own[:, plan.own_at :])
+
+    @torch.no_grad()
+    def _update(self, plan: Plan, bodies: Bodies, rates: Tensor, step: int) -> None:
+        with self.traffic.timing("compress_seconds", plan.device):
+            plan.update(bodies, rates, self.groups, step)
+        self._broadcast_matrices(plan)
+
+    def _broadcast_matrices(self, plan: Plan) -> None:
+        node = self.topology.intra_node
+        for place, slots in enumerate(plan.matrices):
+            with self.traffic.timing("wait_seconds", plan.device):
+                node.broadcast([slot.tensor for slot in slots], source=place)
+            if place == node.rank:
+                self.traffic.add(node_bytes=(node.size - 1) * sum(slot.tensor.nbytes for slot in slots))
+
+    def _save_pending(self) -> checkpoint.SavedPackets | None:
+        if (sent := self._sent) is None:
+            return self._loaded_packets
+        return checkpoint.save_packets(sent.exchange.received(), sent.step, self._plan, self.topology.intra_node)
+
+    def _apply_loaded_packets(self) -> None:
+        if (saved := self._loaded_packets) is None:
+            return
+        rule, self._loaded_packets = checkpoint.rule_for_packets(saved, self.rule), None
+        plan = self._plan if rule is self.rule else self._new_plan(self._plan.params, rule)
+        self._update(plan, *checkpoint.unpack_packets(saved, plan, self.topology.intra_node), saved["step"])
+        self._headers = ReceivedHeaders(self.rule.options.overlap, saved["skipped"])
+
+    def _announce(self, description: dict[str, Any]) -> None:
+        """Tell of new parameters in a packet of the old size, which a rank that has none can pair with."""
+        plan = self._plan
+
+        def send() -> PendingExchange:
+            self._true_across_node(torch.zeros((), dtype=torch.bool, device=plan.device))
+            return self.reducer.start(plan.new_packet(Header(fingerprint(description))), plan.worker_bytes, plan.own_at)
+
+        if len({header.fingerprint for header in plan.format.read(self._receive(send())[0])}) > 1:
+            # Go through what the others do before they read these headers.
+            self._broadcast_matrices(plan)
+            if self.rule.options.overlap and plan.device.type in READS_LATE:
+                send().received()
+            self._lock_step.require_same(description)
+
+    def _check_headers(self) -> None:
+        """If they show that the ranks were out of step, no weight has changed."""
+        if (unchecked := self._headers.take()) is None:
+            return
+        (step, headers), topology = unchecked, self.topology
+        self._lock_step.require_in_step(headers, self._description)
+        dropped = [worker for worker, header in enumerate(headers[:: topology.intra_node.size]) if not header.finite]
+        self._lock_step.note_dropped(dropped, step, any(header.scaled for header in headers))
+        self._lock_step.rates_differ(headers, "learning rates or weight decays")  # rank 0's were applied
+        if self._checksummed and self._lock_step.weights_differ(headers, param := self._checksummed_at(step), step):
+            with self.traffic.timing("wait_seconds", self._plan.device):
+                topology.replicas_of(param.is_sharded).broadcast([local(param.tensor)])
+            held = param.tensor if topology.intra_node.size > 1 else local(param.tensor)
+            moved = held.numel() * held.element_size() * (topology.workers > 1)
+            self.traffic.add(sent_bytes=moved, received_bytes=moved)
+
+    def _checksummed_at(self, step: int) -> Param:
+        return self._checksummed[step % len(self._checksummed)]

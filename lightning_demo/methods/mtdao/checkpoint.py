@@ -1,0 +1,123 @@
+"""MT-DAO's state in a checkpoint, by worker, parameter and first row. docs/mtdao.md describes the format."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_demo.methods.mtdao.rules import WEIGHTS, MTDAORule
+from lightning_demo.methods.mtdao.state import ANCHOR, OUTER_MOMENTUM, SENT, new_buffer
+from lightning_demo.ops import shards
+from lightning_demo.ops.reductions import checksum
+from lightning_demo.sync.params import Entry, Param, State
+from lightning_demo.sync.stash import Stash, Stashed
+
+Worker = Mapping[int, Any]  # one worker's saved entries, by parameter
+
+_SHARED = (ANCHOR, OUTER_MOMENTUM)  # the same on every worker
+_WEIGHTS = (WEIGHTS, SENT + WEIGHTS)
+
+
+def save(params: Sequence[Param], state: State, stash: Stash, with_weights: bool) -> dict[int, Any]:
+    """This rank's part of its worker's entries."""
+    saved = {}
+    for param in params:
+        if not (entry := state.get(param.tensor)):
+            continue
+        if ANCHOR not in entry:  # adopted state has none until it is used, as the model may be loaded after it
+            entry = {**entry, ANCHOR: param.weights.clone()}
+        run: dict[str, Any] = {name: value for name, value in entry.items() if isinstance(value, Tensor)}
+        if with_weights:
+            stashed = stash.get(param.index)
+            is_stashed = stashed and stashed.is_replaced_by(param.weights)
+            run[WEIGHTS] = stash[param.index].own if is_stashed else param.weights.to("cpu", copy=True)
+            run["checksum"] = int(checksum(param.weights))
+        counts = {name: value for name, value in entry.items() if name not in run}
+        saved[param.index] = {**counts, "rows": {shards.first_row(param.tensor): run} if param.weights.numel() else {}}
+    return saved
+
+
+def load(params: Sequence[Param], workers: Mapping[int, Worker], sources: Sequence[Worker]) -> State:
+    """The mean of the sources' state. An entry holds the worker's own weights too, until :func:`take_weights`."""
+    state = {}
+    for param in params:
+        if known := [workers[worker][param.index] for worker in sorted(workers) if param.index in workers[worker]]:
+            state[param.tensor] = _load_entry(param, known[0], [source.get(param.index) for source in sources])
+    return state
+
+
+def take_weights(params: Sequence[Param], workers: Mapping[int, Worker], state: State) -> Stash:
+    """The model may be loaded before or after the optimizer, from any worker's weights."""
+    stash = {}
+    for param in params:
+        if WEIGHTS in state.get(param.tensor, ()):
+            runs = [run for each in workers.values() for run in each.get(param.index, {"rows": {}})["rows"].values()]
+            stand_ins = {int(checksum(param.weights)), *(run["checksum"] for run in runs if "checksum" in run)}
+            stash[param.index] = Stashed(state[param.tensor].pop(WEIGHTS), frozenset(stand_ins))
+    return stash
+
+
+def check_settings(then: Mapping[str, Any], rule: MTDAORule) -> None:
+    def meaning(settings: Mapping[str, Any]) -> str:
+        betas = settings["betas"]
+        momenta = "SGD's own momentum" if betas is None else f"{len(betas)} betas"
+        return f"base={settings['base']!r} and {momenta}"
+
+    if (needed := meaning(then)) != (given := meaning(rule.settings())):
+        raise ValueError(
+            f"The MT-DAO checkpoint's momentum only makes sense with {needed}, but this run has {given}."
+            " Use the checkpoint's settings, or load its weights alone."
+        )
+
+
+def _load_entry(param: Param, first: Mapping[str, Any], sources: Sequence[Mapping[str, Any] | None]) -> Entry:
+    """A source is ``None`` if that worker never had a gradient, and so is still at the anchor."""
+    present = [source for source in sources if source is not None]
+    entry: Entry = {"step": 0, "unshared": ()}
+    for source in present:
+        for name in source.keys() & {"step", "sent_step"}:
+            entry[name] = max(entry.get(name, 0), source[name])
+        for name in source.keys() & {"unshared", "sending"}:
+            entry[name] = tuple(sorted({*entry.get(name, ()), *source[name]}))
+
+    for name in dict.fromkeys([ANCHOR, *(name for source in (first, *present) for name in _names(source))]):
+        holders = [source for source in present if name in _names(source)]
+        if name in _SHARED:
+            terms = [_own_rows(param, (holders or [first])[0], name)]
+        else:
+            terms = [_own_rows(param, holder, name) for holder in holders]
+        if name in _WEIGHTS and len(holders) < len(sources):
+            terms += [_own_rows(param, first, ANCHOR)] * (len(sources) - len(holders))
+        if terms:
+            mean = (
+                terms[0]
+                if len(terms) == 1
+                else sum(t.to(torch.promote_types(t.dtype, torch.float32)) for t in terms) / len(terms)
+            )
+            target = torch.empty_like(param.weights, device="cpu") if name == WEIGHTS else new_buffer(param, name)
+            entry[name] = target.copy_(torch.as_tensor(mean))
+    return entry
+
+
+def _names(source: Mapping[str, Any]) -> list[str]:
+    return [name for run in source["rows"].values() for name in run if name != "checksum"]
+
+
+def _own_rows(param: Param, source: Mapping[str, Any], name: str) -> Tensor:
+    """This rank's shard, from runs of rows that may have been cut elsewhere."""
+    if not param.weights.numel():
+        return param.weights.cpu()
+    row = shards.first_row(param.tensor)
+    stop, parts = row + len(torch.atleast_1d(param.weights)), []
+    for start, run in sorted(source["rows"].items()):
+        rows = torch.atleast_1d(run[name])
+        if start <= row < min(start + len(rows), stop):
+            parts.append(rows[row - start : stop - start].cpu())
+            row += len(parts[-1])
+    if row != stop:
+        raise ValueError(
+            f"The MT-DAO checkpoint is incomplete: it lacks row {row} of parameter {param.index}. A sharded model must"
+            " be saved on every rank. Resume from another checkpoint, or load the weights alone."
+        )
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).reshape(param.weights.shape)

@@ -1,0 +1,210 @@
+"""What the options and an optimizer's parameter groups mean for a local step, and when what is averaged."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import log, prod, sqrt
+from typing import Any
+
+import torch
+
+from lightning_demo.compression.layout import Compression
+from lightning_demo.ops import muon
+from lightning_demo.options.mtdao import CHUNK, Base, MTDAOOptions, Period
+from lightning_demo.sync.params import Group, Param
+from lightning_demo.sync.rule import Family, Rule, Source
+from lightning_demo.sync.wires import CompressedWire, DenseWire, Wire
+
+# What is averaged goes by these names, and by "momentum_0", "momentum_1" and so on.
+WEIGHTS, SECOND_MOMENT = "weights", "second_moment"
+
+_BETA, _OMEGA, _WARMUP, _GAIN = 0.999, 0.9, 0.1, 2.0
+_NESTEROV_LR = 0.7
+_BASES: dict[Family, Base] = {"adam": "adam", "sgd": "sgdm", "muon": "muon"}
+
+
+@dataclass(frozen=True)
+class MTDAORule(Rule):
+    options: MTDAOOptions
+
+    @classmethod
+    def following(cls, source: Source, options: MTDAOOptions) -> "MTDAORule":
+        if source.family not in _BASES and options.base == "auto":
+            raise TypeError(
+                f"MT-DAO replaces the optimizer's step, and has no update rule that matches {source.name}. Pick one"
+                " with the `base` option: 'adam', 'adopt', 'sgdm' or 'muon', as in MTDAOStrategy(base='adam') or"
+                " `base: adam` in the config file, and a learning rate to suit it. The Adam family, SGD and Muon need"
+                " no option."
+            )
+        return cls(options, source.family or "other", source.coupled_decay or source.family == "sgd")
+
+    @cached_property
+    def base(self) -> Base:
+        if self.options.base != "auto":
+            return self.options.base
+        return _BASES.get(self.family, "adam")
+
+    @cached_property
+    def has_second_moment(self) -> bool:
+        return self.base in ("adam", "adopt")
+
+    @cached_property
+    def follows_sgd(self) -> bool:
+        """Whether the local step is ``torch.optim.SGD``'s, with each group's own momentum."""
+        return (self.family, self.base, self.options.betas, self.options.omegas) == ("sgd", "sgdm", None, None)
+
+    @cached_property
+    def betas(self) -> tuple[float, ...]:
+        return (_BETA,) if self.options.betas is None else self.options.betas
+
+    @cached_property
+    def omegas(self) -> tuple[float, ...]:
+        return (_OMEGA,) if self.options.omegas is None else self.options.omegas
+
+    @cached_property
+    def gain(self) -> float:
+        keeps_its_length = self.base == "sgdm" or (self.family, self.base) == ("muon", "muon")
+        return self.options.gain or (1.0 if keeps_its_length else _GAIN)
+
+    @cached_property
+    def momentum_warmup(self) -> float:
+        return _WARMUP if self.options.momentum_warmup is None else self.options.momentum_warmup
+
+    @cached_property
+    def outer_lr(self) -> float:
+        return self.options.outer_lr or (_NESTEROV_LR if self.options.outer == "nesterov" else 1.0)
+
+    @cached_property
+    def momenta(self) -> tuple[str, ...]:
+        return tuple(f"momentum_{number}" for number in range(len(self.betas)))
+
+    @cached_property
+    def periods(self) -> dict[str, Period]:
+        """Everything that can be averaged, in the order in which it is."""
+        options = self.options
+        default: Period = "never" if options.wire == "compressed" else options.sync_every
+        given = options.momenta_every or (default,)
+        periods = dict(zip(self.momenta, given * len(self.momenta), strict=False))
+        if self.has_second_moment:
+            periods[SECOND_MOMENT] = options.second_moment_every or default
+        return {**periods, WEIGHTS: self.weights_every}
+
+    @property
+    def weights_every(self) -> int:
+        return self.options.weights_every or self.options.sync_every
+
+    @cached_property
+    def delay(self) -> int:
+        """The steps between the start of an averaging and its effect. One is over before the next starts."""
+        if not self.options.overlap:
+            return 0
+        return max(min(period for period in self.periods.values() if period != "never") // 4, 1)
+
+    def due(self, step: int) -> tuple[str, ...]:
+        """What is averaged after this step, counting from 1."""
+        due = tuple(name for name, period in self.periods.items() if period != "never" and step % period == 0)
+        if step < (warmup := self.options.period_warmup) and WEIGHTS not in due:
+            grown = max(self.weights_every * step // warmup, 1)
+            if step % 2 ** (grown.bit_length() - 1) == 0:  # the largest power of two that it has reached
+                return (*due, WEIGHTS)
+        return due
+
+    def settings(self) -> dict[str, Any]:
+        """An option that is ``None`` has no effect, or is read from the groups."""
+        is_ours = not self.follows_sgd
+        return {
+            **vars(self.options),
+            "weights_every": self.weights_every,
+            "momenta_every": [self.periods[name] for name in self.momenta],
+            "second_moment_every": self.periods.get(SECOND_MOMENT),
+            "base": self.base,
+            "betas": list(self.betas) if is_ours else None,
+            "omegas": list(self.omegas) if is_ours else None,
+            "gain": self.gain,
+            "momentum_warmup": self.momentum_warmup if is_ours else None,
+            "outer_lr": self.outer_lr,
+            "outer_momentum": self.options.outer_momentum if self.options.outer == "nesterov" else None,
+            "topk": self.options.topk if self.options.wire == "compressed" else None,
+        }
+
+    def moments(self, group: Group) -> tuple[str, ...]:
+        """The running averages that a parameter of this group has."""
+        if self.follows_sgd and not group.get("momentum"):
+            return ()
+        return (*self.momenta, SECOND_MOMENT) if self.has_second_moment else self.momenta
+
+    def quantities(self, group: Group) -> tuple[str, ...]:
+        return (*self.moments(group), WEIGHTS)
+
+    def wire(self, name: str, param: Param) -> Wire:
+        wire, dtype = self.options.wire, param.tensor.dtype
+        if wire == "compressed" and name == WEIGHTS:
+            return self._compressed_wire
+        if wire in ("fp32", "bf16"):
+            return DenseWire(torch.float32 if wire == "fp32" else torch.bfloat16)
+        return DenseWire(torch.bfloat16 if dtype == torch.float16 else dtype)  # a second moment needs the range
+
+    @cached_property
+    def _compressed_wire(self) -> CompressedWire:
+        topk = self.options.topk  # a vector sends eight times a matrix's share, as in DeMo
+        return CompressedWire(Compression(CHUNK, topk, vector_density=min(8 * topk / CHUNK**2, 1)))
+
+    def decay(self, name: str, group: Group, number: int) -> float:
+        """The share of a moment that outlives a parameter's ``number``-th gradient.
+
+        Adam's bias correction is part of it, so that the state means the same whatever the decays were.
+        """
+        if self.follows_sgd:
+            return float(group["momentum"]) if number > 1 else 0.0
+        is_second = name == SECOND_MOMENT
+        beta = self.beta2(group) if is_second else self.betas[self.momenta.index(name)]
+        if self.base == "adopt":  # its first gradient only sets the second moment
+            if number == 1:
+                return 0.0 if is_second else 1.0
+            number -= 1
+        if self.momentum_warmup and not is_second:
+            return min(beta, max(1 - 1 / (self.momentum_warmup * number), 0.0))
+        return 1 - (1 - beta) / (1 - beta**number) if self.base == "adam" else beta
+
+    def survival(self, name: str, group: Group, since: int, count: int) -> float:
+        """The share of a moment after ``since`` gradients that is left after ``count``."""
+        return prod(self.decay(name, group, number) for number in range(since + 1, count + 1))
+
+    def longest_half_life(self, group: Group) -> float:
+        """Of the first momenta, once they have warmed up."""
+        betas = [group.get("momentum", 0)] if self.follows_sgd else self.betas
+        return half_life(float(max(betas, default=0)))
+
+    def beta2(self, group: Group) -> float:
+        if self.options.beta2 is not None:
+            return self.options.beta2
+        return float(group["betas"][1]) if self.family == "adam" else 0.999
+
+    def eps(self, group: Group) -> float:
+        if self.base == "adopt":
+            return 1e-6
+        return float(group.get("eps", 1e-8)) if self.family == "adam" else 1e-8
+
+    def rates(self, group: Group) -> tuple[float, float, float]:
+        """The (step size, decay, l2) of ``X <- (1 - decay) X - step size * update(G + l2 X)``."""
+        lr, (decay, l2) = float(group["lr"]), self.decays(group)
+        step_size = lr * self.gain
+        if (self.family, self.base) == ("sgd", "sgdm") and not self.follows_sgd and group.get("momentum"):
+            # SGD's buffer is a sum and ours are averages: keep the length of its step under a steady gradient.
+            if (momentum := float(group["momentum"])) >= 1:
+                raise ValueError(f"With betas or omegas, MT-DAO needs SGD's momentum to be below 1, got {momentum}.")
+            step_size *= (1 - group.get("dampening", 0)) / (1 - momentum)
+        return step_size, lr * decay, l2
+
+    def muon_scale(self, group: Group, rows: int, cols: int) -> float:
+        """The factor on an orthogonalised matrix that keeps the meaning of the user's learning rate."""
+        return muon.scale_of(group, rows, cols) if self.family == "muon" else muon.ADAMW_RMS * sqrt(max(rows, cols))
+
+
+def half_life(beta: float) -> float:
+    """
+    >>> round(half_life(0.999))
+    693
+    """
+    if not 0 < beta < 1:
+        return 0.0 if beta <= 0 else float("inf")
+    return log(0.5) / log(beta)

@@ -1,0 +1,95 @@
+"""A parameter's entry in the engine's ``state``.
+
+An entry appears with the first gradient on any worker. Its tensors are shaped like this rank's shard:
+
+- ``anchor``: the weights after the last averaging, the same on every worker;
+- ``momentum_<j>`` and ``second_moment``;
+- ``outer_momentum`` and ``error``, for the Nesterov outer step and the compressed wire;
+- ``sent_<name>``: a quantity as it was when its averaging began, while that runs in the background.
+
+``step`` counts this worker's gradients. ``unshared`` names the quantities that they changed since each was last
+averaged. ``sending`` and ``sent_step`` are the same two, as of the start of a background averaging.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, WEIGHTS, MTDAORule
+from lightning_demo.ops.shards import own_rows
+from lightning_demo.sync.params import Entry, Param, State
+
+ANCHOR, OUTER_MOMENTUM, ERROR, SENT = "anchor", "outer_momentum", "error", "sent_"
+
+
+def entry_of(param: Param, state: State) -> Entry:
+    """It is made if there is none, and follows a parameter that has been moved or cast."""
+    entry, weights = state[param.tensor], param.weights
+    if ANCHOR not in entry:
+        entry.update({"step": 0, "unshared": (), **entry, ANCHOR: weights.clone()})
+    elif (entry[ANCHOR].device, entry[ANCHOR].dtype) == (weights.device, weights.dtype):
+        return entry
+    for name, value in entry.items():
+        if isinstance(value, Tensor):
+            entry[name] = value.to(weights.device, _dtype_of(param, name))
+    return entry
+
+
+def buffer_of(param: Param, entry: Entry, name: str) -> Tensor:
+    """The weights, or a tensor of the entry that starts from zero."""
+    if name == WEIGHTS:
+        return param.weights
+    if name not in entry:
+        entry[name] = new_buffer(param, name)
+    return entry[name]
+
+
+def new_buffer(param: Param, name: str) -> Tensor:
+    return torch.zeros_like(param.weights, dtype=_dtype_of(param, name))
+
+
+def last_average(param: Param, state: State) -> Tensor:
+    """A worker that has not stepped the parameter since its last averaging still holds it in the weights."""
+    has_moved = WEIGHTS in state.get(param.tensor, {}).get("unshared", ())
+    return entry_of(param, state)[ANCHOR] if has_moved else param.weights
+
+
+def adopt(rule: MTDAORule, param: Param, foreign: Mapping[str, Any]) -> Entry | None:
+    """The moments and their count from the state of torch's Adam, SGD or Muon, or ``None`` if it is of no use."""
+
+    def read(name: str) -> Tensor | None:
+        value = foreign.get(name)
+        is_usable = isinstance(value, Tensor) and value.is_floating_point() and value.shape == param.tensor.shape
+        return new_buffer(param, name).copy_(own_rows(foreign[name], param.tensor)) if is_usable else None
+
+    def momenta(average: Tensor, beta: float, count: int) -> Entry:
+        """A short average is only the latest part of a long one. At full weight, its noise would last as long."""
+        shares = ((1 - rule.decay(name, param.group, count + 1)) / max(1 - beta, 1e-12) for name in rule.momenta)
+        return {"step": count} | {
+            name: average * min(share, 1) for name, share in zip(rule.momenta, shares, strict=True)
+        }
+
+    if rule.base == "sgdm" or (rule.base == "muon" and "momentum_buffer" in foreign):
+        if (buffer := read("momentum_buffer")) is None:
+            return None
+        if rule.follows_sgd:
+            return {"step": 1, rule.momenta[0]: buffer}
+        beta = float(param.group.get("momentum", 0.9))
+        count = round(1 / max(1 - beta, 1e-3))  # these keep no count, so take the length of their memory
+        return momenta(buffer if rule.family == "muon" else buffer * (1 - beta), beta, count)  # SGD's is a sum
+
+    first, second = read("exp_avg"), read("exp_avg_sq")
+    if first is None or second is None or not (count := int(foreign.get("step", 0))):
+        return None
+    beta1, beta2 = map(float, param.group.get("betas", (0.9, 0.999)))
+    first /= 1 - beta1**count
+    second /= 1 - beta2**count
+    if rule.base == "adopt":
+        first /= second.sqrt().clamp_(min=rule.eps(param.group))
+    return momenta(first, beta1, count) | ({SECOND_MOMENT: second} if rule.has_second_moment else {})
+
+
+def _dtype_of(param: Param, name: str) -> torch.dtype:
+    return param.tensor.dtype if name in (ANCHOR, SENT + WEIGHTS) else param.working_dtype

@@ -1,0 +1,1 @@
+"""Operations on tensors that both methods use. Nothing here communicates."""

@@ -1,0 +1,56 @@
+"""The DeMo optimizer."""
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from lightning_demo.methods.demo.engine import DeMoEngine
+from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.optim.base import ARGUMENTS, Params, WorkerOptimizer
+from lightning_demo.options import DeMoKeywords, DeMoOptions
+
+
+class DeMo(WorkerOptimizer):
+    r"""Decoupled momentum (arXiv 2411.19870): workers share a few coefficients of their momentum, not gradients.
+
+    Each worker, with its own gradient :math:`G` and an orthonormal transform :math:`T` on tiles, computes
+
+    .. math::
+        M \leftarrow \beta M + G, \quad Q = \operatorname{topk}(T M), \quad M \leftarrow M - \alpha T^{-1} Q,
+
+        X \leftarrow X - \eta \, (\varphi(T^{-1} \operatorname{mean}_\text{workers} Q) + \lambda X).
+
+    By default :math:`G` is first divided by its running RMS, and :math:`\varphi` divides a tile by its own RMS and
+    clamps it, scaled to suit AdamW's learning rates.
+
+    Do not wrap the model in ``DistributedDataParallel``. In a process group, build the
+    optimizer on every rank: like DDP, it starts by copying rank 0's parameters to the others.
+
+    Args:
+        params: Parameters, or parameter groups.
+        lr: The learning rate :math:`\eta`.
+        weight_decay: Decoupled weight decay :math:`\lambda`.
+        process_group: The workers. By default all ranks, or this process alone if there is no process group.
+        **options: See :class:`~lightning_demo.options.DeMoOptions`.
+
+    >>> weight = torch.nn.Parameter(torch.ones(8, 8))
+    >>> optimizer = DeMo([weight], lr=0.25, update="sign")
+    >>> weight.sum().backward()
+    >>> optimizer.step()
+    >>> weight.unique().tolist()
+    [0.75]
+    """
+
+    _engine_class = DeMoEngine
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.0,
+        *,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        **options: Unpack[DeMoKeywords],
+    ) -> None:
+        rule = DeMoRule(DeMoOptions.from_keywords(options, also_valid=ARGUMENTS))
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay}, rule, process_group)

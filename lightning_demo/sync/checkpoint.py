@@ -1,0 +1,101 @@
+"""The part of a checkpoint entry that both methods share. docs/checkpoints.md describes the format."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from lightning_demo.sync.engine import Engine
+from lightning_demo.sync.params import State, tensors_of
+
+KEY = "demo"
+VERSION = 1
+# Left in the first parameter group, which is all that another optimizer keeps of our checkpoint.
+MARK = "saved_by_demo"
+
+
+def save(engine: Engine) -> dict[str, Any]:
+    """The entry with this rank's state alone. As in torch's own state dicts, the tensors are not copies."""
+    rank, reducer = engine.topology.world.rank, engine.reducer.state_dict()
+    return {
+        "version": VERSION,
+        "method": engine.options.method,
+        "step": engine.steps,
+        "settings": engine.rule.settings(),
+        "num_workers": engine.topology.workers,
+        "num_ranks": engine.topology.world.size,
+        "ranks": {rank: engine.extras_to_save},
+        **({"reducers": {rank: reducer}} if reducer else {}),
+        **engine.save(),
+    }
+
+
+def merge(entries: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """Several ranks' entries as one. Where they have the same key, the first one's value is kept.
+
+    >>> merge([{"step": 3, "workers": {0: "a"}}, {"step": 3, "workers": {1: "b"}}])
+    {'step': 3, 'workers': {0: 'a', 1: 'b'}}
+    """
+    values: dict[Any, list[Any]] = {}
+    for entry in entries:
+        for key, value in entry.items():
+            values.setdefault(key, []).append(value)
+    return {key: merge(each) if isinstance(each[0], Mapping) else each[0] for key, each in values.items()}
+
+
+def load(state_dict: Mapping[str, Any], engine: Engine) -> State:
+    """This rank's state. It changes nothing, so a refusal leaves the engine whole."""
+    params = tensors_of(engine.groups)
+    if (saved := state_dict.get(KEY)) is None:
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        foreign = state_dict["state"]
+        return engine.adopt({param: foreign[key] for key, param in zip(keys, params, strict=False) if key in foreign})
+    _check_compatible(saved, engine, params)
+    return engine.load(saved)
+
+
+def choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int, Any]]:
+    """The saved workers whose mean this worker starts from."""
+    workers, topology, title = saved["workers"], engine.topology, engine.options.title
+    if saved["num_workers"] != topology.workers:
+        warnings.warn(
+            f"The {title} checkpoint comes from {saved['num_workers']} workers and this run has {topology.workers}."
+            f" Each starts from the mean momentum of the {len(workers)} that were saved.",
+            stacklevel=2,
+        )
+        return [workers[worker] for worker in sorted(workers)]
+    if topology.worker not in workers:
+        warn_of_partial(engine)
+        return []
+    return [workers[topology.worker]]
+
+
+def warn_of_partial(engine: Engine) -> None:
+    warnings.warn(
+        f"The {engine.options.title} checkpoint is partial: it has no momentum for rank {engine.topology.world.rank}."
+        " Training goes on, but not bit-exactly. To avoid this, save on every rank (with a plain optimizer, call"
+        " consolidate_state_dict() on every rank before state_dict()).",
+        stacklevel=2,
+    )
+
+
+def _check_compatible(saved: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]) -> None:
+    title = engine.options.title
+    if saved["version"] > VERSION:
+        raise ValueError(
+            f"The {title} checkpoint has format version {saved['version']}, and this release reads up to {VERSION}."
+            " Upgrade lightning-demo."
+        )
+    if (method := saved.get("method", "demo")) != engine.options.method:
+        raise ValueError(
+            f"The checkpoint's optimizer state is for the method {method!r}, and this run uses"
+            f" {engine.options.method!r}. Use the checkpoint's method, or load its weights alone."
+        )
+    for index, shape in saved["shapes"].items():
+        found = list(params[index].shape) if index < len(params) else "absent"
+        if found != list(shape):
+            raise ValueError(
+                f"Parameter {index} is {list(shape)} in the {title} checkpoint but {found} in this optimizer."
+                " Build the same model, and give the optimizer its parameters in the same order."
+            )

@@ -1,0 +1,176 @@
+"""The engine: what runs a method beside an optimizer, and all that the front ends know of a method."""
+
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_demo import torch_patches
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic
+from lightning_demo.sync.header import LockStep
+from lightning_demo.sync.params import Group, State
+from lightning_demo.sync.reducers import AllGather, Reducer
+from lightning_demo.sync.rule import Rule
+
+_ATTRIBUTE = "_demo_engine"  # which the frameworks' proxies of an optimizer pass on
+
+
+def engine_of(optimizer: object) -> "Engine":
+    return getattr(optimizer, _ATTRIBUTE)
+
+
+def has_engine(optimizer: object) -> bool:
+    return hasattr(optimizer, _ATTRIBUTE)
+
+
+class Engine(ABC):
+    """It owns the method's state, reads the optimizer's groups, and runs from the optimizer's step hook.
+
+    Methods marked *collective* are called on every rank at the same point.
+    """
+
+    rule_class: ClassVar[type[Rule]]
+    takes_local_steps: ClassVar[bool] = False  # so the workers' weights differ, and most steps send nothing
+
+    def __init__(self, optimizer: Optimizer, rule: Rule, topology: Topology) -> None:
+        self._optimizer = weakref.proxy(optimizer)  # a cycle would keep the state after the script has dropped it
+        self.rule, self.options = rule, rule.options
+        self.state: State = defaultdict(dict)
+        self.steps = 0
+        self.traffic = Traffic()
+        self.diagnostics: dict[str, float] = {}  # the latest, if the option of that name is set
+        self.gathered: dict[str, Any] = {}  # all ranks' checkpoint entry, until it is saved or stale
+        self.is_managed = False  # by a front end, which also handles the loss scaler
+        self.has_rank_files = False  # during a save in which the other ranks write their state beside ours
+        # What a front end keeps for each rank in a checkpoint.
+        self.extras_to_save: dict[str, Any] = {}
+        self.extras_loaded: dict[str, Any] | None = None
+        self._warned: set[str] = set()
+        self.set_topology(topology)
+
+    def attach(self, optimizer: Optimizer) -> None:
+        """From now on, each step of the optimizer ends with one of this engine."""
+        setattr(optimizer, _ATTRIBUTE, self)
+        torch_patches.register_first_step_post_hook(optimizer, self._after_optimizer_step)
+
+    def set_topology(self, topology: Topology) -> None:
+        self.topology = topology
+        self.reducer: Reducer = AllGather(topology, self.traffic)  # of compressed packets
+        self._lock_step = LockStep(self.options.title, topology, self._warn_once)
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        return self._optimizer.param_groups
+
+    @torch.compiler.disable
+    def _after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self.step(*torch_patches.unscale(optimizer))
+
+    @torch.no_grad()
+    def step(self, overflowed: bool = False, scaled: bool = False) -> None:
+        """``scaled``: a loss scaler is in use. ``overflowed``: it found this rank's gradients unusable."""
+        if (watchdog := self.topology.world.watchdog) is not None:
+            watchdog.begin_step()
+        self._step(overflowed, scaled)
+        self.steps += 1
+        self.gathered, self.extras_to_save = {}, {}
+        self.traffic.add(steps=1)
+        torch_patches.mark_stepped(self._optimizer)
+
+    @contextmanager
+    def under_scaler(self, scaler: "torch.amp.GradScaler | None") -> Iterator[None]:
+        """Wrap a framework's ``scaler.step(optimizer); scaler.update()``.
+
+        A scaler skips the step on the rank that overflowed, and the others would wait for its packet. That rank now
+        joins the step without a gradient. All scalers may then back off together, as under DDP.
+        """
+        steps, scale = self.steps, scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
+        yield
+        if scale is not None and self.steps == steps:
+            self.step(overflowed=True, scaled=True)
+        if scale is not None and self.overflowed_elsewhere:
+            torch_patches.back_off(scaler, scale)
+
+    @abstractmethod
+    def _step(self, overflowed: bool, scaled: bool) -> None: ...
+
+    @abstractmethod
+    def connect(self, broadcast: bool = True) -> None:
+        """Check that the ranks have the same parameters and settings, and copy rank 0's weights. Collective."""
+
+    @abstractmethod
+    def expected_bytes(self) -> tuple[float, float]:
+        """What a worker will send in an average step, and what it would under DDP."""
+
+    def expect_steps(self, total: int) -> None:
+        """Tell it the step at which the run will end."""
+
+    @property
+    def overflowed_elsewhere(self) -> bool:
+        """Whether this rank's loss scaler should back off after the last step, whatever it saw itself."""
+        return False
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether the last step moved no weight anywhere. Schedulers follow this, so all ranks must agree."""
+        return False
+
+    @property
+    def is_synchronized(self) -> bool:
+        """Whether all workers hold the same weights. The ranks give the same answer after the same calls."""
+        return True
+
+    def swap_in_average(self) -> None:
+        """Hold the workers' mean weights until :meth:`restore_local`. Training goes on as without it. Collective."""
+
+    def restore_local(self) -> None:
+        """Put this worker's own weights back, after :meth:`swap_in_average` or a load. Local."""
+
+    def finish(self) -> None:
+        """Complete what is still under way when training ends. Collective, but starts nothing on the slow link."""
+
+    def release_buffers(self) -> None:
+        """Leave ``state`` as the only owner of its tensors, before they are moved or replaced."""
+
+    def fields_to_copy(self) -> dict[str, Any]:
+        """The attributes that a copy needs besides ``state``. It is not connected, as groups cannot be pickled."""
+        return {"steps": self.steps}
+
+    @abstractmethod
+    def save(self) -> dict[str, Any]:
+        """``shapes``, this rank's part of ``workers``, and the method's own keys of a checkpoint entry. Local."""
+
+    @abstractmethod
+    def load(self, saved: Mapping[str, Any]) -> State:
+        """This rank's ``state``. Local, and changes nothing, so that a refusal leaves the engine whole."""
+
+    @abstractmethod
+    def adopt(self, foreign: Mapping[Tensor, Mapping[str, Any]]) -> State:
+        """This rank's ``state``, from what is of use in a torch optimizer's. Local, and changes nothing."""
+
+    def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
+        """Carry on from the result of :meth:`load`, or of :meth:`adopt` with ``saved=None``."""
+        self.release_buffers()
+        self.state, self.steps, self.gathered = defaultdict(dict, state), saved["step"] if saved else 0, {}
+        self._lock_step.dropped_in_a_row = {}
+        world = self.topology.world
+        self.extras_loaded = saved["ranks"].get(world.rank) if saved and saved.get("num_ranks") == world.size else None
+        self.reducer.load_state_dict(saved.get("reducers", {}).get(world.rank, {}) if saved else {})
+
+    def _describe(self, params: Mapping[str, str]) -> dict[str, Any]:
+        """What must be the same on every rank."""
+        of_optimizer = {"the optimizer family": self.rule.family, "the number of parameter groups": len(self.groups)}
+        return {**self.options.describe(), **self.rule.settings(), **of_optimizer, **params}
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=2)
