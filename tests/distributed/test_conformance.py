@@ -2,8 +2,10 @@ import itertools
 
 import pytest
 import torch
-from conformance import assert_matches_reference, train
-from ranks import identical
+from conformance import assert_matches_reference, assert_matches_reference_in_bf16, initial_weights, train
+from ranks import identical, snapshot
+
+from lightning_demo.optim import muon
 
 VARIANTS = [
     {"update": update, "transform": transform, "value_bits": value_bits, "alpha": alpha}
@@ -55,3 +57,16 @@ def test_the_harness_notices_a_wrong_setting():
     settings = {"topk": 7, "chunk": 8, "beta": 0.9, "update": "sign", "transform": "dct", "value_bits": 1}
     with pytest.raises(AssertionError, match="not close"):
         assert_matches_reference(train({**settings, "alpha": 0.9})[-1], {**settings, "alpha": 1.0})
+
+
+@pytest.mark.parametrize("transform", ["dct", "random"])
+@pytest.mark.parametrize("value_bits", [1, 32])
+def test_the_bound_for_muon_on_a_gpu_admits_bf16_and_notices_a_short_step(monkeypatch, transform, value_bits):
+    monkeypatch.setattr(muon, "dtype_on", lambda device: torch.bfloat16)
+    settings = {"topk": 7, "chunk": 8, "beta": 0.9, "alpha": 1.0}
+    settings |= {"update": "muon", "transform": transform, "value_bits": value_bits}
+    weights = train(settings)[-1]
+    assert_matches_reference_in_bf16(weights, settings)
+    too_short = [start.lerp(end, 0.88) for start, end in zip(snapshot(initial_weights()), weights, strict=True)]
+    with pytest.raises(AssertionError, match="off by"):
+        assert_matches_reference_in_bf16(too_short, settings)

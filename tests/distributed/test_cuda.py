@@ -11,7 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from commands import ACCELERATE, EXAMPLES, ROOT, succeed
-from conformance import STEPS, assert_matches_reference, gradient, initial_weights, train
+from conformance import (
+    STEPS,
+    assert_matches_reference,
+    assert_matches_reference_in_bf16,
+    gradient,
+    initial_weights,
+    train,
+)
 from mtdao_runs import VARIANTS
 from node_jobs import SETTINGS, Job, topology_of
 from ranks import Ranks, free_port, identical, rank, snapshot
@@ -50,8 +57,7 @@ def test_matches_the_equations_with_tf32_on(update, transform, fused, value_bits
     finally:
         torch.set_float32_matmul_precision("highest")
     assert identical(first, second)
-    leeway = {"atol": 0.1, "least_trusted": 0.4} if update == "muon" else {}  # in bf16 there
-    assert_matches_reference(first, settings, **leeway)
+    (assert_matches_reference_in_bf16 if update == "muon" else assert_matches_reference)(first, settings)
 
 
 def new_gradients(params):

@@ -128,9 +128,18 @@ def lossy_wires():
     def distance(first, second):
         return math.sqrt(sum((a - b).square().sum() for a, b in zip(first, second, strict=True)))
 
-    travelled = distance(exact[11], snapshot(initial_weights()))
-    assert 0 < distance(exact[11], rounded[11]) < 0.01 * travelled
-    assert 0 < distance(exact[11], compressed[11]) < 0.7 * travelled
+    def errors(history):
+        """After each averaging, as a share of the distance travelled."""
+        start = snapshot(initial_weights())
+        return [distance(exact[step], history[step]) / distance(exact[step], start) for step in (2, 5, 8, 11)]
+
+    assert all(0 < error < 2**-8 for error in errors(rounded))
+    # The largest eighth of white noise's coefficients holds half of its energy, so one averaging misses by sqrt(1/2).
+    # What it leaves out is sent later, and only that makes the error fall.
+    first, second, third, last = errors(compressed)
+    assert first == pytest.approx(math.sqrt(0.5), abs=0.02)
+    assert first > second > third > last
+    assert 0 < last < 0.5
     return rounded[11] + compressed[11]
 
 

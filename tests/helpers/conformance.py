@@ -44,14 +44,37 @@ def train(options, device="cpu", small_slabs=True):
         layout.CPU_SLAB, layout.GPU_SLAB = sizes
 
 
-def assert_matches_reference(weights, settings, workers=None, atol=2e-5, least_trusted=0.7):
+def reference_results(settings, workers=None):
+    """For each parameter, the reference's weights after the last step, and which of them no near-tie has touched."""
     workers = workers or (dist.get_world_size() if dist.is_initialized() else 1)
-    compared = 0
-    for index, (initial, ours) in enumerate(zip(initial_weights(), weights, strict=True)):
+    for index, initial in enumerate(initial_weights()):
         reference = Reference(initial, workers, **settings)
         for step in range(STEPS):
-            reference.step([gradient(index, ours.shape, step, worker) for worker in range(workers)], LR, WEIGHT_DECAY)
-        expected, trusted = reference.result()
+            reference.step(
+                [gradient(index, initial.shape, step, worker) for worker in range(workers)], LR, WEIGHT_DECAY
+            )
+        yield reference.result()
+
+
+def assert_matches_reference(weights, settings, workers=None, atol=2e-5, least_trusted=0.7):
+    compared = 0
+    for ours, (expected, trusted) in zip(weights, reference_results(settings, workers), strict=True):
         torch.testing.assert_close(ours[trusted], expected[trusted].float(), atol=atol, rtol=0)
         compared += int(trusted.sum())
     assert compared >= least_trusted * sum(weight.numel() for weight in weights)
+
+
+def assert_matches_reference_in_bf16(weights, settings):
+    """For Muon on a GPU, which orthogonalises in bf16. Errors are measured against the length of the whole update.
+
+    Newton-Schulz magnifies rounding in the directions that a compressed matrix lacks. With bf16 on a CPU, that puts
+    one small matrix up to 21% off, and all parameters together 5%.
+    """
+    assert_matches_reference(weights, settings, atol=0.1, least_trusted=0.4)  # this only catches a stray element
+    errors, updates = [], []
+    for ours, initial, (expected, trusted) in zip(weights, initial_weights(), reference_results(settings), strict=True):
+        errors.append((ours - expected)[trusted].norm())
+        updates.append((initial.detach() - expected)[trusted].norm())
+    errors, updates = torch.stack(errors), torch.stack(updates)
+    assert (errors <= 0.3 * updates).all(), f"parameters are off by {errors / updates} of their updates"
+    assert errors.norm() <= 0.1 * updates.norm(), f"the model is off by {errors.norm() / updates.norm()} of its update"

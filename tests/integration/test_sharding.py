@@ -87,15 +87,30 @@ def test_nodes_need_no_shared_disk(ranks, tmp_path):
     assert identical(*whole, *resumed)
 
 
+def loss_and_gradients(weights, step):
+    model = network()
+    model.load_state_dict(dict(zip(model.state_dict(), weights, strict=True)))
+    loss = loss_of(model, own_batches(step + 1)[step])
+    return loss.item(), torch.autograd.grad(loss, list(model.parameters()))
+
+
 @pytest.mark.parametrize("front", ["trainer", "accelerate"])
 def test_ddp_checkpoint_resumes_sharded(ranks, tmp_path, front):
     method = "ddp" if front == "trainer" else "demo"
-    saved = ranks(2).run(Run(front, method, steps=5, path=tmp_path / "saved", save_after=(5,)))
+    # In mid-epoch, or the Trainer would have no step left to take.
+    saved = ranks(2).run(Run(front, method, steps=10, path=tmp_path / "saved", save_after=(5,)))
     if front == "accelerate":
         (tmp_path / "saved" / "optimizer.bin").unlink()
         torch.save(adamw(network().parameters()).state_dict(), tmp_path / "saved" / "optimizer.bin")
     resumed = ranks(2).run(Run(front, "demo", SHARD, steps=6, path=tmp_path / "saved", resume_after=5))
-    torch.testing.assert_close(resumed[0]["final"], saved[0]["final"], atol=0.016, rtol=0)  # one step apart
+    before, (after,) = saved[0]["history"][4], resumed[0]["history"]
+    losses, gradients = zip(*ranks(2).run(loss_and_gradients, before, step=5), strict=True)
+    assert [result["losses"] for result in resumed] == [[pytest.approx(loss, rel=1e-6)] for loss in losses]
+    torch.testing.assert_close(resumed[0]["final"], before, atol=0.016, rtol=0)
+    for old, new, *own in zip(before, after, *gradients, strict=True):
+        step = (old - new).flatten()
+        assert 0.009 < step.square().mean().sqrt() < 0.015  # the learning rate is 0.01
+        assert torch.cosine_similarity(step, sum(own).flatten(), dim=0) > 0.25
 
 
 @dataclass
