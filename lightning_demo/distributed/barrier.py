@@ -1,136 +1,115 @@
-"""Finding out whether all ranks have come to the same point, before starting a collective there.
+"""A barrier that a rank can give up on, since a script may save or evaluate on one rank, or run out of data early."""
 
-A script may save or evaluate on one rank alone, and one rank's data may run out early.
-"""
-
-import time
-from collections.abc import Iterator
+from contextlib import suppress
 
 from lightning_demo.distributed.store import Heartbeat
-from lightning_demo.distributed.watchdog import DIFFERENT_PATHS, TICK_SECONDS, Watchdog
+from lightning_demo.distributed.watchdog import SAME_STEPS_ADVICE, STORE_UNREACHABLE, TICK_SECONDS, Watchdog
 
-_SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
-_RANKS_READ_A_SECOND = 128  # every waiting rank reads every beat, so large jobs look less often
-_REQUIRED = "!"
+_POLL_SECONDS = 0.05
+_HEARTBEATS_READ_PER_SECOND = 128  # every waiting rank reads every heartbeat, so large jobs read them less often
+_REQUIRED, _EXIT = "!", "exit"
 
 
 class StoreBarrier:
-    """A meeting is a counter on the board. It is held once it reaches the number of ranks, and then for all."""
+    """Each barrier is a counter in the store. Once it reaches the number of ranks, all of them pass."""
 
     def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog, self._held = watchdog, 0
+        self._watchdog, self._store, self._passed = watchdog, watchdog.store, 0
 
     def require(self, occasion: str) -> None:
-        """Wait for every rank, or stop the job if one has gone another way."""
-        watchdog = self._watchdog
+        """Wait for every rank, and fail the job if one of them will not arrive."""
+        rank, steps = self._watchdog.rank, self._watchdog.steps
         try:
-            absence = self._attend(self._key(occasion + _REQUIRED))
+            reason = self._wait(self._key(occasion + _REQUIRED))
         except RuntimeError:
-            watchdog.check()
-            absence = "the store on rank 0's machine does not answer"
-        if absence:
-            watchdog.fail(
-                f"Rank {watchdog.rank} reached {occasion} after {watchdog.steps} steps, but {absence}."
-                f" {DIFFERENT_PATHS}"
+            self._watchdog.fail(f"Rank {rank} reached {occasion} after {steps} steps. {STORE_UNREACHABLE}")
+        if reason:
+            self._watchdog.fail(
+                f"Rank {rank} reached {occasion} after {steps} steps, but {reason}. {SAME_STEPS_ADVICE}"
             )
 
     def propose(self, topic: str) -> bool:
-        """Whether every rank has come too. If not, this rank goes on alone."""
-        try:
-            return not self._watchdog.cause and not self._attend(self._key(topic))
-        except RuntimeError:
-            return False
+        """Whether every rank has arrived too. If not, this rank goes on alone."""
+        with suppress(RuntimeError):
+            return not self._watchdog.cause and not self._wait(self._key(topic))
+        return False
 
     def is_wanted_before_leaving(self, topic: str) -> bool:
-        """At the process's end: whether a rank that is still running proposes this meeting."""
-        watchdog, key = self._watchdog, self._key(topic)
-        watchdog.meeting = leaving = self._key("its end")
-        try:
-            watchdog.post()
-            for _ in _naps(watchdog.patience, TICK_SECONDS):
-                if watchdog.store.add(key, 0):
+        """As the process exits: whether a rank that is still running waits at this barrier."""
+        watchdog = self._watchdog
+        watchdog.barrier = exiting = self._key(_EXIT)
+        with suppress(RuntimeError):
+            watchdog.send_heartbeat()
+            for _ in watchdog.poll(watchdog.grace_period):
+                if self._store.add(self._key(topic), 0):
                     return True
                 if watchdog.cause or all(
-                    beat.has_left or beat.meeting == leaving for beat in watchdog.others().values()
+                    peer.has_exited or peer.barrier == exiting for peer in watchdog.peers().values()
                 ):
                     break
-        except RuntimeError:
-            pass
         return False
 
     def _key(self, topic: str) -> str:
-        return f"meeting/{self._held}/{self._watchdog.steps}/{topic}"
+        return f"barrier/{self._passed}/{self._watchdog.steps}/{topic}"
 
-    def _attend(self, key: str) -> str:
-        """Nothing if the meeting is held, or else why not."""
-        watchdog, store = self._watchdog, self._watchdog.store
-        interval = max(TICK_SECONDS, watchdog.size / _RANKS_READ_A_SECOND)
-        look_at, level_since = time.monotonic() + interval, time.monotonic()
-        absence = f"the others did not come within the timeout of {watchdog.timeout:g} s"
-        watchdog.meeting = key
-        earlier: dict[int, Heartbeat] = {}
+    def _wait(self, key: str) -> str:
+        """Why the barrier was given up, or "" if all ranks have arrived."""
+        watchdog = self._watchdog
+        interval = max(TICK_SECONDS, watchdog.size / _HEARTBEATS_READ_PER_SECOND)
+        checked_at = caught_up_at = watchdog.clock.monotonic()
+        reason, watchdog.barrier = "", key
+        before: dict[int, Heartbeat] = {}
         try:
-            count = store.add(key, 1)
-            for now in _naps(watchdog.timeout, _LONGEST_NAP):
+            count = self._store.add(key, 1)
+            for now in watchdog.poll(watchdog.timeout, _POLL_SECONDS):
                 if count == watchdog.size or watchdog.cause:
                     break
-                if now > look_at:
-                    absent = {rank: beat for rank, beat in watchdog.others().items() if beat.meeting != key}
-                    if any(beat.steps < watchdog.steps for beat in absent.values()):
-                        level_since = now
-                    # A silent rank is not busy elsewhere. It may be dead, which the watch decides.
-                    waited = {rank: (now - level_since) * (beat != earlier.get(rank)) for rank, beat in absent.items()}
-                    reasons = (self._why_absent(key, rank, beat, waited[rank]) for rank, beat in absent.items())
+                if now > checked_at + interval:
+                    absent = {rank: peer for rank, peer in watchdog.peers().items() if peer.barrier != key}
+                    if any(peer.steps < watchdog.steps for peer in absent.values()):
+                        caught_up_at = now
+                    is_late = now - caught_up_at > watchdog.grace_period
+                    # A rank with no new heartbeat is not late. It may be dead, which the watchdog decides.
+                    reasons = (self._why_absent(key, r, p, is_late and p != before.get(r)) for r, p in absent.items())
                     if reason := next(filter(None, reasons), ""):
-                        absence = reason
                         break
-                    look_at, earlier = now + interval, absent
-                count = store.add(key, 0)
+                    checked_at, before = now, absent
+                count = self._store.add(key, 0)
             if count < watchdog.size and self._withdraw(key):
-                watchdog.meeting = ""
-                watchdog.post()  # at once, or a rank that comes late would take us to be waiting still
-                return absence
+                watchdog.barrier = ""
+                watchdog.send_heartbeat()  # at once, or a rank that arrives late would take us to be waiting still
+                return reason or f"the other ranks did not arrive within the `timeout` of {watchdog.timeout:g} s"
         finally:
-            watchdog.meeting = ""
-        self._held += 1
+            watchdog.barrier = ""
+        self._passed += 1
         return ""
 
     def _withdraw(self, key: str) -> bool:
-        """False if the last rank has come in the meantime."""
-        store = self._watchdog.store
-        # In turn: a swap that fails returns the same value as one that succeeds, if another rank made it first.
-        for _ in _naps(self._watchdog.timeout, _LONGEST_NAP):
-            if store.claim(f"{key}/door", str(self._watchdog.rank)) == str(self._watchdog.rank):
+        """Take this rank off the counter. Returns False if the last rank has arrived in the meantime."""
+        store, rank = self._store, str(self._watchdog.rank)
+        # Under a lock: if another rank decrements first, a failed compare_set returns what a successful one would.
+        for _ in self._watchdog.poll(self._watchdog.timeout, _POLL_SECONDS):
+            if store.compare_set(f"{key}/lock", "", rank) == rank:
                 break
         try:
             while (count := store.add(key, 0)) < self._watchdog.size:
-                if store.swap(key, str(count), str(count - 1)) == str(count - 1):
+                if store.compare_set(key, str(count), str(count - 1)) == str(count - 1):
                     return True
             return False
         finally:
-            store.swap(f"{key}/door", str(self._watchdog.rank), "")
+            store.compare_set(f"{key}/lock", rank, "")
 
-    def _why_absent(self, key: str, rank: int, beat: Heartbeat, waited: float) -> str:
-        """Why a rank will not come, if that is clear by now."""
-        here, is_required = self._watchdog.here(), key.endswith(_REQUIRED)
-        is_overdue = waited > self._watchdog.patience
-        if beat.has_left:
-            return f"rank {rank} ended after {beat.steps} steps"
-        if beat.steps > here.steps:
-            return f"rank {rank} has gone on to step {beat.steps}"
-        if beat.collectives > here.collectives and (is_overdue or not is_required):
-            return f"rank {rank} waits in a collective of the script's after {beat.steps} steps"
-        place, _, topic = beat.meeting.rpartition("/")
-        # A rank at another proposed meeting will give it up, and one at its end may join us.
-        if place == key.rpartition("/")[0] and topic != "its end" and (topic.endswith(_REQUIRED) or not is_required):
-            return f"rank {rank} reached {topic.removesuffix(_REQUIRED)}"
-        return f"rank {rank} is busy elsewhere" if is_overdue and not is_required else ""
-
-
-def _naps(seconds: float, longest: float) -> Iterator[float]:
-    """The time, at once and then after ever longer naps, until the seconds are up."""
-    nap, deadline = _SHORTEST_NAP, time.monotonic() + seconds
-    while (now := time.monotonic()) < deadline:
-        yield now
-        time.sleep(nap)
-        nap = min(2 * nap, longest)
+    def _why_absent(self, key: str, rank: int, peer: Heartbeat, is_late: bool) -> str:
+        """Why a rank will not arrive, or "" if it still may."""
+        ours, is_required = self._watchdog.heartbeat(), key.endswith(_REQUIRED)
+        if peer.has_exited:
+            return f"rank {rank} exited after {peer.steps} steps"
+        if peer.steps > ours.steps:
+            return f"rank {rank} has gone on to step {peer.steps}"
+        if peer.collectives > ours.collectives and (is_late or not is_required):
+            return f"rank {rank} is waiting in a collective that the script started after {peer.steps} steps"
+        prefix, _, topic = peer.barrier.rpartition("/")
+        # A rank at another optional barrier will give that one up, and one that is exiting may still join us.
+        if prefix == key.rpartition("/")[0] and topic != _EXIT and (topic.endswith(_REQUIRED) or not is_required):
+            return f"rank {rank} reached {topic.removesuffix(_REQUIRED)} instead"
+        return f"rank {rank} is busy elsewhere" if is_late and not is_required else ""

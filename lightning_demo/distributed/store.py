@@ -1,4 +1,4 @@
-"""A notice board in the process group's key-value store. Nothing here is a collective, or waits for a rank."""
+"""The job's keys in the process group's key-value store. Nothing here is a collective, or waits for another rank."""
 
 import json
 from collections.abc import Iterable
@@ -11,51 +11,48 @@ from lightning_demo.torch_patches import default_store
 
 
 class Heartbeat(NamedTuple):
-    """Where a rank is, as it last said."""
+    """A rank's progress, as it last reported it."""
 
-    number: int = 0
+    number: int = 0  # grows for as long as the rank is alive
     steps: int = 0  # begun, by all of its optimizers
     collectives: int = 0  # begun on the default group, which is the script's and the framework's
-    meeting: str = ""  # the key of the one that it waits at
-    has_left: bool = False
+    barrier: str = ""  # the key of the barrier at which it waits
+    has_exited: bool = False
 
 
 class Store:
-    """The keys under one name. Every method raises ``RuntimeError`` once the store cannot be reached."""
+    """The keys under one prefix. Every method raises ``RuntimeError`` once the store cannot be reached."""
 
-    def __init__(self, name: str, rank: int, timeout: float) -> None:
-        store = default_store()
-        if hasattr(store, "clone"):  # a connection of our own cannot be held up by torch's blocking reads
-            store = store.clone()
-            store.set_timeout(timedelta(seconds=timeout))
-        self._store = dist.PrefixStore(f"lightning-demo/{name}", store)
-        self._rank = rank
+    def __init__(self, prefix: str, timeout: float, backend: dist.Store | None = None) -> None:
+        if backend is None:
+            backend = default_store()
+            if hasattr(backend, "clone"):  # a connection of our own cannot be held up by torch's blocking reads
+                backend = backend.clone()
+                backend.set_timeout(timedelta(seconds=timeout))
+        self._store = dist.PrefixStore(f"lightning-demo/{prefix}", backend)
 
     def read(self, key: str) -> str:
-        """The value, or nothing. ``get`` would wait for the key."""
-        return self.swap(key, "", "")
+        """The value, or "" if there is none. torch's ``get`` would wait for the key."""
+        return self.compare_set(key, "", "")
 
     def read_all(self, keys: list[str]) -> list[str]:
-        """The values, or none until all are there."""
+        """The values, or an empty list until all of them are there."""
         return [value.decode() for value in self._store.multi_get(keys)] if self._store.check(keys) else []
 
     def write(self, key: str, value: str) -> None:
         self._store.set(key, value)
 
-    def claim(self, key: str, value: str) -> str:
-        """Post a value unless somebody else has, and return the one that stands."""
-        return self.swap(key, "", value)
-
-    def swap(self, key: str, expected: str, value: str) -> str:
+    def compare_set(self, key: str, expected: str, value: str) -> str:
+        """Write ``value`` if the key holds ``expected``, which is "" for a new key. Returns what it then holds."""
         return self._store.compare_set(key, expected, value).decode()
 
     def add(self, key: str, amount: int) -> int:
         return self._store.add(key, amount)
 
-    def post(self, beat: Heartbeat) -> None:
-        self._store.set(f"beat/{self._rank}", json.dumps(beat))
+    def write_heartbeat(self, rank: int, heartbeat: Heartbeat) -> None:
+        self._store.set(f"heartbeat/{rank}", json.dumps(heartbeat))
 
-    def beats(self, ranks: Iterable[int]) -> dict[int, Heartbeat]:
-        ranks = list(ranks)
-        values = self._store.multi_get([f"beat/{rank}" for rank in ranks])
-        return {rank: Heartbeat(*json.loads(value)) for rank, value in zip(ranks, values, strict=True)}
+    def read_heartbeats(self, ranks: Iterable[int]) -> dict[int, Heartbeat]:
+        keys = {rank: f"heartbeat/{rank}" for rank in ranks}
+        values = self._store.multi_get(list(keys.values()))
+        return {rank: Heartbeat(*json.loads(value)) for rank, value in zip(keys, values, strict=True)}
