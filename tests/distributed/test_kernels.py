@@ -1,7 +1,5 @@
 """The Triton kernels with no GPU: run by the interpreter, and compiled. ``test_cuda.py`` runs the cases on a GPU."""
 
-import multiprocessing
-import os
 import re
 from contextlib import contextmanager
 from unittest import mock
@@ -32,15 +30,9 @@ from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels, step_in
 
 @pytest.fixture(scope="module")
 def interpreters():
-    """Two ranks. Triton reads its switch as it is imported, so they cannot come from the others' fork server."""
-    ranks, spawn = Ranks(2), multiprocessing.get_context("spawn")
-
-    def run(function, *args):
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"), mock.patch("multiprocessing.get_context") as context:
-            context.return_value = spawn
-            return ranks.run(function, *args)
-
-    yield run
+    """Two ranks of their own, as Triton reads its switch when it is imported."""
+    ranks = Ranks(2, TRITON_INTERPRET="1")
+    yield ranks.run
     ranks.stop()
 
 

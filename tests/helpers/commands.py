@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import shlex
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import psutil
+import warm_python
 
 ROOT = Path(__file__).parents[2]
 DATA, EXAMPLES, SCRIPTS = ROOT / "tests" / "data", ROOT / "examples", ROOT / "tests" / "integration" / "scripts"
@@ -46,8 +49,27 @@ def succeed(*command, **keywords):
     return output
 
 
-def python(code, *flags, **keywords):
-    return succeed(sys.executable, *flags, "-c", code, **keywords)
+def python(code, *flags, executable=sys.executable, **keywords):
+    return succeed(executable, *flags, "-c", code, **keywords)
+
+
+@contextlib.contextmanager
+def warm_python_executable():
+    """The path of a ``python`` that starts in a fraction of the time: see warm_python.py."""
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        address, executable = f"{folder}/socket", Path(folder, "python")
+        client = shlex.join([sys.executable, "-IS", warm_python.__file__, address])
+        executable.write_text(f'#!/bin/sh\nexec {client} "$@"\n')
+        executable.chmod(0o755)
+        listener.bind(address)
+        listener.listen()
+        command = [sys.executable, "-u", warm_python.__file__, "--serve", str(listener.fileno()), executable]
+        server = subprocess.Popen(command, env=plain_environment(), pass_fds=[listener.fileno()])
+        listener.close()  # so that clients fail, rather than hang, if the server does
+        try:
+            yield str(executable)
+        finally:
+            _end(server)
 
 
 def _end(process):

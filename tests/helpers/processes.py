@@ -22,9 +22,8 @@ class Ended(NamedTuple):
 
 
 class Processes:
-    def __init__(self, **variables):
-        command, environment = [sys.executable, __file__], plain_environment() | variables
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # to unpickle the tests' functions
+    def __init__(self, executable=sys.executable, **variables):
+        command, environment = [executable, __file__, *sys.path], plain_environment() | variables
         self._server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
     def run(self, function, *args, size=2, absent=(), per_node=None, frozen=()):
@@ -96,6 +95,8 @@ if __name__ == "__main__":
     import torch._dynamo
     import torch.distributed.nn.functional  # noqa: F401
 
+    sys.path += sys.argv[1:]  # to unpickle the tests' functions
+    del sys.argv[1:]
     gc.freeze()
     main, arguments = _serve()
     gc.freeze()  # the collections at exit take seconds

@@ -4,10 +4,13 @@ import multiprocessing
 import os
 import pickle
 import socket
+import subprocess
+import sys
 import time
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
+from multiprocessing.connection import Connection, wait
 
 import torch
 import torch.distributed as dist
@@ -21,21 +24,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, size, port, pipe):
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
-    place = {"MASTER_ADDR": "127.0.0.1", **{name: str(value) for name, value in place.items()}}
-    os.environ.update(place)
+def _serve(pipe):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", timeout=timedelta(seconds=TIMEOUT_SECONDS))
     environment = dict(os.environ)
     while True:
         try:
-            function, args, kwargs = pickle.loads(pipe.recv_bytes())
+            request = pipe.recv_bytes()
         except EOFError:
             os._exit(0)
         os.environ.clear()
         os.environ.update(environment)
         try:
+            function, args, kwargs = pickle.loads(request)
             reply = pickle.dumps((True, function(*args, **kwargs)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
@@ -43,8 +44,10 @@ def _serve(rank, size, port, pipe):
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size = size
+    """``variables`` are added to the ranks' environment."""
+
+    def __init__(self, size, executable=sys.executable, **variables):
+        self.size, self._executable, self._variables = size, executable, variables
         self._processes, self._pipes = [], []
 
     def run(self, function, *args, **kwargs):
@@ -55,33 +58,34 @@ class Ranks:
             pipe.send_bytes(pickle.dumps((function, args, kwargs)))
         results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
         try:
-            while len(results) < self.size:
-                assert time.monotonic() < deadline, f"{function} hung; only ranks {list(results)} returned"
-                for rank, pipe in enumerate(self._pipes):
-                    if rank not in results and pipe.poll(0.01):
-                        succeeded, results[rank] = pickle.loads(pipe.recv_bytes())
-                        assert succeeded, f"rank {rank} failed:\n{results[rank]}"
+            while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"{function} hung; only ranks {list(results)} returned"
+                rank = self._pipes.index(ready[0])
+                succeeded, results[rank] = pickle.loads(ready[0].recv_bytes())
+                assert succeeded, f"rank {rank} failed:\n{results[rank]}"
         except BaseException:
             self.stop()  # the others may be stuck in a collective
             raise
         return [results[rank] for rank in range(self.size)]
 
     def stop(self):
-        for process in self._processes:
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
             process.kill()
-            process.join()
+            process.wait()
+            pipe.close()
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context, port = multiprocessing.get_context("forkserver"), free_port()
-        context.set_forkserver_preload(["torch._dynamo", "accelerate", "pytorch_lightning", "lightning"])
+        shared = {"WORLD_SIZE": self.size, "LOCAL_WORLD_SIZE": self.size}
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **self._variables}
         for rank in range(self.size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.size, port, theirs))
-            process.start()
-            theirs.close()
-            self._processes.append(process)
+            place = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": rank}.items()}
+            ours, theirs = multiprocessing.Pipe()
+            command = [self._executable, __file__, str(theirs.fileno()), *sys.path]
+            self._processes.append(subprocess.Popen(command, env=os.environ | place, pass_fds=[theirs.fileno()]))
             self._pipes.append(ours)
+            theirs.close()
 
 
 def rank():
@@ -105,3 +109,12 @@ def snapshot(params):
 def identical(first, *others):
     """Whether lists of tensors are equal, bit for bit."""
     return all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+if __name__ == "__main__":
+    import torch.distributed.nn.functional
+
+    descriptor, *path = sys.argv[1:]
+    sys.path += path  # to unpickle the tests' functions
+    del sys.argv[1:]
+    _serve(Connection(int(descriptor)))

@@ -21,20 +21,27 @@ def without_block(path):
     return path.read_text().partition("demo_config:")[0]
 
 
-def on_two_nodes(folder, second_config, *second_prefix):
-    (folder / "second.yaml").write_text(second_config)
-    port = free_port()
+@pytest.fixture(scope="module")
+def launch(warm_python):
+    return warm_python, ACCELERATE, "launch"
 
-    def launcher(config, machine):
-        flags = f"--machine_rank={machine}", f"--main_process_port={port}"
-        return [ACCELERATE, "launch", "--config", config, *flags, SCRIPT]
 
-    return run_together(launcher(TWO_NODES, 0), [*second_prefix, *launcher(folder / "second.yaml", 1)])
+@pytest.fixture
+def on_two_nodes(launch, tmp_path):
+    def command(config, machine, port):
+        return [*launch, "--config", config, f"--machine_rank={machine}", f"--main_process_port={port}", SCRIPT]
+
+    def run(second_config, *second_prefix):
+        (tmp_path / "second.yaml").write_text(second_config)
+        port = free_port()
+        return run_together(command(TWO_NODES, 0, port), [*second_prefix, *command(tmp_path / "second.yaml", 1, port)])
+
+    return run
 
 
 @pytest.fixture(scope="module")
-def one_node():
-    return succeed(ACCELERATE, "launch", "--config_file", DEMO, SCRIPT, "--config", "the script's own")
+def one_node(launch):
+    return succeed(*launch, "--config_file", DEMO, SCRIPT, "--config", "the script's own")
 
 
 def test_unmodified_script(one_node):
@@ -47,54 +54,53 @@ def test_unmodified_script(one_node):
 
 
 @pytest.mark.parametrize("config", ["demo.yaml", "mtdao.yaml"])
-def test_example_with_the_documented_command(config):
-    output = succeed(ACCELERATE, "launch", "--config", config, "train_accelerate.py", "--steps=40", cwd=EXAMPLES)
+def test_example_with_the_documented_command(launch, config):
+    command = (ACCELERATE, "launch") if config == "demo.yaml" else launch  # the README's, in fresh interpreters
+    output = succeed(*command, "--config", config, "train_accelerate.py", "--steps=40", cwd=EXAMPLES)
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
     assert output.count("40 steps, 2 workers") == 1
 
 
-def test_two_nodes_reach_one_nodes_weights(tmp_path, one_node):
-    (first_status, first), (second_status, second) = on_two_nodes(tmp_path, TWO_NODES.read_text())
+def test_two_nodes_reach_one_nodes_weights(on_two_nodes, one_node):
+    (first_status, first), (second_status, second) = on_two_nodes(TWO_NODES.read_text())
     assert (first_status, second_status) == (0, 0), first + second
     assert weights_in(first + second) == weights_in(one_node)
 
 
-def test_node_with_other_settings_stops_both(tmp_path):
-    for status, output in on_two_nodes(tmp_path, TWO_NODES.read_text().replace("topk: 64", "topk: 32")):
+def test_node_with_other_settings_stops_both(on_two_nodes):
+    for status, output in on_two_nodes(TWO_NODES.read_text().replace("topk: 64", "topk: 32")):
         assert status != 0
         assert "topk is 64 on rank 0 but 32 on rank 1" in output
 
 
-def test_node_with_another_version_stops_both(tmp_path):
+def test_node_with_another_version_stops_both(on_two_nodes, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("from lightning_demo import versions\nversions.VERSION = '0.0.1'\n")
-    for status, output in on_two_nodes(tmp_path, TWO_NODES.read_text(), "env", f"PYTHONPATH={tmp_path}"):
+    for status, output in on_two_nodes(TWO_NODES.read_text(), "env", f"PYTHONPATH={tmp_path}"):
         assert status != 0
         assert re.search(r"lightning-demo version is \S+ on rank 0 but 0.0.1 on rank 1", output)
 
 
-def test_node_without_the_block_stops_the_job(tmp_path):
-    (status, output), _ = on_two_nodes(tmp_path, without_block(TWO_NODES))
+def test_node_without_the_block_stops_the_job(on_two_nodes):
+    (status, output), _ = on_two_nodes(without_block(TWO_NODES))
     assert status != 0
     assert "rank 1 did not start DeMo" in output
     assert not weights_in(output)
 
 
-def test_node_that_never_starts(tmp_path):
+def test_node_that_never_starts(launch, tmp_path):
     (tmp_path / "first.yaml").write_text(TWO_NODES.read_text() + "  timeout: 4\n")
-    command = ACCELERATE, "launch", "--config", tmp_path / "first.yaml", f"--main_process_port={free_port()}", SCRIPT
+    command = *launch, "--config", tmp_path / "first.yaml", f"--main_process_port={free_port()}", SCRIPT
     ((status, output),) = run_together(command)
     assert status != 0
     assert "the machines did not all connect (timeout: 4 s)" in output
 
 
-def test_worker_whose_python_lacks_the_plugin_stops(tmp_path):
+def test_worker_whose_python_lacks_the_plugin_stops(launch, tmp_path):
     # -S skips .pth files, and so the hook.
     interpreter = tmp_path / "python"
     interpreter.write_text(f'#!/bin/sh\nPYTHONPATH="{":".join(sys.path[1:])}" exec "{sys.executable}" -S "$@"\n')
     interpreter.chmod(0o755)
-    ((status, output),) = run_together(
-        [ACCELERATE, "launch", "--config", DEMO, SCRIPT], env={"PYTHON_EXEC": str(interpreter)}
-    )
+    ((status, output),) = run_together([*launch, "--config", DEMO, SCRIPT], env={"PYTHON_EXEC": str(interpreter)})
     assert status != 0
     assert "lightning-demo is not installed for the Python that runs this worker" in output
 
@@ -119,28 +125,20 @@ def test_module_launcher_and_a_script_that_never_prepares(tmp_path):
     assert "no step was taken" in succeed(*launcher, "--config", DEMO, "script.py", cwd=tmp_path)
 
 
-def test_plugin_in_code_under_torchrun_and_in_a_notebook():
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
+def test_plugin_in_code_under_torchrun_and_in_a_notebook(warm_python):
+    torchrun = warm_python, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"
     outputs = (
         succeed(*torchrun, SCRIPT, "--in-code"),
-        succeed(sys.executable, SCRIPT, "--in-code", "--notebook", free_port()),
+        succeed(warm_python, SCRIPT, "--in-code", "--notebook", free_port()),
     )
     for output in outputs:
         assert output.count("topk=16") == output.count("4 steps, 2 workers") == 1
     assert len({weights_in(output)[rank] for output in outputs for rank in "01"}) == 1
 
 
-def test_transformers_example_resumes_bit_exactly(tmp_path):
+def test_transformers_example_resumes_bit_exactly(launch, tmp_path):
     tiny_gpt2.write(tmp_path / "model")
-    command = (
-        ACCELERATE,
-        "launch",
-        "--config",
-        DEMO,
-        EXAMPLES / "finetune_transformers.py",
-        "--model=model",
-        "--steps=20",
-    )
+    command = *launch, "--config", DEMO, EXAMPLES / "finetune_transformers.py", "--model=model", "--steps=20"
     output = succeed(*command, "--output=whole", cwd=tmp_path)
     assert "'comm/savings'" in output
     assert output.count("20 steps, 2 workers") == 1

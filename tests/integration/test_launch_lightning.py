@@ -17,8 +17,8 @@ from commands import EXAMPLES, SCRIPTS, python, succeed
         ("lightning_fabric", "demo_spawn"),
     ],
 )
-def test_unmodified_script(tmp_path, package, strategy):
-    output = succeed(sys.executable, SCRIPTS / "started_by_lightning.py", package, strategy, cwd=tmp_path)
+def test_unmodified_script(warm_python, tmp_path, package, strategy):
+    output = succeed(warm_python, SCRIPTS / "started_by_lightning.py", package, strategy, cwd=tmp_path)
     weights = dict(re.findall(r"rank (\w+) weights (\S+)", output))
     assert {"0", "1"} <= weights.keys()
     assert len(set(weights.values())) == 1
@@ -30,21 +30,21 @@ def test_unmodified_script(tmp_path, package, strategy):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_example(tmp_path, devices):
-    output = succeed(
-        sys.executable, EXAMPLES / "train_lightning.py", "--steps=40", f"--devices={devices}", cwd=tmp_path
-    )
+def test_example(warm_python, tmp_path, devices):
+    executable = sys.executable if devices == 2 else warm_python  # the README's command, in fresh interpreters
+    output = succeed(executable, EXAMPLES / "train_lightning.py", "--steps=40", f"--devices={devices}", cwd=tmp_path)
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
     assert "comm/savings" in output
     assert float(re.search(r"one packet\): (\S+)x", output)[1]) >= 100
 
 
-def test_our_import_may_come_first_and_leaves_the_scripts_logger_alone():
+def test_our_import_may_come_first_and_leaves_the_scripts_logger_alone(warm_python):
     python(
         "import lightning, lightning_utilities.core.rank_zero as messages\n"
         "from lightning_demo import CommSavings, DeMoStrategy\n"
         "assert messages.log.name.startswith('lightning.'), messages.log\n"
         "from pytorch_lightning import Trainer\n"
         "trainer = Trainer(strategy=DeMoStrategy(topk=3), callbacks=[CommSavings()], accelerator='cpu', logger=False)\n"
-        "assert trainer.strategy._options.topk == 3"
+        "assert trainer.strategy._options.topk == 3",
+        executable=warm_python,
     )

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -212,19 +211,11 @@ def test_rank_files_are_found_through_a_link(ranks, tmp_path):
     assert identical(*ranks(2).run(resume_from_a_link, tmp_path), ranks(2).run(uninterrupted, "demo")[0])
 
 
-def test_restart_recipe(tmp_path):
-    torchrun = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    )
+def test_restart_recipe(warm_python, tmp_path):
+    torchrun = warm_python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     script = EXAMPLES / "train_restartable.py", "--steps=20", "--save-every=5", "--kill-at=12", "--strategy=mtdao"
-    output = succeed(
-        *torchrun, "--max-restarts=1", *script, cwd=tmp_path, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    )
+    new_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    output = succeed(*torchrun, "--nproc-per-node=2", "--max-restarts=1", *script, cwd=tmp_path, env=new_store)
     assert "resuming after step 10" in output
     assert "finished step 20" in output
     assert "forcefully exiting" not in output
