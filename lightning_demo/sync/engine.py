@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -53,7 +54,7 @@ class Engine(ABC):
         # What a front end keeps for each rank in a checkpoint.
         self.extras_to_save: dict[str, Any] = {}
         self.extras_loaded: dict[str, Any] | None = None
-        self._warned: set[str] = set()
+        self._warn_once = partial(_warn_once, set())
         self.set_topology(topology)
 
     def attach(self, optimizer: Optimizer) -> None:
@@ -170,7 +171,8 @@ class Engine(ABC):
         of_optimizer = {"the optimizer family": self.rule.family, "the number of parameter groups": len(self.groups)}
         return {**self.options.describe(), **self.rule.settings(), **of_optimizer, **params}
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, stacklevel=2)
+
+def _warn_once(warned: set[str], topic: str, message: str) -> None:
+    if topic not in warned:
+        warned.add(topic)
+        warnings.warn(message, stacklevel=2)

@@ -5,7 +5,7 @@ import torch
 from conformance import assert_matches_reference, assert_matches_reference_in_bf16, initial_weights, train
 from ranks import identical, snapshot
 
-from lightning_demo.optim import muon
+from lightning_demo.ops import muon
 
 VARIANTS = [
     {"update": update, "transform": transform, "value_bits": value_bits, "alpha": alpha}

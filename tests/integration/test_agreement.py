@@ -116,7 +116,7 @@ class AloneOnRank0(Run):
 
 def test_evaluating_on_one_rank_does_not_hang(ranks):
     (result, warned), (other, silent) = ranks(2).run(warnings_of, AloneOnRank0("accelerate", "mtdao"))
-    assert "Rank 0 has an evaluation without the others" in warned
+    assert "Rank 0 evaluates the model without the others" in warned
     assert "without the others" not in silent
     assert identical(result["final"], other["final"], ranks(2).run(Run("accelerate", "mtdao"))[0]["final"])
 
@@ -136,7 +136,7 @@ def test_an_evaluation_inside_a_training_step_leaves_the_weights_alone(ranks):
 
 def test_evaluating_after_every_step_stops_averaging_for_it(ranks):
     (first, warned), (second, _) = ranks(2).run(warnings_of, Run("fabric", "mtdao", evaluate_every=1))
-    assert "an evaluation after every step" in warned
+    assert "evaluates the model after every step" in warned
     assert identical(first["evaluated"][0], second["evaluated"][0])
     assert not identical(first["evaluated"][-1], second["evaluated"][-1])
     assert identical(first["final"], second["final"])

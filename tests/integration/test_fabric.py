@@ -11,6 +11,7 @@ from ranks import collectives, identical, rank, snapshot
 from toys import adamw, loss_of, network, overflow_at, own_batches, plain_loop, schedule
 
 from lightning_demo import CommSavings, DeMoStrategy
+from lightning_demo.sync.engine import engine_of
 
 
 def launched(cls=Fabric, strategy="demo", **arguments):
@@ -89,7 +90,7 @@ def log_savings(folder):
     state = set_up(fabric)
     train(fabric, state, own_batches(3))
     logger.save()
-    return state["optimizer"]._engine.packet_bytes
+    return engine_of(state["optimizer"]).packet_bytes
 
 
 def test_callback_logs_through_fabric(ranks, tmp_path):
