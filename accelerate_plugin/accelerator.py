@@ -19,6 +19,7 @@ from accelerate_plugin.session import job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
 from lightning_demo.runtime import sharding
 from lightning_demo.runtime.node_replica import NodeReplica
+from lightning_demo.sync.engine import has_engine
 from lightning_demo.torch_patches import is_dtensor, uncompiled
 
 
@@ -110,6 +111,8 @@ def _prepare_optimizer(original: Original, accelerator: Any, optimizer: Optimize
         patches.set_prepared(optimizer, True)
         return original(accelerator, optimizer, device_placement)
     session = require_session(accelerator)
+    if optimizer.state and not has_engine(optimizer) and not session.shards:
+        optimizer.load_state_dict(optimizer.state_dict())  # which moves the state to its parameters' device
     accelerator.print(session.job.take_over(optimizer))
     # Our state follows the parameters by itself, and placing it would take a round trip through state_dict.
     prepared = original(accelerator, optimizer, device_placement=False)

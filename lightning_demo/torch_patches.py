@@ -1,9 +1,11 @@
 """Every patch of torch and every use of its private names. test_private_hooks.py fails when one of them moves."""
 
+import inspect
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from functools import cache
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -96,16 +98,52 @@ class HookedOptimizer(Optimizer):
         raise NotImplementedError
 
 
+_TAKEN_OVER = (
+    *("step", "state", "state_dict", "load_state_dict", "consolidate_state_dict", "__getstate__", "__setstate__"),
+    *("_step_supports_amp_scaling", "_patch_step_function"),
+)
+
+
 def change_class(optimizer: Optimizer, cls: type[HookedOptimizer]) -> None:
     """Swap an optimizer's class, leaving the schedulers that were built on it working."""
-    for name in ("step", "state", "_step_supports_amp_scaling"):  # its own step is a scheduler's wrapper of the old
+    for name in _TAKEN_OVER:  # a step among these is a scheduler's wrapper of the old one
         vars(optimizer).pop(name, None)
-    optimizer.__class__ = cls
+    if (old := type(optimizer)).__module__.startswith("torch.optim."):
+        optimizer.__class__ = cls
+        return
+    # Another package's class stays among the bases, as the script may call its other methods.
+    ours = {name: inspect.getattr_static(cls, name) for name in _TAKEN_OVER}
+    ours["__reduce__"] = lambda self: (object.__new__, (cls,), self.__getstate__())
+    optimizer.__class__ = type(old)(cls.__name__, (old, cls), ours)  # type: ignore[misc]
 
 
-def register_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+def register_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> Any:
     """The script's own hooks must see the new weights, even those that were registered earlier."""
-    optimizer._optimizer_step_post_hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)  # type: ignore[attr-defined]
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    return handle
+
+
+def runs_step_hooks(optimizer: Optimizer) -> bool:
+    """False if its class never called ``Optimizer.__init__``."""
+    return "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+_HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def is_nested_step(optimizer: Optimizer) -> bool:
+    """Called from a step hook. torch runs the hooks again when a subclass's ``step`` calls its parent's."""
+    return sum(each.f_code is _HOOKED_STEP and each.f_locals.get("self") is optimizer for each in _callers()) > 1
+
+
+def is_called_by_distributed_checkpoint() -> bool:
+    """Its ``get_state_dict`` keeps only the ``state`` and the ``param_groups`` of an optimizer's state dict."""
+    return any(each.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for each in _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def mark_stepped(optimizer: Optimizer) -> None:
@@ -114,13 +152,18 @@ def mark_stepped(optimizer: Optimizer) -> None:
 
 
 def unscale(optimizer: Optimizer) -> tuple[bool, bool]:
-    """Do what a ``GradScaler`` has left to ``step``. Returns whether it saw an overflow, and whether one is in use."""
-    overflowed, scale = bool(getattr(optimizer, "found_inf", False)), getattr(optimizer, "grad_scale", None)
+    """Do what a ``GradScaler`` has left to ``step``. Returns :func:`scaler_verdict`."""
+    (overflowed, scaled), scale = scaler_verdict(optimizer), getattr(optimizer, "grad_scale", None)
     if scale is not None and not overflowed:
         for param in (param for group in optimizer.param_groups for param in group["params"]):
             if param.grad is not None:
                 param.grad.detach().div_(scale.to(param.device))
-    return overflowed, hasattr(optimizer, "found_inf")
+    return overflowed, scaled
+
+
+def scaler_verdict(optimizer: Optimizer) -> tuple[bool, bool]:
+    """Whether the ``GradScaler`` that is calling ``step`` saw an overflow, and whether one is calling it."""
+    return bool(getattr(optimizer, "found_inf", False)), hasattr(optimizer, "found_inf")
 
 
 def back_off(scaler: Any, scale_before: float) -> None:

@@ -39,7 +39,19 @@ def optimizers_for(model: nn.Module, run: Run) -> list[Optimizer]:
         case "completep":
             return [adamw(complete_p_(model, run.width / NARROW["width"], run.layers / NARROW["layers"], run.lr))]
         case "sgd":
-            return [torch.optim.SGD(params.values(), run.lr, momentum=0.9)]
+            return [torch.optim.SGD(params.values(), run.lr, momentum=0.9, weight_decay=5e-4)]
+        case "adafactor":
+            return [torch.optim.Adafactor(params.values(), run.lr)]
+        case "adamw8bit":
+            from bitsandbytes.optim import AdamW8bit
+
+            return [AdamW8bit(params.values(), run.lr, betas=(0.9, 0.99), weight_decay=0.1)]
+        case "schedule_free":
+            from schedulefree import AdamWScheduleFree
+
+            optimizer = AdamWScheduleFree(params.values(), run.lr, betas=(0.9, 0.99), weight_decay=0.1)
+            optimizer.train()
+            return [optimizer]
         case "lion":
             return [Lion(params.values(), run.lr)]
         case "muon":  # for the blocks' matrices, as its authors advise

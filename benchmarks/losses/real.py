@@ -42,9 +42,9 @@ def train(run: Run) -> tuple[nn.Module, Scores]:
         fabric_model._forward_module.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
     torch.manual_seed(run.dropout_seed(fabric.global_rank))
-    examples = task.examples()
-    for step, drawn in enumerate(task.draws(run)[:, fabric.global_rank]):
-        fabric.backward(fabric_model(examples[drawn]))
+    batch = task.batches(run)
+    for step in range(run.steps):
+        fabric.backward(fabric_model(batch(step, fabric.global_rank)))
         clip_and_step(model, fabric_optimizers, task.lr_factor(step, run.steps))
     for optimizer in taken_over:
         engine_of(optimizer).finish()

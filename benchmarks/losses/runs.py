@@ -12,19 +12,21 @@ Scores = dict[str, Any]
 
 @dataclass(frozen=True)
 class Run:
-    task: str = "gpt"
+    task: str = "transformer"
     real: bool = False  # a process a worker, under Fabric; otherwise simulated
-    steps: int = 600
+    steps: int = 500
     workers: int = 4
     batch: int = 8  # for each worker
     split: bool = False  # each worker has its own part of the data
     width: int = 64
     layers: int = 2
+    context: int = 32
     optimizer: str = "adamw"
     lr: float = 3e-3
     method: str = "ddp"  # or "demo", "mtdao", "powersgd"
     options: str = "{}"  # the method's, as JSON
     seed: int = 0
+    device: str = "cpu"
 
     def under(self, method: str, **options: Any) -> "Run":
         return replace(self, method=method, options=json.dumps(options, sort_keys=True))

@@ -69,11 +69,11 @@ def _backward_passes(models: list[nn.Module], run: Run, loss_divisor: int = 1) -
     torch has one generator for dropout, so the workers take turns, and each keeps its own state of it.
     """
     task = TASKS[run.task]
-    examples = task.examples()
+    batch = task.batches(run)
     generator_states = [torch.manual_seed(run.dropout_seed(rank)).get_state() for rank in range(run.workers)]
-    for step, drawn in enumerate(task.draws(run)):
+    for step in range(run.steps):
         for rank, model in enumerate(models):
             torch.set_rng_state(generator_states[rank])
-            (model(examples[drawn[rank]]) / loss_divisor).backward()
+            (model(batch(step, rank)) / loss_divisor).backward()
             generator_states[rank] = torch.get_rng_state()
         yield task.lr_factor(step, run.steps)

@@ -1,113 +1,169 @@
-"""The models and their data. A model maps a batch to its loss."""
+"""The suite's tasks. An example is a row of a tensor, and a model maps a batch of rows to its loss."""
 
+import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache
 
 import torch
-from shakespeare import CONTEXT, GPT, TEXT, load_windows, warm_up_and_decay
+from shakespeare import GPT
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from losses import data
 from losses.runs import Run, Scores
 
 
 class Task(ABC):
+    held_out_rows = 4096
+
     def model(self, run: Run) -> nn.Module:
         torch.manual_seed(run.seed)
-        return self._build(run)
+        return self._build(run).to(run.device)
 
-    def draws(self, run: Run) -> Tensor:
-        """Rows of :meth:`examples`, shaped (steps, workers, batch)."""
-        count, generator = len(self.examples()), torch.Generator().manual_seed(run.seed)
-        part = count // run.workers if run.split else count
+    def batches(self, run: Run) -> Callable[[int, int], Tensor]:
+        """The batch of a step and a worker. A step's examples do not depend on the number of workers."""
+        examples, generator = self.examples(run)[0], torch.Generator().manual_seed(run.seed)
+        part = len(examples) // run.workers if run.split else len(examples)
         drawn = torch.randint(part, (run.steps, run.workers, run.batch), generator=generator)
-        return drawn + part * torch.arange(run.workers)[:, None] if run.split else drawn
+        return lambda step, worker: examples[drawn[step, worker] + part * worker * run.split].to(run.device)
 
     def lr_factor(self, step: int, steps: int) -> float:
-        return min(10 * (step + 1) / steps, 1 - step / steps)
+        """Up over the first tenth of the run, and then down to zero."""
+        return min(10 * (step + 1) / steps, (1 - step / steps) / 0.9, 1)
+
+    def scores(self, model: nn.Module, run: Run) -> Scores:
+        rows = self.examples(run)[1]
+        count = min(self.held_out_rows, 16 * run.steps)  # a run of a few steps only tries the harness out
+        rows = rows[:: max(len(rows) // count, 1)][:count].to(run.device)
+        return {"loss": float(sum(model(batch) * len(batch) for batch in rows.split(128)) / len(rows))}
 
     @abstractmethod
     def _build(self, run: Run) -> nn.Module: ...
 
     @abstractmethod
-    def examples(self) -> Tensor:
-        """The training set, with like examples side by side."""
-
-    @abstractmethod
-    def scores(self, model: nn.Module, run: Run) -> Scores: ...
+    def examples(self, run: Run) -> tuple[Tensor, Tensor]:
+        """The training set, with like examples side by side, and the held-out set."""
 
 
-class Characters(Task):
-    """The example."""
+def _windows(text: Tensor, context: int) -> tuple[Tensor, Tensor]:
+    train, held_out = text.tensor_split([len(text) * 9 // 10])
+    return train.unfold(0, context + 1, 1), held_out.unfold(0, context + 1, context)
+
+
+class Characters(GPT):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run.width, run.layers, heads=run.width // 32)
+        self.positions = nn.Embedding(run.context, run.width)
+        nn.init.normal_(self.positions.weight, std=0.02)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        return super().forward(windows.long())
+
+
+class LanguageModelling(Task):
+    """The example's GPT, from scratch."""
+
+    def __init__(self, text: Callable[[], Tensor]) -> None:
+        self._text = text
 
     def _build(self, run: Run) -> nn.Module:
-        return GPT(run.width, run.layers, heads=run.width // 32)
+        return Characters(run)
 
-    def lr_factor(self, step: int, steps: int) -> float:
-        return warm_up_and_decay(step, steps)
-
-    def examples(self) -> Tensor:
-        return _characters()[0].unfold(0, CONTEXT + 1, 1)
-
-    def scores(self, model: nn.Module, run: Run) -> Scores:
-        # A run of a few steps only tries the harness out.
-        windows = _characters()[1][: 10 * run.steps]
-        return {"loss": float(sum(model(batch) * len(batch) for batch in windows.split(256)) / len(windows))}
-
-
-@cache
-def _characters() -> tuple[Tensor, Tensor]:
-    codes = torch.frombuffer(bytearray(TEXT.read_bytes()), dtype=torch.uint8).unique(return_inverse=True)[1]
-    return codes[: len(codes) * 9 // 10], load_windows(0, seed=0)[1].tensors[0]
+    def examples(self, run: Run) -> tuple[Tensor, Tensor]:
+        return _windows(self._text(), run.context)
 
 
 class ConvNet(nn.Module):
-    """A row of its batch is 64 pixels and a label."""
+    """A row of its batch is 14 x 14 pixels and a label."""
 
     def __init__(self) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for inputs, outputs, stride in ((1, 32, 1), (32, 64, 2), (64, 128, 2)):
-            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
-
-    def logits(self, rows: Tensor) -> Tensor:
-        return self.layers(rows[:, :-1].view(-1, 1, 8, 8) / 16)
+        for inputs, outputs, stride in ((1, 16, 1), (16, 32, 2), (32, 64, 2)):
+            layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.GroupNorm(4, outputs), nn.ReLU()]
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 64), nn.ReLU(), nn.Linear(64, 10))
 
     def forward(self, rows: Tensor) -> Tensor:
-        return F.cross_entropy(self.logits(rows), rows[:, -1].long())
+        return F.cross_entropy(self.layers(rows[:, :-1].view(-1, 1, 14, 14)), rows[:, -1].long())
 
 
-class Digits(Task):
-    """scikit-learn's 1,797 digits, of which the last 597 are for validation."""
+class Classification(Task):
+    """Fashion-MNIST at half its size."""
+
+    held_out_rows = 10000
 
     def _build(self, run: Run) -> nn.Module:
         return ConvNet()
 
-    def examples(self) -> Tensor:
-        train = _digits()[:1200]
-        return train[train[:, -1].argsort(stable=True)]
-
-    def scores(self, model: nn.Module, run: Run) -> Scores:
-        rows = _digits()[1200:]
-        right = model.logits(rows).argmax(dim=1) == rows[:, -1]
-        return {"loss": float(model(rows)), "accuracy": float(right.float().mean())}
+    def examples(self, run: Run) -> tuple[Tensor, Tensor]:
+        return _labelled("train"), _labelled("t10k")
 
 
 @cache
-def _digits() -> Tensor:
-    from sklearn.datasets import load_digits
+def _labelled(part: str) -> Tensor:
+    images, labels = data.fashion_mnist(part)
+    return torch.column_stack([F.avg_pool2d(images, 2).flatten(1), labels])[labels.argsort(stable=True)]
 
-    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
-    return torch.column_stack([pixels, labels]).float()
+
+class Regressor(nn.Module):
+    """A row of its batch is an input and then a target."""
+
+    def __init__(self, *widths: int) -> None:
+        super().__init__()
+        layers = [part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.GELU())]
+        self.inputs, self.layers = widths[0], nn.Sequential(*layers[:-1])
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return F.mse_loss(self.layers(rows[:, : self.inputs]), rows[:, self.inputs :])
+
+
+class Denoising(Task):
+    """A diffusion model that predicts the noise in Fashion-MNIST's images, at 8 x 8 pixels."""
+
+    def _build(self, run: Run) -> nn.Module:
+        return Regressor(128, 256, 256, 64)
+
+    def examples(self, run: Run) -> tuple[Tensor, Tensor]:
+        return _noised("train", copies=4), _noised("t10k", copies=1)
+
+
+@cache
+def _noised(part: str, copies: int) -> Tensor:
+    images = F.adaptive_avg_pool2d(data.fashion_mnist(part)[0], 8).flatten(1).repeat(copies, 1)
+    generator = torch.Generator().manual_seed(copies)
+    time, noise = 1.5 * torch.rand(len(images), 1, generator=generator), torch.randn(images.shape, generator=generator)
+    return torch.cat([time.cos() * images + time.sin() * noise, (time * torch.arange(64) / 4).cos(), noise], dim=1)
+
+
+class Regression(Task):
+    """The targets come from a network whose weights are near the model's first ones, as in a gentle fine-tune."""
+
+    def _build(self, run: Run) -> nn.Module:
+        return copy.deepcopy(_regression()[0])
+
+    def examples(self, run: Run) -> tuple[Tensor, Tensor]:
+        return _regression()[1].split([1 << 17, 4096])
+
+
+@cache
+@torch.no_grad()
+def _regression() -> tuple[nn.Module, Tensor]:
+    with torch.random.fork_rng(devices=()):
+        torch.manual_seed(0)
+        student, inputs = Regressor(128, 256, 128), torch.randn((1 << 17) + 4096, 128)
+        teacher = copy.deepcopy(student)
+        for param in teacher.parameters():
+            param += 0.005 * torch.randn_like(param)
+        return student, torch.cat([inputs, teacher.layers(inputs) + 0.02 * torch.randn_like(inputs)], dim=1)
 
 
 class Adapter(nn.Module):
     """A frozen layer plus a product of rank 8, as in LoRA (arXiv 2106.09685)."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        inputs, outputs = layer.weight.shape
+        outputs, inputs = layer.weight.shape
         self.layer, self.down, self.up = layer, nn.Linear(inputs, 8, bias=False), nn.Linear(8, outputs, bias=False)
         nn.init.zeros_(self.up.weight)
 
@@ -116,26 +172,32 @@ class Adapter(nn.Module):
 
 
 class Pretrained(nn.Module):
-    def __init__(self, adapters: bool) -> None:
+    def __init__(self, adapters: bool = False) -> None:
         from transformers import AutoModelForCausalLM
 
         super().__init__()
-        self.gpt2 = AutoModelForCausalLM.from_pretrained(FineTune.NAME).requires_grad_(not adapters).train()
-        for block in self.gpt2.transformer.h if adapters else ():
-            block.attn.c_attn, block.attn.c_proj = Adapter(block.attn.c_attn), Adapter(block.attn.c_proj)
+        whole = AutoModelForCausalLM.from_pretrained(data.PRETRAINED).float().train()
+        kept, self.body = data.shakespeare_tokens()[1], whole.base_model
+        self.body.set_input_embeddings(nn.Embedding.from_pretrained(whole.get_input_embeddings().weight[kept], False))
+        self.head = nn.Parameter(whole.get_output_embeddings().weight[kept].detach())
+        self.requires_grad_(not adapters)
+        for attention in (block.attention for block in self.body.layers) if adapters else ():
+            attention.query_key_value, attention.dense = Adapter(attention.query_key_value), Adapter(attention.dense)
 
     def token_losses(self, windows: Tensor) -> Tensor:
-        logits = self.gpt2(windows[:, :-1], use_cache=False).logits
-        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="none")
+        logits = F.linear(self.body(windows[:, :-1].long(), use_cache=False).last_hidden_state, self.head)
+        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten().long(), reduction="none").view(
+            len(windows), -1
+        )
 
     def forward(self, windows: Tensor) -> Tensor:
         return self.token_losses(windows).mean()
 
 
-class FineTune(Task):
-    """distilgpt2 on the example's text. ``rare_loss`` is over the tokens that no training batch held."""
+class FineTuning(Task):
+    """The pretrained model on the example's text."""
 
-    NAME = "distilbert/distilgpt2"
+    held_out_rows = 1024
 
     def __init__(self, adapters: bool) -> None:
         self._adapters = adapters
@@ -143,27 +205,38 @@ class FineTune(Task):
     def _build(self, run: Run) -> nn.Module:
         return Pretrained(self._adapters)
 
-    def examples(self) -> Tensor:
-        return _tokens()[0].unfold(0, CONTEXT + 1, 1)
-
-    def scores(self, model: nn.Module, run: Run) -> Scores:
-        windows = _tokens()[1].unfold(0, CONTEXT + 1, 8 * CONTEXT)
-        losses = torch.cat([model.token_losses(batch) for batch in windows.split(8)])
-        is_rare = ~torch.isin(windows[:, 1:].flatten(), self.examples()[self.draws(run)])
-        return {"loss": float(losses.mean()), "rare_loss": float(losses[is_rare].mean())}
+    def examples(self, run: Run) -> tuple[Tensor, Tensor]:
+        return _windows(data.shakespeare_tokens()[0], run.context)
 
 
-@cache
-def _tokens() -> tuple[Tensor, ...]:
-    from transformers import AutoTokenizer
+class DirectPreference(nn.Module):
+    """DPO (arXiv 2305.18290). A window of text is preferred to the same with its two middle tokens swapped."""
 
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(FineTune.NAME)(TEXT.read_text(), verbose=False).input_ids)
-    return tokens.tensor_split([len(tokens) * 9 // 10])
+    def __init__(self) -> None:
+        super().__init__()
+        self.policy = Pretrained()
+        self.reference = copy.deepcopy(self.policy).requires_grad_(False)
+
+    def forward(self, chosen: Tensor) -> Tensor:
+        rejected, middle = chosen.clone(), chosen.shape[1] // 2
+        rejected[:, [middle, middle + 1]] = chosen[:, [middle + 1, middle]]
+        both = torch.cat([chosen, rejected])
+        rewards = (self.reference.token_losses(both) - self.policy.token_losses(both)).sum(dim=1).view(2, -1)
+        return -F.logsigmoid(0.1 * (rewards[0] - rewards[1])).mean()
+
+
+class Preference(FineTuning):
+    def _build(self, run: Run) -> nn.Module:
+        return DirectPreference()
 
 
 TASKS: dict[str, Task] = {
-    "gpt": Characters(),
-    "digits": Digits(),
-    "distilgpt2": FineTune(adapters=False),
-    "adapters": FineTune(adapters=True),
+    "shakespeare": LanguageModelling(data.shakespeare),
+    "transformer": LanguageModelling(data.dictionary),
+    "convnet": Classification(),
+    "denoising": Denoising(),
+    "regression": Regression(),
+    "full": FineTuning(adapters=False),
+    "lora": FineTuning(adapters=True),
+    "preference": Preference(adapters=False),
 }

@@ -14,9 +14,8 @@ from lightning_demo.compression.layout import Bucket, Buffers, Layout, Piece, Sl
 from lightning_demo.compression.selection import largest, to_pulses
 from lightning_demo.compression.transforms import Basis, exact_matmul
 from lightning_demo.ops import muon, reductions
+from lightning_demo.ops.damping import damp_top_direction_
 
-# Live gradients keep a tile's RMS near 1 or above. Below this, its steps fade with its gradients, as Adam's do.
-LEAST_RMS = 0.1
 _WORKERS_AT_ONCE = 4  # decoding takes scratch space for each
 
 
@@ -27,11 +26,12 @@ class Conditioning(NamedTuple):
     l2: float = 0.0
     beta2: float = 0.99
     eps: float = 1e-8
+    scale: float = 1.0  # a factor on a normalized gradient
 
     def corrections(self, count: int) -> tuple[float, float]:
-        """After ``count`` gradients: the floor under the second moment, and the bias correction of its root."""
+        """After ``count`` gradients: the floor under the second moment, and ``scale`` times the bias correction."""
         correction = 1 - self.beta2**count
-        return max(self.eps**2 * correction, torch.finfo(torch.float32).tiny), sqrt(correction)
+        return max(self.eps**2 * correction, torch.finfo(torch.float32).tiny), self.scale * sqrt(correction)
 
 
 class GradInput(NamedTuple):
@@ -70,10 +70,12 @@ class TileCompressor:
             for bucket, at, tiles, first, out in self._cut(inputs, body, work, spare):
                 basis, momentum, gain = basis_of(bucket), buffers[bucket, "momentum"][at], 1.0
 
-                if settings.update == "adam":  # V <- beta2 V + (1 - beta2) G^2, and G <- G / sqrt(V)
+                if settings.normalizes:  # V <- beta2 V + (1 - beta2) G^2, and G <- scale * damp(G / sqrt(V))
                     beta2, (floor, gain) = first.conditioning.beta2, first.conditioning.corrections(first.number)
                     second = buffers[bucket, "second_moment"][at].mul_(beta2).addcmul_(tiles, tiles, value=1 - beta2)
                     tiles.mul_(torch.add(second, floor, out=spare[: tiles.numel()].view_as(tiles)).rsqrt_())
+                    if bucket.height > 1:
+                        damp_top_direction_(tiles, spare[: tiles.numel()].view_as(tiles))
 
                 # M <- beta M + G. With a fixed basis T, the momentum is kept as its coefficients T M.
                 if settings.transform == "random":
@@ -98,17 +100,18 @@ class TileCompressor:
 
         ``rates`` is fp32, with a row of (step size, decay) for each slot. With two zeros, a slot is not touched.
         """
-        update, rates_of = self.settings.update, dict(zip(self.layout.slots, rates.tolist(), strict=True))
+        phi, rates_of = self.settings.phi, dict(zip(self.layout.slots, rates.tolist(), strict=True))
         with self._working(step) as (basis_of, work, spare):
             for bucket, slab, data in self.layout.sections(bodies):
                 if not (pieces := [piece for piece in slab.pieces if any(rates_of[piece.slot])]):
                     continue
                 # D = phi(T^-1 (the sum of the workers' Q))
                 tiles = basis_of(bucket).inverse_(_sum_packets(bucket, data, work), spare)
-                is_muon = update == "muon" and bucket.height > 1
-                if update == "adam":
-                    soft_sign_(tiles)
-                elif update != "identity" and not is_muon:
+                is_muon = phi == "muon" and bucket.height > 1
+                if phi == "clamp":
+                    rms = tiles.square().mean(dim=(1, 2), keepdim=True).sqrt_()
+                    tiles.div_(rms.clamp_(min=0.1)).clamp_(-1, 1)
+                elif phi != "identity" and not is_muon:
                     tiles.sign_()
 
                 for piece in pieces:
@@ -183,13 +186,6 @@ class TileCompressor:
             momentum.add_(basis.inverse_(tiles, spare), alpha=factor)
         else:
             momentum.flatten(1).scatter_add_(1, positions, sent * factor)
-
-
-def soft_sign_(tiles: Tensor) -> Tensor:
-    """Each tile over its RMS, clamped to [-1, 1]. As bounded as a sign, which would add five times the noise."""
-    norms = torch.linalg.vector_norm(tiles, dim=(-2, -1), keepdim=True)
-    rms = norms.mul_(tiles.shape[-2:].numel() ** -0.5).clamp_(min=LEAST_RMS)
-    return tiles.mul_(rms.reciprocal_()).clamp_(-1, 1)
 
 
 def _sum_packets(bucket: Bucket, data: Tensor, work: Tensor) -> Tensor:

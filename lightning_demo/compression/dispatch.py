@@ -19,7 +19,7 @@ def choose_compressor(layout: Layout, all_gather_object: Callable[[Any], list[An
     """
     settings = layout.settings
     fits = settings.chunk <= _LARGEST_CHUNK and settings.topk <= _LARGEST_TOPK
-    if not (settings.fused and fits and settings.transform != "random"):
+    if not (settings.fused and fits and settings.transform != "random" and settings.phi != "clamp"):
         return TileCompressor
 
     def check() -> None:

@@ -2,17 +2,21 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from lightning_demo.compression.codec import TileCodec
 from lightning_demo.compression.tiling import Tiling
-from lightning_demo.options import Transform, Update
+from lightning_demo.options import Transform
 
 # Elements worked on at once. A CPU wants them in its cache, and a GPU wants few kernel launches.
 CPU_SLAB = 1 << 20
 GPU_SLAB = 1 << 25
+
+# What is done to the sum of the packets. "clamp" only serves the packets that are in flight in a format 1 checkpoint.
+Phi = Literal["identity", "sign", "muon", "clamp"]
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,14 @@ class Compression:
     transform: Transform = "dct"
     beta: float = 0.0
     alpha: float = 0.0
-    update: Update = "identity"
+    phi: Phi = "identity"
+    normalizes: bool = False  # a gradient is divided by its running RMS, and its top direction is damped
     has_l2: bool = False  # a gradient may have a multiple of its weights added
     fused: bool = True
 
     @property
     def buffer_names(self) -> tuple[str, ...]:
-        return ("momentum", "second_moment") if self.update == "adam" else ("momentum",)
+        return ("momentum", "second_moment") if self.normalizes else ("momentum",)
 
     def codec(self, tiling: Tiling) -> TileCodec:
         size = tiling.height * tiling.width

@@ -47,7 +47,7 @@ class Basis:
     def accumulate_(self, total: Tensor, decay: float, tiles: Tensor, gain: float, scratch: Tensor) -> None:
         """``total <- decay * total + gain * coefficients``, inside the last product. May overwrite ``tiles``."""
         if self.left is None or self.right is None:
-            total.mul_(decay).add_(self.forward_(tiles, scratch), alpha=gain)
+            (total if decay == 1 else total.mul_(decay)).add_(self.forward_(tiles, scratch), alpha=gain)
         else:
             half = _times(tiles, self.right.T, scratch)
             total.baddbmm_(self.left.expand(len(tiles), -1, -1), half, beta=decay, alpha=gain)

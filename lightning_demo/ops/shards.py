@@ -1,16 +1,19 @@
 """Parameters that FSDP2 has cut into rows: each rank works on the plain tensor that it holds."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_demo.torch_patches import is_dtensor, shard_of
+
+_SHARD = "dtensor_shard"
 
 
 def local(tensor: Tensor) -> Tensor:
     """A DTensor's shard on this rank, which shares its storage and is outside autograd. Any other tensor as it is.
 
-    >>> import torch
     >>> weight = torch.ones(3)
     >>> local(weight) is weight, first_row(weight)
     (True, 0)
@@ -47,3 +50,35 @@ def shard_number(tensor: Tensor) -> int:
     """This rank's place in :func:`shard_shapes`."""
     dtensor: Any = tensor
     return int(dtensor.device_mesh.get_local_rank()) if is_dtensor(tensor) else 0
+
+
+def with_plain_tensors(value: Any) -> Any:
+    """A copy of nested dicts and lists that ``weights_only`` can load: each DTensor is its shard and its layout."""
+    if isinstance(value, Tensor) and is_dtensor(value):
+        dtensor: Any = value
+        dims = [each.dim if each.is_shard() else None for each in dtensor.placements]
+        if any(each.is_partial() for each in dtensor.placements):
+            return with_plain_tensors(dtensor.redistribute(placements=_placements(dims)))
+        return {_SHARD: local(value), "dims": dims, "shape": list(value.shape), "stride": list(value.stride())}
+    if isinstance(value, dict):
+        return {name: with_plain_tensors(each) for name, each in value.items()}
+    return list(map(with_plain_tensors, value)) if isinstance(value, list) else value
+
+
+def with_dtensors(value: Any, params: Sequence[Tensor]) -> Any:
+    """The inverse of :func:`with_plain_tensors`, on the mesh of these parameters."""
+    if isinstance(value, dict) and _SHARD in value:
+        like: Any = next(filter(is_dtensor, params), None)
+        if like is None:
+            raise ValueError("The optimizer's state was saved in shards. Shard the model, or load its weights alone.")
+        layout = {"shape": torch.Size(value["shape"]), "stride": tuple(value["stride"])}
+        return type(like.data).from_local(value[_SHARD], like.device_mesh, _placements(value["dims"]), **layout)
+    if isinstance(value, dict):
+        return {name: with_dtensors(each, params) for name, each in value.items()}
+    return [with_dtensors(each, params) for each in value] if isinstance(value, list) else value
+
+
+def _placements(dims: Sequence[int | None]) -> list[Any]:
+    from torch.distributed.tensor import Replicate, Shard  # it loads slowly, and only programs with shards come here
+
+    return [Replicate() if dim is None else Shard(dim) for dim in dims]

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.optim import state_dicts
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
 from lightning_demo.sync.rule import Rule
@@ -22,8 +23,14 @@ class WorkerOptimizer(HookedOptimizer):
     """An optimizer that keeps the ranks together by itself, with no DDP between them."""
 
     _engine_class: ClassVar[type[Engine]]
+    _own_engine_class: ClassVar[type[Engine]]  # for a script's optimizer that takes its own steps
 
     def __init__(self, params: Params, defaults: dict[str, Any], rule: Rule, process_group: Any) -> None:
+        if getattr(rule.options, option := rule.options.rule_option) == "own":
+            raise ValueError(
+                f"{option}='own' runs another optimizer, but {type(self).__name__} was built in its place. Build that"
+                " optimizer, and give the option to the strategy or the plugin."
+            )
         super().__init__(params, defaults)
         for group in self.param_groups:
             for name in ("lr", "weight_decay"):
@@ -44,26 +51,31 @@ class WorkerOptimizer(HookedOptimizer):
 
     def consolidate_state_dict(self) -> None:
         """Gather every worker's state on rank 0, for its next :meth:`state_dict`. Call it on every rank."""
-        engine = engine_of(self)
-        engine.gathered = checkpoint.merge(engine.topology.world.gather_state(checkpoint.save(engine)))
+        state_dicts.consolidate(self)
 
     @override
     def state_dict(self) -> dict[str, Any]:
         """The groups and this worker's state; everyone's after :meth:`consolidate_state_dict`."""
-        engine = engine_of(self)
-        saved = checkpoint.merge([checkpoint.save(engine), engine.gathered])
-        saved["partial"] = len(saved["ranks"]) < saved["num_ranks"] and not engine.has_rank_files
-        engine.gathered = {}
         # Ours is kept out of "state", which torch would cast to each parameter's dtype when loading.
-        state_dict = {**super().state_dict(), "state": {}, checkpoint.KEY: saved}
-        state_dict["param_groups"][0][checkpoint.MARK] = True
-        return state_dict
+        engine, plain = engine_of(self), {**super().state_dict(), "state": {}}
+        if engine.is_inside_state_dict:
+            return plain
+        plain["param_groups"][0][checkpoint.MARK] = True
+        return state_dicts.with_entry(plain, state_dicts.own_entry(self), engine)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         engine, loaded = engine_of(self), []
+        if engine.is_inside_state_dict:
+            super().load_state_dict({**state_dict, "state": {}})
+            return
 
         def take_ours(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+            state_dict = state_dicts.completed(state_dict, engine)
+            if "optimizers" in (saved := state_dict.get(checkpoint.KEY, {})):
+                is_own = saved["settings"].get(engine.options.rule_option) == "own"
+                theirs = state_dicts.theirs_in(state_dict, engine)  # which is adopted, as if it came from DDP
+                state_dict = theirs if is_own else {**theirs, checkpoint.KEY: saved}
             loaded.append((checkpoint.load(state_dict, engine), state_dict.get(checkpoint.KEY)))
             return {"state": {}, "param_groups": state_dict["param_groups"]}
 

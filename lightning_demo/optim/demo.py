@@ -5,6 +5,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from lightning_demo.methods.demo.engine import DeMoEngine
+from lightning_demo.methods.demo.own import OwnDeMoEngine
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.optim.base import ARGUMENTS, Params, WorkerOptimizer
 from lightning_demo.options import DeMoKeywords, DeMoOptions
@@ -20,8 +21,8 @@ class DeMo(WorkerOptimizer):
 
         X \leftarrow X - \eta \, (\varphi(T^{-1} \operatorname{mean}_\text{workers} Q) + \lambda X).
 
-    By default :math:`G` is first divided by its running RMS, and :math:`\varphi` divides a tile by its own RMS and
-    clamps it, scaled to suit AdamW's learning rates.
+    By default :math:`G` is a whole step of Adam without its first moment, :math:`T` and :math:`\varphi` change
+    nothing, and the mean is applied as it is. AdamW's learning rates carry over.
 
     Do not wrap the model in ``DistributedDataParallel``. In a process group, build the
     optimizer on every rank: like DDP, it starts by copying rank 0's parameters to the others.
@@ -41,7 +42,7 @@ class DeMo(WorkerOptimizer):
     [0.75]
     """
 
-    _engine_class = DeMoEngine
+    _engine_class, _own_engine_class = DeMoEngine, OwnDeMoEngine
 
     def __init__(
         self,

@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from lightning_demo.methods.mtdao.engine import MTDAOEngine
+from lightning_demo.methods.mtdao.own import OwnMTDAOEngine
 from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.optim.base import ARGUMENTS, Params, WorkerOptimizer
 from lightning_demo.options import MTDAOKeywords, MTDAOOptions
@@ -47,7 +48,7 @@ class MTDAO(WorkerOptimizer):
     [0.75]
     """
 
-    _engine_class = MTDAOEngine
+    _engine_class, _own_engine_class = MTDAOEngine, OwnMTDAOEngine
 
     def __init__(
         self,

@@ -10,6 +10,8 @@ from typing_extensions import Self
 
 from lightning_demo.versions import VERSION
 
+GAIN_RANGE = (1e-6, 1e6)  # beyond it, a step would overflow or vanish in fp32
+
 
 @dataclass(frozen=True)
 class Options:
@@ -17,6 +19,7 @@ class Options:
 
     method: ClassVar[str]  # as in `strategy="demo"` and `method: demo`
     title: ClassVar[str]  # in messages
+    rule_option: ClassVar[str]  # the option that names the update rule
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     @classmethod

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
 
-from lightning_demo.options.base import Options, check_choice
+from lightning_demo.options.base import GAIN_RANGE, Options, check_choice
 
-Update = Literal["auto", "adam", "sign", "identity", "muon"]
-Transform = Literal["dct", "random", "identity"]
+Update = Literal["auto", "adam", "own", "sign", "identity", "muon"]
+Transform = Literal["auto", "dct", "random", "identity"]
 
 MAX_CHUNK = 512
 
@@ -25,6 +25,7 @@ class DeMoKeywords(TypedDict, total=False):
     overlap: bool | None
     diagnostics: bool | None
     preset: Literal["paper"] | None
+    gain: float | None
 
 
 @dataclass(frozen=True)
@@ -36,20 +37,22 @@ class DeMoOptions(Options):
         chunk: The side of a tile.
         beta: Momentum decay. ``None`` follows the update rule.
         alpha: The share of a sent coefficient that leaves the momentum. ``None`` follows the update rule.
-        update: The update rule. ``"auto"`` follows the optimizer that is taken over.
-        transform: The basis in which coefficients are chosen.
+        update: The update rule. ``"own"`` runs the script's optimizer itself. ``"auto"`` is ``"adam"`` for torch's
+            Adam and AdamW, and ``"own"`` for any other optimizer.
+        transform: The basis in which coefficients are chosen. ``"auto"`` follows the update rule.
         value_bits: 1 sends a sign a coefficient and a scale a tile; 32 sends floats.
         fused: Use the Triton kernels on a GPU.
         overlap: Apply a step's packets one step late, so that they travel during the next forward and backward.
         diagnostics: Also log the share of the momentum that is sent, and which rank the others wait for.
         preset: ``"paper"`` starts from the paper's settings instead of ours.
+        gain: A factor on each worker's update under ``"adam"`` and ``"own"``. ``None`` measures it as the run goes.
 
     >>> options = DeMoOptions.from_keywords({"preset": "paper", "topk": 16})
     >>> options.topk, options.alpha
     (16, 0.2)
     """
 
-    method, title = "demo", "DeMo"
+    method, title, rule_option = "demo", "DeMo", "update"
     presets = {"paper": {"topk": 8, "beta": 0.999, "alpha": 0.2, "update": "sign", "value_bits": 32}}
 
     topk: int = 64
@@ -57,12 +60,13 @@ class DeMoOptions(Options):
     beta: float | None = None
     alpha: float | None = None
     update: Update = "auto"
-    transform: Transform = "dct"
+    transform: Transform = "auto"
     value_bits: int = 1
     fused: bool = True
     overlap: bool = False
     diagnostics: bool = False
     preset: Literal["paper"] | None = None
+    gain: float | None = None
 
     def __post_init__(self) -> None:
         self._check_number("chunk", int, 2, MAX_CHUNK)
@@ -71,6 +75,8 @@ class DeMoOptions(Options):
             self._check_number("beta", float, 0, 1)
         if self.alpha is not None:
             self._check_number("alpha", float, 0, 1)
+        if self.gain is not None:
+            self._check_number("gain", float, *GAIN_RANGE)
         check_choice("value_bits", self.value_bits, (1, 32))
         object.__setattr__(self, "value_bits", int(self.value_bits))
         self._check_flag("fused")

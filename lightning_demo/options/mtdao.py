@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from math import fsum, inf
 from typing import Any, Literal, TypedDict, get_args
 
-from lightning_demo.options.base import Options, check_choice, checked_number
+from lightning_demo.options.base import GAIN_RANGE, Options, check_choice, checked_number
 
-Base = Literal["auto", "adam", "adopt", "sgdm", "muon"]
+Base = Literal["auto", "own", "adam", "adopt", "sgdm", "muon"]
 Outer = Literal["average", "nesterov"]
 Wire = Literal["auto", "fp32", "bf16", "compressed"]
 Preset = Literal["paper", "local_adam", "local_adopt", "diloco", "adopt", "qhadopt"]
@@ -56,7 +56,8 @@ class MTDAOOptions(Options):
         momenta_every: One period for all first momenta, or one each. ``"never"`` keeps a momentum local.
         second_moment_every: The second moment's period, or ``"never"``.
         period_warmup: Steps over which the parameters' period grows from 1, by doubling.
-        base: The local update rule. ``"auto"`` follows the optimizer that is taken over.
+        base: The local update rule. ``"own"`` runs the script's optimizer itself. ``"auto"`` chooses that
+            unless the optimizer is torch's Adam, AdamW, SGD or Muon.
         betas: The decay of each first momentum.
         omegas: The weight of each first momentum in the update. The gradient has the rest.
         beta2: The second moment's decay.
@@ -77,7 +78,7 @@ class MTDAOOptions(Options):
     ((0.999,), (128,))
     """
 
-    method, title = "mtdao", "MT-DAO"
+    method, title, rule_option = "mtdao", "MT-DAO", "base"
     presets = {
         "paper": _SLOW_ADOPT,
         "local_adam": _PLAIN_ADAM,
@@ -126,9 +127,9 @@ class MTDAOOptions(Options):
             ("omegas", lambda name, value: tuple(_share(name, each) for each in _listed(value))),
             ("beta2", _decay),
             ("clip", _positive),
-            ("gain", _positive),
+            ("gain", _factor),
             ("momentum_warmup", _share),
-            ("outer_lr", _positive),
+            ("outer_lr", _factor),
             ("outer_momentum", _decay),
         ):
             if (value := getattr(self, name)) is not None:
@@ -172,3 +173,7 @@ def _positive(name: str, value: Any) -> float:
     if not 0 < (number := checked_number(name, value, float, 0, inf)) < inf:
         raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
     return number
+
+
+def _factor(name: str, value: Any) -> float:
+    return checked_number(name, _positive(name, value), float, *GAIN_RANGE)

@@ -18,8 +18,9 @@ from lightning_demo.options.job import JobOptions
 from lightning_demo.runtime import replicas, sharding
 from lightning_demo.runtime.buffers import SharedBuffers
 from lightning_demo.runtime.collective_detector import CollectiveDetector
+from lightning_demo.runtime.sources import layers_of
 from lightning_demo.runtime.takeover import OPTIMIZERS, take_over
-from lightning_demo.sync.engine import Engine, engine_of, has_engine
+from lightning_demo.sync.engine import Engine, engine_of, has_engine, has_own_engine
 from lightning_demo.sync.params import tensors_of
 from lightning_demo.sync.reducers import AllReduce
 from lightning_demo.torch_patches import is_dtensor
@@ -52,6 +53,10 @@ class Job:
     def engines(self) -> list[Engine]:
         return list(map(engine_of, self.optimizers))
 
+    @property
+    def weights_may_differ(self) -> bool:
+        return self.takes_local_steps or any(engine.weights_may_differ for engine in self.engines)
+
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         """Give every rank rank 0's weights. Collective."""
         self._sharded_units += (units := sharding.units_of(module))
@@ -77,6 +82,8 @@ class Job:
         """Returns the start-up line. Collective."""
         sharding.point_at_shards(optimizer)
         params = set(_params(optimizer))
+        if has_engine(inner := layers_of(optimizer, self.options.title)[-1]):  # a new wrapper stands for the old
+            self.optimizers = [each for each in self.optimizers if engine_of(each) is not engine_of(inner)]
         if earlier := [each for each in self.optimizers if engine_of(each).steps and params & set(_params(each))]:
             # The new one starts from the averaged weights. Should an earlier one step again, it is taken back in.
             self.swap_in_average("a new optimizer")
@@ -89,7 +96,7 @@ class Job:
         """Take over those that are new, and forget the others. Returns the start-up lines. Collective."""
 
         def is_known(each: Optimizer) -> bool:
-            return has_engine(each) and engine_of(each).is_managed and engine_of(each).topology is self.topology
+            return has_own_engine(each) and engine_of(each).is_managed and engine_of(each).topology is self.topology
 
         # With no optimizer configured, Lightning puts in one that has no groups.
         lines = [self.take_over(each) for each in optimizers if each.param_groups and not is_known(each)]
@@ -111,7 +118,7 @@ class Job:
         self._holds_average = False
         if not has_engine(optimizer):
             return
-        if optimizer not in self.optimizers:
+        if engine_of(optimizer) not in self.engines:
             self.optimizers.append(optimizer)
         traffic, ranks = engine_of(optimizer).traffic, self.topology.intra_node.size
         if ranks > 1:
@@ -197,6 +204,7 @@ class Job:
         self._reshard()
         for engine in self.engines:
             engine.finish()
+            self._holds_average &= engine.is_synchronized
         self.swap_in_average()
 
     def release(self) -> None:
@@ -210,7 +218,7 @@ class Job:
 
     def _weights_differ(self) -> bool:
         """Collective. They may not even in mid-period, if all ranks have just loaded the same ones."""
-        if not self.takes_local_steps or self.topology.workers == 1:
+        if not self.weights_may_differ or self.topology.workers == 1:
             return False
         sums = [checksum(local(param)).cpu() for each in self.optimizers for param in _params(each)]
         totals = self.topology.world.all_gather_object(hash(tuple(map(int, sums))))
@@ -240,7 +248,7 @@ class Job:
 
     def _before_exit(self) -> None:
         """A script may export its model on rank 0 after the other ranks have run out of script."""
-        ours, may_export = context.current(), self.takes_local_steps and not self.is_synchronized
+        ours, may_export = context.current(), self.weights_may_differ and not self.is_synchronized
         if may_export and ours and ours.barrier.is_wanted_before_leaving(_AVERAGING):
             self.swap_in_average()
 

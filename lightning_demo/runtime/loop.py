@@ -34,9 +34,20 @@ class LoopJob(Job):
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         super().add_model(module, share_buffers)
         _jobs.pop(module, None)
-        # Without local steps the weights are always equal, so a model with no saved buffer needs no hooks.
-        has_buffers = module.state_dict().keys() & dict(module.named_buffers()).keys()
-        if self.topology.world.size > 1 and (has_buffers or self.takes_local_steps):
+        self._add_hooks(module)
+
+    @override
+    def take_over(self, optimizer: Optimizer) -> str:
+        line = super().take_over(optimizer)
+        for module in self.models:
+            self._add_hooks(module)
+        return line
+
+    def _add_hooks(self, module: Module) -> None:
+        """Where the weights are always equal, a model with no saved buffer needs none."""
+        if self.topology.world.size == 1 or module in _jobs:
+            return
+        if self.weights_may_differ or module.state_dict().keys() & dict(module.named_buffers()).keys():
             module.register_forward_pre_hook(_before_forward, prepend=True)  # before FSDP2 gathers the weights
             module.register_state_dict_pre_hook(_before_state_dict)
             _jobs[module] = ref(self)
@@ -79,13 +90,13 @@ class LoopJob(Job):
         if last != self._steps:
             streak = streak + 1 if self._steps - last <= len(self.optimizers) else 1
         self._streaks[what] = self._steps, streak
-        if streak == _STEPS_IN_A_ROW and self.takes_local_steps:
+        if streak == _STEPS_IN_A_ROW and self.weights_may_differ:
             warnings.warn(
                 f"The script {what} after every step. From now on each rank keeps its own weights there, as averaging"
                 " them every time would cost more than DDP. Do it less often to see the workers' average.",
                 stacklevel=2,
             )
-        if streak < _STEPS_IN_A_ROW and not self.swap_in_average() and self.takes_local_steps and what != _BARRIER:
+        if streak < _STEPS_IN_A_ROW and not self.swap_in_average() and self.weights_may_differ and what != _BARRIER:
             warnings.warn(
                 f"Rank {self.topology.world.rank} {what} without the others, so it sees its own weights and not the"
                 " workers' average. Put accelerator.wait_for_everyone() or fabric.barrier() before it.",

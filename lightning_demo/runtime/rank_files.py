@@ -84,13 +84,11 @@ class RankFiles:
 def loading_rank_files(items: Iterable[Any], folder: Callable[[], Path]) -> Iterator[None]:
     """While a framework loads the optimizers among these items, add the ranks' files to what it read."""
 
-    def add_files(number: int, optimizer: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
-        if (saved := state_dict.get(checkpoint.KEY)) is None:
-            return state_dict
-        files = RankFiles(folder(), engine_of(optimizer).topology)
-        return {**state_dict, checkpoint.KEY: files.complete(saved.get("number", number), saved)}
+    def add_files(number: int, topology: Topology, saved: Entry) -> Entry:
+        return RankFiles(folder(), topology).complete(saved.get("number", number), saved)
 
-    with ExitStack() as hooks:
-        for number, optimizer in enumerate(filter(has_engine, items)):
-            hooks.enter_context(optimizer.register_load_state_dict_pre_hook(partial(add_files, number)))
+    with ExitStack() as stack:
+        for number, engine in enumerate(map(engine_of, filter(has_engine, items))):
+            engine.add_rank_files = partial(add_files, number, engine.topology)
+            stack.callback(setattr, engine, "add_rank_files", None)
         yield

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.optim.state_dicts import consolidate
 from lightning_demo.runtime.job import Job
 from lightning_demo.runtime.rank_files import RankFiles
 from lightning_demo.runtime.shard_files import remove_older_shards, write_shards
 from lightning_demo.sync.checkpoint import KEY
+from lightning_demo.sync.engine import has_engine
 
 
 class Save:
@@ -31,9 +32,9 @@ class Save:
 
     def gathered_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """With the state of every rank that is saving."""
-        if isinstance(optimizer, WorkerOptimizer) and self.is_together:
-            optimizer.consolidate_state_dict()
-        elif isinstance(optimizer, WorkerOptimizer):
+        if has_engine(optimizer) and self.is_together:
+            consolidate(optimizer)
+        elif has_engine(optimizer):
             self.warn_of_partial()
         return optimizer.state_dict()
 
@@ -43,6 +44,7 @@ class Save:
         if KEY not in state_dict:
             return state_dict
         pointer = {"workers": {}, "ranks": {}, "partial": False, "number": len(self._entries)}
+        pointer |= {"optimizers": {}} if "optimizers" in state_dict[KEY] else {}
         self._entries.append(state_dict[KEY])
         return {**state_dict, KEY: {**state_dict[KEY], **pointer}}
 

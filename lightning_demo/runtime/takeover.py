@@ -1,7 +1,8 @@
-"""Turning a user's optimizer into one of ours."""
+"""Giving a script's optimizer an engine: one that steps in its place, or one that runs it as it is."""
 
-import inspect
-from typing import cast
+import warnings
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -10,29 +11,13 @@ from lightning_demo import torch_patches
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.optim.state_dicts import StateDict, extend_state_dicts
 from lightning_demo.options import Options
+from lightning_demo.runtime.sources import layers_of, parts_of, source_of
 from lightning_demo.sync import checkpoint
-from lightning_demo.sync.engine import Engine, engine_of
-from lightning_demo.sync.rule import Family, Source
+from lightning_demo.sync.engine import Engine, engine_of, has_engine
 
 OPTIMIZERS: dict[str, type[WorkerOptimizer]] = {"demo": DeMo, "mtdao": MTDAO}
-
-# By name, so that other packages' versions are recognised without importing them. Whole names only: the
-# learning rate of a DAdaptAdam or an AdamWScheduleFree means something else.
-_COUPLED_ADAMS = "Adam NAdam RAdam Adamax Adam8bit Adam32bit PagedAdam PagedAdam8bit PagedAdam32bit"
-_ADAMWS = "AdamW FusedAdam SparseAdam AdamW4bit AdamW8bit AdamW32bit PagedAdamW PagedAdamW8bit PagedAdamW32bit"
-_SIGNS = "Lion Lion8bit Lion32bit PagedLion PagedLion8bit PagedLion32bit Signum SignSGD"
-_FAMILIES: dict[str, Family] = {
-    **dict.fromkeys(f"{_COUPLED_ADAMS} {_ADAMWS}".split(), "adam"),
-    **dict.fromkeys(_SIGNS.split(), "sign"),
-    **dict.fromkeys(("SGD", "FusedSGD"), "sgd"),
-    **dict.fromkeys(("Muon", "SingleDeviceMuon"), "muon"),
-}
-_IMPOSSIBLE = {
-    "LBFGS": "its line search has no fixed step",
-    "ZeroRedundancyOptimizer": "it shards the state, and each worker needs its own whole momentum",
-    "PostLocalSGDOptimizer": "it averages the weights itself",
-}
 
 
 def take_over(optimizer: Optimizer, options: Options, topology: Topology | None = None) -> str:
@@ -41,9 +26,10 @@ def take_over(optimizer: Optimizer, options: Options, topology: Topology | None 
     The change is made in place, as schedulers and scripts hold on to the object. The front end has already made
     the ranks' weights equal.
     """
+    *wrappers, inner = layers_of(optimizer, options.title)
     name, topology = type(optimizer).__name__, topology or Topology.of_group()
-    if isinstance(optimizer, WorkerOptimizer):
-        engine = engine_of(optimizer)
+    if has_engine(inner):
+        engine = engine_of(inner)
         if options not in (type(engine.options)(), engine.options):
             raise ValueError(
                 f"Options were given twice, to the {name} optimizer and to the {options.title} strategy or plugin, and"
@@ -52,47 +38,64 @@ def take_over(optimizer: Optimizer, options: Options, topology: Topology | None 
         engine.set_topology(topology)
         engine.connect(broadcast=False)
     else:
-        cls = OPTIMIZERS[options.method]
-        rule = cls._engine_class.rule_class.following(source_of(optimizer, options.title), options)
-        engine = cls._engine_class(optimizer, rule, topology)
-        _refuse_dropped_checkpoint(optimizer)
-        engine.connect(broadcast=False)
-        engine.state.update(engine.adopt(optimizer.state))
-        # Nothing can be refused from here on.
-        optimizer.state.clear()
-        optimizer.param_groups[0].pop(checkpoint.MARK, None)
-        torch_patches.change_class(optimizer, cls)
-        engine.attach(optimizer)
+        engine = _attach_engine(inner, options, topology)
+    for each in (*wrappers, *parts_of(inner)):
+        engine.claim(each)
+    if wrappers:
+        extend_state_dicts(optimizer, _load_under_saved_rule)
     engine.is_managed = True
     return _start_up_line(name, engine)
 
 
-def source_of(optimizer: Optimizer, title: str) -> Source:
-    name = type(optimizer).__name__
-    for cls in type(optimizer).__mro__:
-        if cls.__name__ in _IMPOSSIBLE:
-            raise TypeError(
-                f"{title} cannot take over {name}, whatever the options: {_IMPOSSIBLE[cls.__name__]}."
-                " Use a plain optimizer such as AdamW or SGD."
-            )
-    if not all(isinstance(group.get("lr"), int | float | Tensor) for group in optimizer.param_groups):
+def _attach_engine(optimizer: Optimizer, options: Options, topology: Topology) -> Engine:
+    cls, name = OPTIMIZERS[options.method], type(optimizer).__name__
+    rule = cls._engine_class.rule_class.following(source_of(optimizer), options)
+    if not torch_patches.runs_step_hooks(optimizer):
         raise TypeError(
-            f"{title} needs a learning rate in every parameter group of {name}. Pass `lr` when you build it."
+            f"{name} does not call torch.optim.Optimizer.__init__, so {options.title} cannot follow its steps. If it"
+            " holds several optimizers, hand each of them over by itself."
         )
-    if (known := _known_class(type(optimizer))) is None:
-        return Source(name, None)
-    # apex's and DeepSpeed's FusedAdam keep the kind of decay in an attribute.
-    coupled = known in _COUPLED_ADAMS.split() or not getattr(optimizer, "adam_w_mode", True)
-    return Source(name, _FAMILIES[known], coupled)
+    if not (rule.is_own or all(isinstance(each.get("lr"), int | float | Tensor) for each in optimizer.param_groups)):
+        raise TypeError(
+            f"{options.title} needs a learning rate in every parameter group of {name}. Pass `lr` when you build it."
+        )
+    _refuse_dropped_checkpoint(optimizer)
+    engine = (cls._own_engine_class if rule.is_own else cls._engine_class)(optimizer, rule, topology)
+    engine.connect(broadcast=False)
+    if rule.is_own:
+        extend_state_dicts(optimizer, _load_under_saved_rule)
+    else:
+        engine.install(engine.adopt(optimizer.state), None)
+        # Nothing can be refused from here on.
+        optimizer.state.clear()
+        torch_patches.change_class(optimizer, cls)
+    optimizer.param_groups[0].pop(checkpoint.MARK, None)
+    engine.attach(optimizer)
+    return engine
 
 
-def _known_class(cls: type[Optimizer]) -> str | None:
-    """A subclass counts as its parent unless it has a step of its own, which we would silently drop."""
-    for parent in cls.__mro__:
-        if parent.__name__ in _FAMILIES:
-            same_step = inspect.unwrap(cls.step) is inspect.unwrap(cast(type[Optimizer], parent).step)
-            return parent.__name__ if same_step else None
-    return None
+def _load_under_saved_rule(optimizer: Optimizer, state_dict: StateDict) -> bool:
+    """A checkpoint of one of our rules has no state of the optimizer's own, so its run goes on under that rule."""
+    old, saved = engine_of(optimizer), state_dict.get(checkpoint.KEY)
+    if saved is None or "optimizers" in saved or saved.get("method", "demo") != old.options.method:
+        return False
+    inner, option = old.optimizer, old.options.rule_option
+    if old.rule.is_own:
+        rule: Any = {option: saved["settings"][option]}
+        warnings.warn(
+            f"The {old.options.title} checkpoint was trained with {option}={rule[option]!r}, and has no state for"
+            f" {type(inner).__name__}'s own step. The run goes on with that rule. To use the optimizer's own step,"
+            " load the weights alone.",
+            stacklevel=2,
+        )
+        old.optimizer.state.clear()
+        new = _attach_engine(inner, replace(old.options, **rule), old.topology)
+        old.detach()
+        new.is_managed = old.is_managed
+        for each in (*layers_of(optimizer, old.options.title), *parts_of(inner)):
+            new.claim(each)
+    inner.load_state_dict(state_dict)
+    return True
 
 
 def _refuse_dropped_checkpoint(optimizer: Optimizer) -> None:
@@ -105,11 +108,10 @@ def _refuse_dropped_checkpoint(optimizer: Optimizer) -> None:
 
 def _start_up_line(source: str, engine: Engine) -> str:
     settings = ", ".join(f"{name}={value}" for name, value in engine.rule.settings().items() if value is not None)
-    workers, ranks = engine.topology.workers, engine.topology.intra_node.size
-    ours, ddp = engine.expected_bytes()
+    workers, ranks, opening = engine.topology.workers, engine.topology.intra_node.size, engine.options.title
+    opening += f" takes over {source} ({settings})."
     if workers == 1:
-        saving = "There is 1 worker, so nothing crosses a network and nothing is saved."
-    else:
-        who = f"{workers} workers" + f" ({ranks} ranks each)" * (ranks > 1)
-        saving = f"Each of {who} sends {ours:,.0f} bytes a step: a saving of {ddp / max(ours, 1):.1f}x over DDP."
-    return f"{engine.options.title} takes over {source} ({settings}). {saving}"
+        return f"{opening} There is 1 worker, so nothing crosses a network and nothing is saved."
+    (ours, ddp), who = engine.expected_bytes(), f"{workers} workers" + f" ({ranks} ranks each)" * (ranks > 1)
+    saving = f"Each of {who} sends {ours:,.0f} bytes a step: a saving of {ddp / max(ours, 1):.1f}x over DDP."
+    return " ".join(filter(None, (opening, engine.start_up_note(), saving)))

@@ -4,7 +4,7 @@ import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
@@ -32,6 +32,11 @@ def has_engine(optimizer: object) -> bool:
     return hasattr(optimizer, _ATTRIBUTE)
 
 
+def has_own_engine(optimizer: object) -> bool:
+    """False for a new wrapper that only passes the attribute on."""
+    return _ATTRIBUTE in vars(optimizer)
+
+
 class Engine(ABC):
     """It owns the method's state, reads the optimizer's groups, and runs from the optimizer's step hook.
 
@@ -42,7 +47,7 @@ class Engine(ABC):
     takes_local_steps: ClassVar[bool] = False  # so the workers' weights differ, and most steps send nothing
 
     def __init__(self, optimizer: Optimizer, rule: Rule, topology: Topology) -> None:
-        self._optimizer = weakref.proxy(optimizer)  # a cycle would keep the state after the script has dropped it
+        self._optimizer = weakref.ref(optimizer)  # a cycle would keep the state after the script has dropped it
         self.rule, self.options = rule, rule.options
         self.state: State = defaultdict(dict)
         self.steps = 0
@@ -51,6 +56,9 @@ class Engine(ABC):
         self.gathered: dict[str, Any] = {}  # all ranks' checkpoint entry, until it is saved or stale
         self.is_managed = False  # by a front end, which also handles the loss scaler
         self.has_rank_files = False  # during a save in which the other ranks write their state beside ours
+        self.add_rank_files: Callable[[Any], Any] | None = None  # to a checkpoint entry, during a load
+        self.is_inside_state_dict = False  # of a wrapper, which may call the optimizer's
+        self._hooks: list[Any] = []
         # What a front end keeps for each rank in a checkpoint.
         self.extras_to_save: dict[str, Any] = {}
         self.extras_loaded: dict[str, Any] | None = None
@@ -59,8 +67,16 @@ class Engine(ABC):
 
     def attach(self, optimizer: Optimizer) -> None:
         """From now on, each step of the optimizer ends with one of this engine."""
+        self.claim(optimizer)
+        self._hooks.append(torch_patches.register_first_step_post_hook(optimizer, self._after_optimizer_step))
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def claim(self, optimizer: object) -> None:
+        """Be the engine of this object too: the optimizer, a wrapper around it, or a part of it."""
         setattr(optimizer, _ATTRIBUTE, self)
-        torch_patches.register_first_step_post_hook(optimizer, self._after_optimizer_step)
 
     def set_topology(self, topology: Topology) -> None:
         self.topology = topology
@@ -68,8 +84,12 @@ class Engine(ABC):
         self._lock_step = LockStep(self.options.title, topology, self._warn_once)
 
     @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    @property
     def groups(self) -> Sequence[Group]:
-        return self._optimizer.param_groups
+        return self.optimizer.param_groups
 
     @torch.compiler.disable
     def _after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -84,7 +104,7 @@ class Engine(ABC):
         self.steps += 1
         self.gathered, self.extras_to_save = {}, {}
         self.traffic.add(steps=1)
-        torch_patches.mark_stepped(self._optimizer)
+        torch_patches.mark_stepped(self.optimizer)
 
     @contextmanager
     def under_scaler(self, scaler: "torch.amp.GradScaler | None") -> Iterator[None]:
@@ -123,6 +143,15 @@ class Engine(ABC):
     def step_was_skipped(self) -> bool:
         """Whether the last step moved no weight anywhere. Schedulers follow this, so all ranks must agree."""
         return False
+
+    def start_up_note(self) -> str:
+        """What the start-up line says beside the settings and the bytes."""
+        return ""
+
+    @property
+    def weights_may_differ(self) -> bool:
+        """Between workers, while they train."""
+        return self.takes_local_steps
 
     @property
     def is_synchronized(self) -> bool:

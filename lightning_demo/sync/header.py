@@ -32,13 +32,16 @@ class Header(NamedTuple):
 
 
 class HeaderFormat:
-    """Room for some rates of a ``struct`` type, and some flags. Those that a header lacks are written as zeros."""
+    """Room for some rates of a ``struct`` type, and some flags. Those that a header lacks are written as zeros.
 
-    def __init__(self, rates: int, rate_type: str, flags: int) -> None:
+    The ``spare`` bytes at the end are for a device to fill.
+    """
+
+    def __init__(self, rates: int, rate_type: str, flags: int, spare: int = 0) -> None:
         self._rates, self._flags, flag_bytes = rates, flags, -(-flags // 8)
-        self._struct = struct.Struct(f"<qII??xx{rates}{rate_type}{flag_bytes}s")
+        self._struct = struct.Struct(f"<qII??xx{rates}{rate_type}{flag_bytes}s{spare}x")
         self.size = self._struct.size
-        self.flags_at = self.size - flag_bytes
+        self.flags_at, self.spare = self.size - spare - flag_bytes, slice(self.size - spare, self.size)
 
     def pack(self, header: Header) -> Tensor:
         flags = np.packbits(np.array(header.flags, dtype=bool), bitorder="little").tobytes()
@@ -48,7 +51,7 @@ class HeaderFormat:
 
     def read(self, packets: Tensor) -> list[Header]:
         """The header at the start of each row."""
-        rows = [row.tobytes() for row in packets[:, : self.size].cpu().numpy()]
+        rows = [row.tobytes() for row in packets[:, : self.spare.start].cpu().numpy()]
         parsed = {row: self._parse(row) for row in set(rows)}  # most ranks' are the same
         return [parsed[row] for row in rows]
 
@@ -87,11 +90,11 @@ class LockStep:
                 " call optimizer.step() equally often."
             )
 
-    def rates_differ(self, headers: Sequence[Header], what: str) -> bool:
+    def rates_differ(self, headers: Sequence[Header], what: str, used: str = "rank 0's") -> bool:
         if differ := any(header.rates != headers[0].rates for header in headers):
             self._warn_once(
                 "rates",
-                f"The ranks' {what} differ, so {self._title} uses rank 0's on all of them. If a scheduler follows a"
+                f"The ranks' {what} differ, so {self._title} uses {used} on all of them. If a scheduler follows a"
                 " metric, reduce that metric across ranks (sync_dist=True).",
             )
         return differ

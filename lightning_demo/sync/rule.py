@@ -17,8 +17,10 @@ class Source(NamedTuple):
     """The optimizer that is taken over."""
 
     name: str
-    family: Family | None  # None if we do not know it, or if it has a step of its own
+    family: Family | None  # None unless it is one of torch's, or a subclass that has no step of its own
     coupled_decay: bool = False
+    is_matched: bool = False  # its class and settings are ones that the family's rules are tested against
+    family_of_groups: Family = "other"  # how to read its groups if the user names a rule
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,12 @@ class Rule(ABC):
     options: Options
     family: Family = "other"
     coupled_decay: bool = False  # weight decay is an L2 term in the gradient, as in torch.optim.Adam
+    is_own: bool = False  # the optimizer takes its own steps
 
     @classmethod
     @abstractmethod
     def following(cls, source: Source, options: Any) -> Self:
-        """The rule that stands in for the user's optimizer, or an error that names the option to set."""
+        """The rule that stands in for the user's optimizer, or that lets it run as itself."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

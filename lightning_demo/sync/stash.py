@@ -26,10 +26,14 @@ Stash = dict[int, Stashed]  # by parameter
 def swap_in_average(params: Sequence[Param], engine: Engine) -> Stash:
     """Collective. The weights themselves are summed, in full precision, so the result depends on no other state."""
     own = {param: param.weights.to("cpu", copy=True) for param in params}
+    average_(params, engine)
+    return {param.index: Stashed(own[param], frozenset([int(checksum(param.weights))])) for param in params}
+
+
+def average_(params: Sequence[Param], engine: Engine) -> None:
     for wire, segments in fill_buckets((("", each) for each in params), lambda _, each: DenseWire(each.working_dtype)):
         for segment, total, _, workers in wire.start(engine, segments, (each.weights for each in segments)).sums():
             segment.weights.copy_(total.div_(workers))
-    return {param.index: Stashed(own[param], frozenset([int(checksum(param.weights))])) for param in params}
 
 
 @torch.no_grad()

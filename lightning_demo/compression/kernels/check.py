@@ -44,7 +44,7 @@ def check_tile(
         for state in buffers.values():
             state.copy_(random(*state.shape).abs())
         bodies.append(compare_compress(layout, buffers, [GradInput(g, conditioning, 2) for g in samples()]))
-    if settings.update != "muon":
+    if settings.phi != "muon":
         rates = torch.tensor([[0.25, 0.125]] * len(layout.slots), dtype=torch.float32, device=device)
         compare_update(layout, torch.stack(bodies), rates)
 
@@ -91,8 +91,8 @@ def compare_update(layout: Layout, bodies: Tensor, rates: Tensor) -> None:
         return [param.to(torch.float32, copy=True) for param in params]
 
     sums = None
-    if settings.update == "sign" and settings.transform != "identity":
-        linear = Layout(layout.slots, replace(settings, update="identity"))
+    if settings.phi == "sign" and settings.transform != "identity":
+        linear = Layout(layout.slots, replace(settings, phi="identity"))
         sums = after(TileCompressor(linear), [torch.zeros_like(param) for param in params], torch.ones_like(rates))
     results = after(TileCompressor(layout), initial, rates), after(FusedCompressor(layout), initial, rates)
     for index, (param, expected, actual) in enumerate(zip(params, *results, strict=True)):

@@ -7,10 +7,12 @@ from lightning_demo.compression.kernels.codec import to_picks
 from lightning_demo.compression.kernels.selection import choose
 from lightning_demo.compression.kernels.tiles import ABSENT, kind_of, load_tile, locate, positions_in_tile
 from lightning_demo.compression.kernels.transform import transform
+from lightning_demo.ops import damping
 from lightning_demo.ops.triton_floats import bits_of, from_bits, rounded
 
 _SMALLEST_SENT = tl.constexpr(1e-35)  # below it, the level that gives k pulses overflows
 _INFINITY = tl.constexpr(float("inf"))
+_DAMPING, _LEAST_SQUARE = tl.constexpr(damping.SHARE), tl.constexpr(damping.LEAST_SQUARE)
 
 
 @triton.jit(do_not_specialize=["out"])
@@ -44,7 +46,7 @@ def compress_kernel(
     """Update the state, and leave what ``encode_kernel`` needs in ``picks``, which starts as zeros, and ``floats``.
 
     ``factors`` has a row for each slot: the gradient's sign, L2, beta2, 1 - beta2, the floor under the second moment
-    and its bias correction. ``second_moments``, ``weights`` and the bases are None where the rule has no use for them.
+    and the scale. ``second_moments``, ``weights`` and the bases are None where the rule has no use for them.
     """
     codec: tl.constexpr = spec.codec
     tile = tl.program_id(0).to(tl.int64)
@@ -62,7 +64,10 @@ def compress_kernel(
         second_moment = tl.load(factors + 2) * tl.load(second_moments + in_state, inside, other=0.0)
         second_moment += tl.load(factors + 3) * gradient * gradient
         tl.store(second_moments + in_state, second_moment, inside)
-        gradient *= tl.rsqrt(second_moment + tl.load(factors + 4)) * tl.load(factors + 5)
+        gradient *= tl.rsqrt(second_moment + tl.load(factors + 4))
+        if spec.height > 1:
+            gradient = _damp_top_direction(gradient, spec)
+        gradient *= tl.load(factors + 5)
     if left is not None:
         gradient = transform(gradient, left, right, spec)
     momentum = beta * tl.load(momenta + in_state, inside, other=0.0) + gradient
@@ -81,6 +86,17 @@ def compress_kernel(
             _scatter(floats + tile * codec.k, momentum, counts)
             momentum -= pulses * alpha * momentum
     tl.store(momenta + in_state, momentum, inside)
+
+
+@triton.jit
+def _damp_top_direction(block: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """As ``damp_top_direction_`` does."""
+    tile = tl.reshape(block, (spec.block_height, spec.block_width))
+    left = tl.sum(tile * tl.sum(tile, axis=0)[None, :], axis=1)
+    left *= tl.rsqrt(tl.maximum(tl.sum(left * left), _LEAST_SQUARE))
+    top = left[:, None] * tl.sum(tile * left[:, None], axis=0)[None, :]
+    damped = tl.reshape(tl.where(tile != 0, tile - _DAMPING * top, 0.0), block.shape)
+    return damped * tl.sqrt(tl.sum(block * block) / tl.maximum(tl.sum(damped * damped), _LEAST_SQUARE))
 
 
 @triton.jit

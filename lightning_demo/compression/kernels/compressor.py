@@ -95,7 +95,7 @@ class FusedCompressor(TileCompressor):
 
     @override
     def update(self, bodies: Tensor, rates: Tensor, step: int) -> None:
-        if self.settings.update == "muon":
+        if self.settings.phi == "muon":
             super().update(bodies, rates, step)
             return
         with on_device(self.layout.device):
@@ -106,7 +106,7 @@ class FusedCompressor(TileCompressor):
                     plan,
                     *(data, data.stride(0), len(data)),
                     *(*plan.places, weights, rates),
-                    *(*plan.inverse, plan.ruler, self.settings.update),
+                    *(*plan.inverse, plan.ruler, self.settings.phi),
                     num_warps=plan.spec.warps,
                     maxnreg=plan.spec.registers(_UPDATING_AT_ONCE),
                 )
@@ -126,7 +126,7 @@ def _factors(inputs: GradInputs) -> list[float]:
     for each in inputs:
         if each and (each.conditioning is not conditioning or each.number != number):
             _, conditioning, number = each
-            maximize, l2, beta2, _ = conditioning
+            maximize, l2, beta2, *_ = conditioning
             row = [-1.0 if maximize else 1.0, l2, beta2, 1 - beta2, *conditioning.corrections(number)]
         factors += row
     return factors

@@ -3,14 +3,11 @@
 import triton
 import triton.language as tl
 
-from lightning_demo.compression.compressor import LEAST_RMS
 from lightning_demo.compression.kernels.codec import decode
 from lightning_demo.compression.kernels.ptx import prefetch, where_equal
 from lightning_demo.compression.kernels.tiles import KINDS, kind_of, locate, pointers_to, prefetch_tile
 from lightning_demo.compression.kernels.transform import transform
 from lightning_demo.ops.triton_floats import rounded
-
-_LEAST_SQUARE = tl.constexpr(LEAST_RMS**2)
 
 
 @triton.jit(do_not_specialize=["bodies", "stride", "workers", "rates"])
@@ -25,7 +22,7 @@ def update_kernel(
     left: tl.tensor,
     right: tl.tensor,
     ruler: tl.tensor,
-    update: tl.constexpr,
+    phi: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
     """``X <- (1 - decay) X - step size * phi(sum)``.
@@ -43,10 +40,7 @@ def update_kernel(
     direction = _sum(records, stride, workers, ruler, spec)
     if left is not None:
         direction = transform(direction, left, right, spec)
-    if update == "adam":
-        mean_square = tl.sum(direction * direction) * (1 / (spec.height * spec.width))
-        direction = tl.minimum(tl.maximum(direction * tl.rsqrt(tl.maximum(mean_square, _LEAST_SQUARE)), -1.0), 1.0)
-    elif update == "sign":
+    if phi == "sign":
         direction = tl.where(direction > 0, 1.0, tl.where(direction < 0, -1.0, 0.0))
 
     actual = kind_of(weights, slot)

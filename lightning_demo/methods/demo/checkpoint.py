@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.compression.transforms import Basis
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.methods.demo.gain import agreement_of
 from lightning_demo.methods.demo.plan import Bodies, Plan
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.ops.shards import local, shard_number, shard_shapes
-from lightning_demo.sync.params import State
+from lightning_demo.sync.params import Group, ParamSet, State
 from lightning_demo.torch_patches import is_dtensor
 
 Cuts = tuple[int, ...]  # the rank in place p of a worker has a parameter's tiles from cuts[p] up to cuts[p + 1]
@@ -109,8 +111,10 @@ def _cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: in
 def check_compatible(saved: Mapping[str, Any], rule: DeMoRule, params: Sequence[Tensor]) -> None:
     then, now = saved["settings"], rule.settings()
     changed = [name for name in ("chunk", "transform") if then[name] != now[name]]
-    if (then["update"] == "adam") != (rule.update == "adam"):
-        changed.append("update")
+    if then["update"] != now["update"] and {"adam", "own"} & {then["update"], now["update"]}:
+        changed = [*(["chunk"] if "chunk" in changed else []), "update"]
+    elif (saved["version"], then["update"], then["transform"], now["transform"]) == (1, "adam", "dct", "identity"):
+        changed.remove("transform")  # upgrade_format_1 converts it
     if changed:
         needed, given = (", ".join(f"{name}={side[name]!r}" for name in changed) for side in (then, now))
         raise ValueError(
@@ -141,6 +145,7 @@ def save_packets(packets: Tensor, step: int, plan: Plan, node: Communicator) -> 
         "num_workers": len(packets),
         "settings": {name: plan.rule.settings()[name] for name in _DECODED_WITH},
         "skipped": all(header.scaled and not header.finite for header in plan.format.read(packets)),
+        "agreement": list(agreement_of(packets[:, plan.format.spare].unsqueeze(1))),
         "rates": dict(zip(plan.by_index, rates, strict=True)),
         "tiles": tiles,
     }
@@ -163,9 +168,29 @@ def load_packets(
 
 
 def rule_for_packets(saved: SavedPackets, rule: DeMoRule) -> DeMoRule:
-    if all(rule.settings()[name] == value for name, value in saved["settings"].items()):
+    clamps = saved.get("clamps", False)
+    if all(rule.settings()[name] == value for name, value in saved["settings"].items()) and not clamps:
         return rule
-    return replace(rule, options=replace(rule.options, **saved["settings"]))
+    return replace(rule, options=replace(rule.options, **saved["settings"]), clamps=clamps)
+
+
+def upgrade_format_1(saved: Mapping[str, Any], rule: DeMoRule, groups: Sequence[Group], state: State) -> dict[str, Any]:
+    """Convert the loaded ``state`` in place, and return the entry in today's format.
+
+    Under "adam", the momentum held normalized gradients without the learning rate, and the sum of packets was clamped.
+    """
+    then = saved["settings"]["transform"]
+    for param in ParamSet(groups).all if rule.update == "adam" else ():
+        if (momentum := state.get(param.tensor, {}).get("momentum")) is not None:
+            if then != rule.transform:
+                basis = Basis.of(then, *momentum.shape[1:], 0, momentum.device)  # type: ignore[call-arg]
+                basis.inverse_(momentum, momentum.new_empty(momentum.numel()))
+            momentum.mul_(float(param.group["lr"]))
+    upgraded = {**saved, "agreement": [0.0, 0.0]}
+    if packets := saved.get("in_flight"):
+        changes = {"settings": {**packets["settings"], "transform": then}, "clamps": rule.update == "adam"}
+        upgraded["in_flight"] = {**packets, **changes, "agreement": [0.0, 0.0]}
+    return upgraded
 
 
 def unpack_packets(saved: SavedPackets, plan: Plan, node: Communicator) -> tuple[Bodies, Tensor]:

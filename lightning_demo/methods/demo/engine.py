@@ -1,6 +1,6 @@
 """One rank's side of DeMo."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple
@@ -14,8 +14,10 @@ from lightning_demo.compression.compressor import GradInput
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.methods.demo import checkpoint
+from lightning_demo.methods.demo.gain import gain_of, sample_signs, smoothed
 from lightning_demo.methods.demo.headers import ReceivedHeaders
-from lightning_demo.methods.demo.plan import Bodies, Plan
+from lightning_demo.methods.demo.moments import absorb_aliases, add_aliases
+from lightning_demo.methods.demo.plan import Bodies, Plan, weights_in_model
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.demo.state import FlatState, adopt
 from lightning_demo.ops.reductions import checksum
@@ -61,15 +63,17 @@ class DeMoEngine(Engine):
     @override
     def _step(self, overflowed: bool, scaled: bool) -> None:
         """One step of DeMo. ``TileCompressor`` computes it, and tests/helpers/reference_demo.py is its plain twin."""
+        gain = self._gain()
         self._catch_up()
         plan, flat, step = self._plan, self._flat_state(), self.steps
 
         with self.traffic.timing("compress_seconds", plan.device):
             # G is this worker's gradient. If any part of it is not finite, the whole worker sits the step out.
-            gradients = {} if overflowed else self._take_gradients(flat.entries)
+            gradients = {} if overflowed else self._take_gradients(flat.entries, gain)
             inputs, packet = plan.inputs(gradients), self._new_packet(gradients, scaled)
             finite = self._true_across_node(plan.all_finite(inputs) & (not overflowed))
 
+            # Under "adam", G <- lr * gain * damp(G / sqrt(V)).
             # M <- beta M + G;  Q = topk(T M);  M <- M - alpha T^-1 Q
             for compressor, body in plan.bodies_in(packet):
                 compressor.compress(body, flat.buffers, inputs[compressor.layout], finite, step)
@@ -82,7 +86,7 @@ class DeMoEngine(Engine):
             ddp_bytes=self.expected_bytes()[1], packet_bytes=plan.worker_bytes, bf16_bytes=2 * plan.elements
         )
 
-        # X <- (1 - decay) X - step size * phi(T^-1 sum(Q)), now or at the start of the next step.
+        # X <- (1 - decay) X - step size * phi(T^-1 mean(Q)), now or at the start of the next step.
         if not self.rule.options.overlap:
             self._wait_and_apply()
 
@@ -92,7 +96,7 @@ class DeMoEngine(Engine):
         plan, self._sent = self._plan, None
         with self._putting_back_on_failure(sent.exchange.payload, sent.step):
             headers, bodies = self._receive(sent.exchange)
-        self._headers.add(headers, plan.format, sent.step, sent.scaled)
+        self._headers.add(headers, plan.format, self.topology.workers, sent.step, sent.scaled)
         self._update(plan, bodies, plan.rates_to_apply(headers), sent.step)
         if check and plan.device.type not in READS_LATE:
             self._check_headers()
@@ -135,7 +139,7 @@ class DeMoEngine(Engine):
             if description != self._description and topology.world.size > 1:
                 self._announce(description)
         self._description, self._fingerprint = description, fingerprint(description)
-        self._connected_sizes, self._checksummed = sizes, params.trainable + frozen
+        self._connected_sizes, self._checksummed = sizes, list(filter(self._is_checksummed, params.trainable + frozen))
         self._plan, self._flat = self._new_plan(params, self.rule), None
 
     @override
@@ -166,14 +170,18 @@ class DeMoEngine(Engine):
     @override
     def save(self) -> dict[str, Any]:
         self._settle_counts()
+        absorb_aliases(self.state, self.rule, self.topology.intra_node)
         saved = checkpoint.save(self.rule, self.topology, tensors_of(self.groups), self.state)
+        saved["agreement"] = list(self._headers.agreement())
         return saved if (packets := self._save_pending()) is None else {**saved, "in_flight": packets}
 
     @override
     def load(self, saved: Mapping[str, Any]) -> State:
-        checkpoint.check_compatible(saved, self.rule, params := tensors_of(self.groups))
-        sources = choose_sources(saved, self) if saved["shapes"] else []
-        state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology.intra_node, params)
+        checkpoint.check_compatible(saved, self.rule, tensors_of(self.groups))
+        return self._load_state(saved, choose_sources(saved, self) if saved["shapes"] else [])
+
+    def _load_state(self, saved: Mapping[str, Any], sources: Sequence[Mapping[int, Any]]) -> State:
+        state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology.intra_node, tensors_of(self.groups))
         if not is_whole:
             warn_of_partial(self)
         return state
@@ -188,9 +196,28 @@ class DeMoEngine(Engine):
         if self._sent is not None:
             self._sent.exchange.received()
         self._forget_past_steps()
-        if saved and "in_flight" in saved:
+        add_aliases(self.state, self.rule, self.topology.intra_node)
+        if saved is None:
+            return
+        if saved["version"] == 1:
+            saved = checkpoint.upgrade_format_1(saved, self.rule, self.groups, self.state)
+        self._headers = ReceivedHeaders(self.rule.options.overlap, agreement=tuple(saved["agreement"]))
+        if "in_flight" in saved:
             params, chunk, node = tensors_of(self.groups), self.rule.options.chunk, self.topology.intra_node
             self._loaded_packets = checkpoint.load_packets(saved["in_flight"], params, self.state, chunk, node)
+
+    def _gain(self) -> float:
+        """From the headers that arrived before this step, so that it is the same on every device and after a load."""
+        return self.rule.options.gain or gain_of(self._headers.agreement(), self.topology.workers)
+
+    def _weights_of(self, param: Param) -> Tensor:
+        return weights_in_model(param)
+
+    def _is_checksummed(self, param: Param) -> bool:
+        return True
+
+    def _rates(self, group_index: int) -> tuple[float, float]:
+        return self.rule.rates(self.groups[group_index])
 
     def _catch_up(self) -> None:
         """Deal with what the last step or a load has left, and with any change in the parameters."""
@@ -201,24 +228,25 @@ class DeMoEngine(Engine):
         self._settle_counts()
 
     def _new_plan(self, params: ParamSet, rule: DeMoRule) -> Plan:
-        node = self.topology.intra_node
-        return Plan(params, rule, node.size, node.rank, self.topology.world.all_gather_object)
+        return Plan(params, rule, self.topology, self._weights_of)
 
     def _flat_state(self) -> FlatState:
+        absorb_aliases(self.state, self.rule, self.topology.intra_node)
         if self._flat is None or not self._flat.backs(self.state):
             self._flat = FlatState(self._plan, self.state, self.topology.intra_node)
         return self._flat
 
-    def _take_gradients(self, entries: list[Entry]) -> dict[int, GradInput]:
-        conditioning, gradients = [self.rule.conditioning(group) for group in self.groups], {}
+    def _take_gradients(self, entries: list[Entry], gain: float) -> dict[int, GradInput]:
+        conditioning, gradients = [self.rule.conditioning(group, gain) for group in self.groups], {}
         for param, entry in zip(self._plan.params.trainable, entries, strict=True):
-            if (gradient := param.dense_gradient()) is not None:
+            # At a learning rate of zero, what waits in the momentum must not move the weights either.
+            if (gradient := param.dense_gradient()) is not None and conditioning[param.group_index].scale:
                 entry["step"] += 1
                 gradients[param.index] = GradInput(gradient, conditioning[param.group_index], entry["step"])
         return gradients
 
     def _new_packet(self, gradients: Mapping[int, GradInput], scaled: bool) -> Tensor:
-        rates = [rate for group in self.groups for rate in self.rule.rates(group)]
+        rates = [rate for number in range(len(self.groups)) for rate in self._rates(number)]
         has_gradient = [index in gradients for index in self._plan.by_index]
         return self._plan.new_packet(Header(self._fingerprint, self.steps, rates, has_gradient, scaled=scaled))
 
@@ -229,7 +257,9 @@ class DeMoEngine(Engine):
         plan = self._plan
         packet[FINITE] = finite
         if self.topology.world.size > 1 and self._checksummed:
-            packet[CHECKSUM] = checksum(local(self._checksummed_at(self.steps).tensor)).view(1).view(torch.uint8)
+            packet[CHECKSUM] = checksum(self._weights_of(self._checksummed_at(self.steps))).view(1).view(torch.uint8)
+        if self.topology.workers > 1 and len(sample := packet[plan.format.spare]) and gradients:
+            sample.copy_(sample_signs(plan.params.trainable, self.steps) * finite)
         if self.rule.options.diagnostics and self.steps % _DIAGNOSTICS_EVERY == 0:
             self.diagnostics = {"demo/sent_share": plan.sent_share(packet, flat.buffers)}
         self._counted = HostCopy(finite), list(compress(flat.entries, (i in gradients for i in plan.by_index)))
@@ -290,7 +320,8 @@ class DeMoEngine(Engine):
         rule, self._loaded_packets = checkpoint.rule_for_packets(saved, self.rule), None
         plan = self._plan if rule is self.rule else self._new_plan(self._plan.params, rule)
         self._update(plan, *checkpoint.unpack_packets(saved, plan, self.topology.intra_node), saved["step"])
-        self._headers = ReceivedHeaders(self.rule.options.overlap, saved["skipped"])
+        agreement = smoothed(self._headers.agreement(), saved["agreement"])
+        self._headers = ReceivedHeaders(self.rule.options.overlap, saved["skipped"], agreement)
 
     def _announce(self, description: dict[str, Any]) -> None:
         """Tell of new parameters in a packet of the old size, which a rank that has none can pair with."""
@@ -315,10 +346,11 @@ class DeMoEngine(Engine):
         self._lock_step.require_in_step(headers, self._description)
         dropped = [worker for worker, header in enumerate(headers[:: topology.intra_node.size]) if not header.finite]
         self._lock_step.note_dropped(dropped, step, any(header.scaled for header in headers))
-        self._lock_step.rates_differ(headers, "learning rates or weight decays")  # rank 0's were applied
+        used = "the mean learning rate and rank 0's decay" if self.rule.sends_steps else "rank 0's"
+        self._lock_step.rates_differ(headers, "learning rates or weight decays", used)
         if self._checksummed and self._lock_step.weights_differ(headers, param := self._checksummed_at(step), step):
             with self.traffic.timing("wait_seconds", self._plan.device):
-                topology.replicas_of(param.is_sharded).broadcast([local(param.tensor)])
+                topology.replicas_of(param.is_sharded).broadcast([self._weights_of(param)])
             held = param.tensor if topology.intra_node.size > 1 else local(param.tensor)
             moved = held.numel() * held.element_size() * (topology.workers > 1)
             self.traffic.add(sent_bytes=moved, received_bytes=moved)

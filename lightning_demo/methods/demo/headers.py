@@ -1,7 +1,8 @@
-"""The headers that came with a step's packets, and what they mean for the ranks' loss scalers and schedulers."""
+"""The headers that came with a step's packets, and what they mean for the gain, the loss scalers and the schedulers."""
 
 from torch import Tensor
 
+from lightning_demo.methods.demo.gain import Agreement, agreement_of, smoothed
 from lightning_demo.ops.transfers import HostCopy
 from lightning_demo.sync.header import Header, HeaderFormat
 
@@ -12,20 +13,25 @@ class ReceivedHeaders:
     ``late``: under overlap, the scalers hear of an overflow one step after the ranks that had it have backed off.
     """
 
-    def __init__(self, late: bool, skipped: bool = False) -> None:
-        self._late, self._skipped = late, skipped
+    def __init__(self, late: bool, skipped: bool = False, agreement: Agreement = (0.0, 0.0)) -> None:
+        self._late, self._skipped, self._agreement = late, skipped, agreement
         self._backing_off: frozenset[int] = frozenset()
-        self._unread: tuple[HostCopy, HeaderFormat, int, bool] | None = None
+        self._unread: tuple[HostCopy, HeaderFormat, int, int, bool] | None = None
         self._unchecked: tuple[int, list[Header]] | None = None
 
-    def add(self, headers: Tensor, layout: HeaderFormat, step: int, scaled: bool) -> None:
-        self._unread = HostCopy(headers), layout, step, scaled
+    def add(self, headers: Tensor, layout: HeaderFormat, workers: int, step: int, scaled: bool) -> None:
+        self._unread = HostCopy(headers), layout, workers, step, scaled
 
     def take(self) -> tuple[int, list[Header]] | None:
         """The latest step with its headers, once."""
         self._read()
         unchecked, self._unchecked = self._unchecked, None
         return unchecked
+
+    def agreement(self) -> Agreement:
+        """Of the workers' gradients, up to the latest step."""
+        self._read()
+        return self._agreement
 
     def should_back_off(self, rank: int) -> bool:
         self._read()
@@ -40,8 +46,10 @@ class ReceivedHeaders:
     def _read(self) -> None:
         if self._unread is None:
             return
-        (on_host, layout, step, _), self._unread = self._unread, None
+        (on_host, layout, workers, step, _), self._unread = self._unread, None
         headers = layout.read(on_host.wait())
+        samples = on_host.wait()[:, layout.spare].unflatten(0, (workers, -1))
+        self._agreement = smoothed(self._agreement, agreement_of(samples))
         ranks = frozenset(range(len(headers)))
         overflowed = frozenset(rank for rank in ranks if headers[rank].scaled and not headers[rank].finite)
         if self._late:

@@ -10,12 +10,20 @@ from lightning_demo.compression.compressor import GradInput, GradInputs, TileCom
 from lightning_demo.compression.dispatch import choose_compressor
 from lightning_demo.compression.layout import Buffers, Layout, Slot
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.methods.demo.gain import SAMPLE_BYTES
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.ops.shards import local, shard_shapes
 from lightning_demo.ops.transfers import upload
 from lightning_demo.sync import header
-from lightning_demo.sync.params import Group, ParamSet, State
+from lightning_demo.sync.params import Group, Param, ParamSet, State
 from lightning_demo.sync.shares import NodeShares
+
+WeightsOf = Callable[[Param], Tensor]  # the tensor that the packets update
+
+
+def weights_in_model(param: Param) -> Tensor:
+    return local(param.tensor).detach() if param.is_sharded else param.tensor
 
 
 class Bodies(NamedTuple):
@@ -32,12 +40,14 @@ class PacketLayout:
     What a rank compresses and updates alone is its own: its shards, or everything if it is the worker's only rank.
     """
 
-    def __init__(self, params: ParamSet, rule: DeMoRule, ranks: int = 1, place: int = 0) -> None:
+    def __init__(
+        self, params: ParamSet, rule: DeMoRule, ranks: int = 1, place: int = 0, weights_of: WeightsOf = weights_in_model
+    ) -> None:
         self.params, self.rule, self.device, settings = params, rule, params.device, rule.compression
         self.by_index = {param.index: param for param in params.trainable}
         slots: dict[bool, list[Slot]] = {False: [], True: []}
         for param in params.trainable:
-            if (tensor := local(param.tensor).detach() if param.is_sharded else param.tensor).numel():
+            if (tensor := weights_of(param)).numel():
                 slot = Slot(tensor, Tiling.of(tensor.shape, settings.chunk), param.index)
                 slots[ranks > 1 and not param.is_sharded].append(slot)
         self.own, self.shared = Layout(slots[False], settings), Layout(slots[True], settings)
@@ -60,7 +70,8 @@ class PacketLayout:
         self.share = Layout(share, settings)
 
         # Each group's (step size, decay), and whether each parameter has a gradient. Whole words keep the body aligned.
-        self.format = header.HeaderFormat(2 * len(params.groups), "f", flags=32 * -(-len(params.trainable) // 32))
+        flags, measures_gain = 32 * -(-len(params.trainable) // 32), rule.sends_steps and rule.options.gain is None
+        self.format = header.HeaderFormat(2 * len(params.groups), "f", flags, spare=SAMPLE_BYTES * measures_gain)
         self.own_at = self.format.size + 4 * -(-max(self.shares.sizes) // 4)
         self.packet_bytes = self.own_at + self.own.body_bytes
         self.sent = ((self.share, self.format.size), (self.own, self.own_at))  # each with its place in the packet
@@ -76,10 +87,9 @@ class PacketLayout:
 class Plan(PacketLayout):
     """The layout with its compressors. It is built on every rank at once, and again whenever the parameters change."""
 
-    def __init__(
-        self, params: ParamSet, rule: DeMoRule, ranks: int, place: int, all_gather_object: Callable[[Any], list[Any]]
-    ) -> None:
-        super().__init__(params, rule, ranks, place)
+    def __init__(self, params: ParamSet, rule: DeMoRule, topology: Topology, weights_of: WeightsOf) -> None:
+        ranks, place = topology.intra_node.size, topology.intra_node.rank
+        super().__init__(params, rule, ranks, place, weights_of)
         self.signature, self._marks = params.signature(), _marks(params.groups)
 
         # Orthogonalising is most of Muon's work, so one rank does it and sends the others the new weights.
@@ -90,7 +100,7 @@ class Plan(PacketLayout):
         # Choosing is collective, so it goes by the parameters: a layout may be empty on some ranks only.
         is_shared = [ranks > 1 and not param.is_sharded for param in params.trainable]
         layouts = [self.share, self._updated] * any(is_shared) + [self.own] * (not all(is_shared))
-        chosen = {layout: choose_compressor(layout, all_gather_object) for layout in layouts}
+        chosen = {layout: choose_compressor(layout, topology.world.all_gather_object) for layout in layouts}
         self._compressors: dict[Layout, TileCompressor] = {each: chosen[each](each) for each in chosen if each.slots}
 
         numbers, row_of = (
@@ -103,7 +113,7 @@ class Plan(PacketLayout):
             layout: upload([row_of[slot.index] for slot in layout.slots], torch.int64, self.device)
             for layout in (self._updated, self.own)
         }
-        self._shards = [slot for slot in self.own.slots if self.by_index[slot.index].is_sharded]
+        self._shards = [slot for slot in self.own.slots if self.by_index[slot.index].is_sharded and not rule.is_own]
 
     def is_current(self, groups: Sequence[Group], state: State) -> bool:
         """True only if new parameters would have the same signature, at a fraction of the cost of comparing it."""
@@ -144,6 +154,8 @@ class Plan(PacketLayout):
         present = (headers.index_select(1, self._flag_byte) & self._flag_bit) * headers[:, header.FINITE, None]
         in_step = (headers[:, header.FINGERPRINT_AND_STEP] == headers[0, header.FINGERPRINT_AND_STEP]).all()
         rates = headers[0, header.RATES : self.format.flags_at].clone().view(torch.float32)  # a fresh copy is aligned
+        if self.rule.sends_steps:  # the learning rate is in the packets
+            rates[::2] = (rates[::2] != 0) * self.rule.overshoot
         return rates.view(-1, 2).index_select(0, self._group_of) * (present.any(dim=0) * in_step).unsqueeze(1)
 
     def update(self, bodies: Bodies, rates: Tensor, groups: Sequence[Group], step: int) -> None:
@@ -155,7 +167,7 @@ class Plan(PacketLayout):
         for layout, data in ((self._updated, shared), (self.own, bodies.own)):
             if layout.slots:
                 slot_rates = rates.index_select(0, self._rows[layout])
-                if self.rule.update == "identity":
+                if self.rule.compression.phi == "identity":
                     slot_rates[:, 0] /= len(data)
                 elif self.rule.update == "muon":
                     of_slots = ((groups[self.by_index[slot.index].group_index], slot.tiling) for slot in layout.slots)
@@ -170,7 +182,7 @@ class Plan(PacketLayout):
         What was sent is a projection S of the momentum M, and R = M - alpha S is left, so
         |M|^2 = |R|^2 + alpha (2 - alpha) |S|^2. That spares the kernels a second output.
         """
-        sent, alpha = 0.0, self.rule.alpha
+        sent, alpha = 0.0, self.rule.compression.alpha
         for layout, start in self.sent:
             for bucket, _, data in layout.sections(packet[start:]):
                 positions, values = bucket.codec.decode(data)

@@ -1,52 +1,79 @@
 """What an optimizer's parameter groups mean for a DeMo step."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
-from math import erf, sqrt
+from math import sqrt
 from typing import Any
 
 from lightning_demo.compression.compressor import Conditioning
-from lightning_demo.compression.layout import Compression
+from lightning_demo.compression.layout import Compression, Phi
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.ops import muon
-from lightning_demo.options import DeMoOptions, Update
+from lightning_demo.options import DeMoOptions, Transform, Update
 from lightning_demo.sync.params import Group
 from lightning_demo.sync.rule import Family, Rule, Source
 
 _UPDATES: dict[Family, Update] = {"sgd": "identity", "sign": "sign", "muon": "muon"}
-# A unit normal z has E[z clamp(z, -1, 1)] = erf(1 / sqrt(2)). This gives back the length of Adam's step.
-_CLAMP_GAIN = 1 / erf(sqrt(0.5))
+# A coefficient is sent this much too far, so that the weights lead and lag in turn rather than always lagging.
+_OVERSHOOT, _OVERSHOOT_WITH_OVERLAP = 0.5, 0.2
 _MOST_MUON_GAIN = 2.0
 
 
 @dataclass(frozen=True)
 class DeMoRule(Rule):
     options: DeMoOptions
+    clamps: bool = False  # as "adam" did in checkpoint format 1
 
     @classmethod
     def following(cls, source: Source, options: DeMoOptions) -> "DeMoRule":
-        if source.family is None and options.update == "auto":
-            raise TypeError(
-                f"DeMo replaces the optimizer's step, and does not know which update rule matches {source.name}. Pick"
-                " one with the `update` option: 'adam', 'sign', 'identity' (SGD) or 'muon', as in"
-                " DeMoStrategy(update='adam') or `update: adam` under demo_config. The Adam family, SGD, Lion and Muon"
-                " need no option."
+        sets_momentum = options.beta is not None or options.alpha is not None
+        if options.update == "auto":
+            # Under overlap a worker must see its own latest steps, which only "own" gives it.
+            is_adam = source.is_matched and source.family == "adam" and not options.overlap
+            is_own = not (is_adam or (source.family is not None and sets_momentum))
+        else:
+            is_own = options.update == "own"
+        if is_own and sets_momentum:
+            warnings.warn(
+                f"The beta and alpha options have no effect, because {source.name} takes its own steps and keeps its"
+                " own momentum. Remove them, or name one of DeMo's rules with the `update` option.",
+                stacklevel=2,
             )
-        return cls(options, source.family or "other", source.coupled_decay)
+        return cls(options, source.family or source.family_of_groups, source.coupled_decay, is_own)
 
     @property
     def update(self) -> Update:
+        if self.is_own:
+            return "own"
         return _UPDATES.get(self.family, "adam") if self.options.update == "auto" else self.options.update
 
     @property
+    def sends_steps(self) -> bool:
+        """Whether the momentum holds whole steps, learning rate included, rather than gradients."""
+        return self.update in ("adam", "own") and not self.clamps
+
+    @property
+    def transform(self) -> Transform:
+        if self.options.transform != "auto":
+            return self.options.transform
+        return "identity" if self.sends_steps else "dct"
+
+    @property
+    def overshoot(self) -> float:
+        """The factor on what is sent. It is 1 if everything is."""
+        most = _OVERSHOOT_WITH_OVERLAP if self.options.overlap else _OVERSHOOT
+        return 1 + most * (1 - self.options.topk / self.options.chunk**2) if self.sends_steps else 1.0
+
+    @property
     def beta(self) -> float:
-        if self.options.beta is not None:
+        if self.options.beta is not None and not self.is_own:
             return self.options.beta
-        return 0.99 if self.update == "adam" else 0.95
+        return 1.0 if self.sends_steps else 0.95
 
     @property
     def alpha(self) -> float:
-        if self.options.alpha is not None:
+        if self.options.alpha is not None and not self.is_own:
             return self.options.alpha
         if self.update == "muon":
             return 0.5
@@ -55,27 +82,34 @@ class DeMoRule(Rule):
 
     @cached_property
     def compression(self) -> Compression:
-        options = self.options
+        options, phis = self.options, dict[str, Phi](sign="sign", muon="muon")
         return Compression(
-            *(options.chunk, options.topk, options.vector_topk / options.chunk, options.value_bits, options.transform),
-            *(self.beta, self.alpha, self.update, self.coupled_decay, options.fused),
+            *(options.chunk, options.topk, options.vector_topk / options.chunk, options.value_bits, self.transform),
+            beta=self.beta,
+            alpha=self.alpha * self.overshoot,
+            phi="clamp" if self.clamps else phis.get(self.update, "identity"),
+            normalizes=self.update == "adam",
+            has_l2=self.coupled_decay and not self.is_own,
+            fused=options.fused,
         )
 
     def settings(self) -> dict[str, Any]:
-        return {**vars(self.options), "update": self.update, "beta": self.beta, "alpha": self.alpha}
+        resolved = {"update": self.update, "beta": self.beta, "alpha": self.alpha, "transform": self.transform}
+        return vars(self.options) | resolved
 
-    def conditioning(self, group: Group) -> Conditioning:
+    def conditioning(self, group: Group, gain: float = 1.0) -> Conditioning:
         is_adam = self.family == "adam"
         return Conditioning(
             maximize=bool(group.get("maximize", False)),
             l2=self.decays(group)[1],
             beta2=float(group["betas"][1]) if is_adam else 0.99,
             eps=float(group.get("eps", 1e-8)) if is_adam else 1e-8,
+            scale=float(group["lr"]) * gain if self.sends_steps else 1.0,
         )
 
     def rates(self, group: Group) -> tuple[float, float]:
-        """The (step size, decay) of ``X <- (1 - decay) X - step size * update``."""
-        lr, gain = float(group["lr"]), _CLAMP_GAIN if self.update == "adam" else 1.0
+        """The (step size, decay) of ``X <- (1 - decay) X - step size * update``, before any overshoot."""
+        lr, gain = float(group["lr"]), 1.0
         if self.family == "sgd" and self.update == "identity":
             # Under a steady gradient G, SGD moves by lr G / (1 - momentum) and our M settles at G / gain.
             momentum = float(group.get("momentum", 0))

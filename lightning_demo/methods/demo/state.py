@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.methods.demo.moments import add_aliases, to_tiles
 from lightning_demo.methods.demo.plan import PacketLayout
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.ops.shards import local, own_rows
@@ -25,6 +26,7 @@ class FlatState:
 
     def __init__(self, plan: PacketLayout, state: State, node: Communicator) -> None:
         _redistribute(plan, state, node)
+        add_aliases(state, plan.rule, node)
         self.entries = [state[param.tensor] for param in plan.params.trainable]
         self.buffers = plan.own.new_buffers() | plan.share.new_buffers()
         self._views: list[tuple[Entry, str, Tensor]] = []
@@ -45,8 +47,8 @@ class FlatState:
 def _redistribute(plan: PacketLayout, state: State, node: Communicator) -> None:
     """Give each parameter an entry. The node's ranks exchange tiles only where the cuts have moved."""
     for param in plan.params.trainable:
-        entry, wanted = state[param.tensor], plan.cuts.get(param.index)
-        if entry and (held := entry.get("cuts")) != wanted:
+        entry, wanted = state.setdefault(param.tensor, {}), plan.cuts.get(param.index)
+        if entry.keys() - {"step"} and (held := entry.get("cuts")) != wanted:
             if wanted is None or (held is not None and len(held) != len(wanted)):
                 raise RuntimeError(
                     f"DeMo's momentum is divided among {len(entry['cuts']) - 1} ranks a worker, and there are now"
@@ -94,8 +96,6 @@ def _from_adam(param: Tensor, entry: Mapping[str, Any], chunk: int) -> Entry:
         )
     if not shard.numel():
         return {"step": step}
-    tiling = Tiling.of(shard.shape, chunk)
     # On the CPU: the next step copies this rank's tiles into buffers on the parameters' device.
-    tiles = torch.empty(tiling.tiles, tiling.height, tiling.width, dtype=torch.float32, device="cpu")
-    tiling.cut(tiling.by_rows(own_rows(squares, param).detach().cpu()), tiles, torch.empty_like(tiles).view(-1))
+    tiles = to_tiles(own_rows(squares, param).detach().cpu(), chunk)
     return {"step": step, "momentum": torch.zeros_like(tiles), "second_moment": tiles}

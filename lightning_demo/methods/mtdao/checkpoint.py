@@ -47,13 +47,17 @@ def load(params: Sequence[Param], workers: Mapping[int, Worker], sources: Sequen
     return state
 
 
-def take_weights(params: Sequence[Param], workers: Mapping[int, Worker], state: State) -> Stash:
-    """The model may be loaded before or after the optimizer, from any worker's weights."""
+def take_weights(params: Sequence[Param], workers: Mapping[int, Worker], state: State, is_fresh: bool) -> Stash:
+    """The model may be loaded before or after the optimizer, from any worker's weights.
+
+    In mid-run the script may also load the optimizer alone. The weights that it has then are not replaced.
+    """
     stash = {}
     for param in params:
         if WEIGHTS in state.get(param.tensor, ()):
             runs = [run for each in workers.values() for run in each.get(param.index, {"rows": {}})["rows"].values()]
-            stand_ins = {int(checksum(param.weights)), *(run["checksum"] for run in runs if "checksum" in run)}
+            stand_ins = {run["checksum"] for run in runs if "checksum" in run}
+            stand_ins |= {int(checksum(param.weights))} if is_fresh else set()
             stash[param.index] = Stashed(state[param.tensor].pop(WEIGHTS), frozenset(stand_ins))
     return stash
 
@@ -61,7 +65,7 @@ def take_weights(params: Sequence[Param], workers: Mapping[int, Worker], state: 
 def check_settings(then: Mapping[str, Any], rule: MTDAORule) -> None:
     def meaning(settings: Mapping[str, Any]) -> str:
         betas = settings["betas"]
-        momenta = "SGD's own momentum" if betas is None else f"{len(betas)} betas"
+        momenta = "the optimizer's own momentum" if betas is None else f"{len(betas)} betas"
         return f"base={settings['base']!r} and {momenta}"
 
     if (needed := meaning(then)) != (given := meaning(rule.settings())):

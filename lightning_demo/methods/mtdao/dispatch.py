@@ -28,12 +28,16 @@ def gradient_norm(
     return node.sum_(own.square() + common.square() / node.size).sqrt()
 
 
+def clip_factor(rule: MTDAORule, norm: Tensor) -> Tensor | None:
+    return None if (clip := rule.options.clip) is None else (clip / (norm + 1e-6)).clamp_(max=1)
+
+
 def take_step(rule: MTDAORule, inputs: Sequence[LocalInput], norm: Tensor, proceed: Tensor | None) -> None:
     """Update the weights and the moments, but not the entries' counts.
 
     Where the boolean ``proceed`` is false, no value changes, and the host does not find out.
     """
-    scale = None if (clip := rule.options.clip) is None else (clip / (norm + 1e-6)).clamp_(max=1)
+    scale = clip_factor(rule, norm)
     if rule.base != "muon" and _kernels_serve([each.gradient for each in inputs], norm.device, rule):
         from lightning_demo.methods.mtdao.kernels.launch import step_in_kernels
 

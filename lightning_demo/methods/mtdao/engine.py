@@ -18,7 +18,16 @@ from lightning_demo.methods.mtdao.diagnostics import Diagnostics
 from lightning_demo.methods.mtdao.dispatch import gradient_norm, take_step
 from lightning_demo.methods.mtdao.local import LocalInput
 from lightning_demo.methods.mtdao.rules import WEIGHTS, MTDAORule
-from lightning_demo.methods.mtdao.state import ANCHOR, OUTER_MOMENTUM, adopt, buffer_of, entry_of, last_average
+from lightning_demo.methods.mtdao.state import (
+    ANCHOR,
+    OUTER_MOMENTUM,
+    absorb_aliases,
+    adopt,
+    buffer_of,
+    entry_of,
+    last_average,
+    sync_state,
+)
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.transfers import HostCopy
 from lightning_demo.sync import stash
@@ -53,6 +62,8 @@ class MTDAOEngine(Engine):
         self._uncounted: _Uncounted | None = None
         self._has_drifted = False  # the workers' own weights differ from the anchor
         self._stash: stash.Stash = {}
+        self._sync_state: dict[Tensor, Entry] = {}  # as of the last step, in case the script resets the state
+        self._was_loaded_in_mid_run = False
         self._holds_average = False
         self._started_at: int | None = None  # the step after which a background averaging began
         self._background: Averaging | None = None  # missing after a load, and then sent again
@@ -65,15 +76,9 @@ class MTDAOEngine(Engine):
         params.check_trainable("MT-DAO")
 
         # g is this worker's gradient. If its norm is not finite, the whole worker sits the step out.
-        gradients = ((param, param.dense_gradient()) for param in ([] if overflowed else params.trainable))
-        inputs = [LocalInput(param, entry_of(param, self.state), g) for param, g in gradients if g is not None]
-        norm = gradient_norm(inputs, params.device, self._shard_holders(params), overflowed)
-        finite, is_masked = norm.isfinite(), params.device.type in MASKING_DEVICES
-
         # u_j <- beta_j u_j + (1 - beta_j) g;  v <- beta2 v + (1 - beta2) g^2
         # x <- (1 - decay) x - step size * ((1 - sum(omega)) g + sum(omega_j u_j)) / (sqrt(v) + eps)
-        if is_masked or finite:
-            take_step(rule, inputs, norm, finite if is_masked else None)
+        inputs, finite = self._step_locally(params, overflowed)
         self._count(params, inputs, finite, scaled)
 
         # Under overlap, an earlier averaging takes effect after its delay, or before the next one starts.
@@ -92,6 +97,20 @@ class MTDAOEngine(Engine):
             else:
                 averaging.run(self._params())
                 self._has_drifted = WEIGHTS not in due
+        self._sync_state = {tensor: sync_state(entry) for tensor, entry in self.state.items() if ANCHOR in entry}
+
+    def _step_locally(self, params: ParamSet, overflowed: bool) -> tuple[list[LocalInput], Tensor]:
+        """Returns what had a gradient, and whether that was finite."""
+        inputs = self._inputs(params, overflowed)
+        norm = gradient_norm(inputs, params.device, self._shard_holders(params), overflowed)
+        finite, is_masked = norm.isfinite(), params.device.type in MASKING_DEVICES
+        if is_masked or finite:
+            take_step(self.rule, inputs, norm, finite if is_masked else None)
+        return inputs, finite
+
+    def _inputs(self, params: ParamSet, overflowed: bool) -> list[LocalInput]:
+        gradients = ((param, param.dense_gradient()) for param in ([] if overflowed else params.trainable))
+        return [LocalInput(param, entry_of(param, self.state), g) for param, g in gradients if g is not None]
 
     @override
     def expected_bytes(self) -> tuple[float, float]:
@@ -143,6 +162,7 @@ class MTDAOEngine(Engine):
             return
         # Validation may call this in inference mode, whose tensors could not be updated afterwards.
         with torch.inference_mode(False), torch.no_grad():
+            self._follow_script()
             self.restore_local()
             moved = [param for _, param in self._exchange_headers((WEIGHTS,), ("unshared", "sending"))[1]]
             for param in moved:
@@ -151,6 +171,8 @@ class MTDAOEngine(Engine):
 
     @override
     def restore_local(self) -> None:
+        if self._was_loaded_in_mid_run:
+            self._follow_script()
         if self._stash:
             stash.restore_local(self._stash, self._params())
         self._stash, self._holds_average = {}, False
@@ -164,7 +186,8 @@ class MTDAOEngine(Engine):
 
     @override
     def release_buffers(self) -> None:
-        self._settle_counts()
+        self._follow_script()
+        self._sync_state = {}
 
     @override
     def fields_to_copy(self) -> dict[str, Any]:
@@ -173,7 +196,7 @@ class MTDAOEngine(Engine):
 
     @override
     def save(self) -> dict[str, Any]:
-        self._settle_counts()
+        self._follow_script()
         own = checkpoint.save(params := self._params(), self.state, self._stash, self._has_drifted)
         return {
             "shapes": {param.index: list(param.tensor.shape) for param in params if param.index in own},
@@ -207,13 +230,20 @@ class MTDAOEngine(Engine):
 
     @override
     def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
+        self._follow_script()
+        live, old_stash, had_drifted = self._sync_state, self._stash, self._has_drifted
         super().install(state, saved)
         if self._background is not None:
             self._background.wait()
         self._background, self._observer = None, self._observer and Diagnostics(self.rule)
         self._has_drifted, self._started_at = (saved["has_drifted"], saved["started_at"]) if saved else (False, None)
-        self._stash = checkpoint.take_weights(self._params(), saved["workers"], self.state) if saved else {}
-        self._holds_average = self.is_managed
+        self._stash = checkpoint.take_weights(self._params(), saved["workers"], self.state, not live) if saved else {}
+        for param in (param for param in self._params() if ANCHOR in self.state.get(param.tensor, ())):
+            entry_of(param, self.state)  # for its aliases
+        # In mid-run the workers' weights may still differ, unless the script loads the model too.
+        self._sync_state, self._was_loaded_in_mid_run, self._stash = live, bool(live), old_stash | self._stash
+        self._has_drifted |= had_drifted
+        self._holds_average = self.is_managed and (self._holds_average or not live)
         if not self.is_managed:
             # No front end will do this before the next forward pass. The stash stays, in case the model is loaded next.
             stash.restore_local(self._stash, self._params())
@@ -223,10 +253,28 @@ class MTDAOEngine(Engine):
         return [param for param in ParamSet(self.groups).all if param.tensor.requires_grad or param.is_plain]
 
     def _catch_up(self) -> None:
-        self._settle_counts()
+        self._follow_script()
         self.restore_local()
         if self._connected_ranks != self.topology.world.size:
             self.connect()
+
+    @torch.no_grad()
+    def _follow_script(self) -> None:
+        """Take in what the script has done to the state. Its resets and loads must not part the workers."""
+        self._settle_counts()
+        was_loaded, self._was_loaded_in_mid_run = self._was_loaded_in_mid_run, False
+        for param in ParamSet(self.groups).all:
+            if entry := self.state.get(param.tensor, {}):
+                absorb_aliases(self.rule, param, entry)
+            is_lost = ANCHOR not in entry or (was_loaded and not self._holds_loaded_weights(param, entry))
+            if is_lost and (kept := self._sync_state.get(param.tensor)):
+                unshared = tuple(dict.fromkeys((*entry.get("unshared", ()), WEIGHTS)))
+                self.state[param.tensor] = {"step": 0, **entry, **kept, "unshared": unshared}
+                entry_of(param, self.state)
+
+    def _holds_loaded_weights(self, param: Param, entry: Entry) -> bool:
+        is_stashed = param.index in self._stash and self._stash[param.index].is_replaced_by(param.weights)
+        return is_stashed or torch.equal(param.weights, entry[ANCHOR].to(param.weights))
 
     def _shard_holders(self, params: ParamSet) -> Communicator | None:
         if (sharded := next((param.tensor for param in params.trainable if param.is_sharded), None)) is None:
@@ -249,7 +297,7 @@ class MTDAOEngine(Engine):
             return
         self._uncounted, is_finite = None, bool(uncounted.finite.wait())
         for entry, names in uncounted.changed if is_finite else ():
-            entry["step"] += 1
+            entry["step"] = entry.get("step", 0) + 1
             entry["unshared"] = names
         self._lock_step.note_dropped([] if is_finite else [self.topology.worker], uncounted.step, uncounted.scaled)
 

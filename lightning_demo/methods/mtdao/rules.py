@@ -28,20 +28,22 @@ class MTDAORule(Rule):
 
     @classmethod
     def following(cls, source: Source, options: MTDAOOptions) -> "MTDAORule":
-        if source.family not in _BASES and options.base == "auto":
-            raise TypeError(
-                f"MT-DAO replaces the optimizer's step, and has no update rule that matches {source.name}. Pick one"
-                " with the `base` option: 'adam', 'adopt', 'sgdm' or 'muon', as in MTDAOStrategy(base='adam') or"
-                " `base: adam` in the config file, and a learning rate to suit it. The Adam family, SGD and Muon need"
-                " no option."
+        tuning = [name for name in ("betas", "omegas", "beta2", "momentum_warmup") if vars(options)[name] is not None]
+        family = source.family or source.family_of_groups
+        has_rule = source.is_matched or (bool(tuning) and family in _BASES)
+        is_own = options.base == "own" or (options.base == "auto" and not has_rule)
+        if is_own and tuning:
+            raise ValueError(
+                f"The {tuning[0]} option belongs to MT-DAO's update rules, but {source.name} takes its own steps."
+                " Remove the option, or name a rule with the `base` option: 'adam', 'adopt', 'sgdm' or 'muon'."
             )
-        return cls(options, source.family or "other", source.coupled_decay or source.family == "sgd")
+        return cls(options, family, source.coupled_decay or family == "sgd", is_own)
 
     @cached_property
     def base(self) -> Base:
-        if self.options.base != "auto":
-            return self.options.base
-        return _BASES.get(self.family, "adam")
+        if self.is_own:
+            return "own"
+        return _BASES.get(self.family, "adam") if self.options.base == "auto" else self.options.base
 
     @cached_property
     def has_second_moment(self) -> bool:
@@ -54,7 +56,7 @@ class MTDAORule(Rule):
 
     @cached_property
     def betas(self) -> tuple[float, ...]:
-        return (_BETA,) if self.options.betas is None else self.options.betas
+        return () if self.is_own else (_BETA,) if self.options.betas is None else self.options.betas
 
     @cached_property
     def omegas(self) -> tuple[float, ...]:
@@ -110,7 +112,7 @@ class MTDAORule(Rule):
 
     def settings(self) -> dict[str, Any]:
         """An option that is ``None`` has no effect, or is read from the groups."""
-        is_ours = not self.follows_sgd
+        is_ours = not (self.follows_sgd or self.is_own)
         return {
             **vars(self.options),
             "weights_every": self.weights_every,
@@ -119,7 +121,7 @@ class MTDAORule(Rule):
             "base": self.base,
             "betas": list(self.betas) if is_ours else None,
             "omegas": list(self.omegas) if is_ours else None,
-            "gain": self.gain,
+            "gain": self.options.gain if self.is_own else self.gain,
             "momentum_warmup": self.momentum_warmup if is_ours else None,
             "outer_lr": self.outer_lr,
             "outer_momentum": self.options.outer_momentum if self.options.outer == "nesterov" else None,

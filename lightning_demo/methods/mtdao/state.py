@@ -11,7 +11,8 @@ An entry appears with the first gradient on any worker. Its tensors are shaped l
 averaged. ``sending`` and ``sent_step`` are the same two, as of the start of a background averaging.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,14 +20,50 @@ from torch import Tensor
 
 from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, WEIGHTS, MTDAORule
 from lightning_demo.ops.shards import own_rows
+from lightning_demo.sync.moments import FIRST_MOMENTS, SECOND_MOMENTS, EntryWithAliases, take_aliases
 from lightning_demo.sync.params import Entry, Param, State
 
 ANCHOR, OUTER_MOMENTUM, ERROR, SENT = "anchor", "outer_momentum", "error", "sent_"
 
 
+class _Entry(EntryWithAliases):
+    @property
+    def readers(self) -> Mapping[str, Callable[[Entry], Tensor]]:  # type: ignore[override]
+        names = dict.fromkeys(FIRST_MOMENTS, "momentum_0") | dict.fromkeys(SECOND_MOMENTS, SECOND_MOMENT)
+        return {alias: partial(_copy_of, name) for alias, name in names.items() if dict.__contains__(self, name)}
+
+    def __contains__(self, name: object) -> bool:
+        is_alias = name in FIRST_MOMENTS or name in SECOND_MOMENTS
+        return dict.__contains__(self, name) or (is_alias and name in self.readers)
+
+
+def _copy_of(name: str, entry: Entry) -> Tensor:
+    return entry[name].clone()
+
+
+def absorb_aliases(rule: MTDAORule, param: Param, entry: Entry) -> None:
+    """Take in the moments that the script has changed under torch's names."""
+    for is_first, value in take_aliases(param.tensor, entry):
+        names = [name for name in rule.moments(param.group) if is_first != (name == SECOND_MOMENT)]
+        buffers = [buffer_of(param, entry, name) for name in names]
+        for buffer in buffers if buffers and not torch.equal(buffers[0], value.to(buffers[0])) else ():
+            buffer.copy_(value)
+
+
+def sync_state(entry: Entry) -> Entry:
+    """What keeps the workers together, and so must outlive a script's reset of the optimizer."""
+    return {
+        name: value
+        for name, value in entry.items()
+        if name.startswith((ANCHOR, OUTER_MOMENTUM, ERROR, SENT, "sending"))
+    }
+
+
 def entry_of(param: Param, state: State) -> Entry:
     """It is made if there is none, and follows a parameter that has been moved or cast."""
-    entry, weights = state[param.tensor], param.weights
+    entry, weights = state.get(param.tensor, {}), param.weights
+    if not isinstance(entry, _Entry):
+        state[param.tensor] = entry = _Entry(entry)
     if ANCHOR not in entry:
         entry.update({"step": 0, "unshared": (), **entry, ANCHOR: weights.clone()})
     elif (entry[ANCHOR].device, entry[ANCHOR].dtype) == (weights.device, weights.dtype):

@@ -1,0 +1,131 @@
+"""An optimizer's ``state_dict`` and ``load_state_dict``, with its engine's state in them."""
+
+import io
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_demo.ops import shards
+from lightning_demo.sync import checkpoint
+from lightning_demo.sync.engine import Engine, engine_of
+from lightning_demo.sync.params import tensors_of
+from lightning_demo.torch_patches import is_called_by_distributed_checkpoint, is_dtensor
+
+StateDict = dict[str, Any]
+
+_OWN = "optimizers"  # in an entry: the state dicts of the script's own optimizer, by worker and shard
+_PACKED = "demo_rank_{}"  # in the first group, for torch.distributed.checkpoint
+_EDITABLE = ("lr", "initial_lr", "weight_decay")  # a script may change these in a checkpoint before it loads it
+
+
+def own_entry(optimizer: Optimizer) -> dict[str, Any]:
+    """This rank's part of the checkpoint entry."""
+    engine = engine_of(optimizer)
+    if "state_dict" not in vars(optimizer):
+        return checkpoint.save(engine)
+    with _inside_state_dict(engine):
+        theirs = shards.with_plain_tensors(type(optimizer).state_dict(optimizer))
+    # In a list, so that merging the ranks' entries does not look inside.
+    return {**checkpoint.save(engine), _OWN: {engine.topology.worker: {_shard_number(engine): [theirs]}}}
+
+
+def consolidate(optimizer: Optimizer) -> None:
+    """Gather every worker's state on rank 0, for its next ``state_dict``. Call it on every rank."""
+    engine = engine_of(optimizer)
+    engine.gathered = checkpoint.merge(engine.topology.world.gather_state(own_entry(optimizer)))
+
+
+def with_entry(state_dict: StateDict, entry: Mapping[str, Any], engine: Engine) -> StateDict:
+    saved, engine.gathered = checkpoint.merge([entry, engine.gathered]), {}
+    saved["partial"] = len(saved["ranks"]) < saved["num_ranks"] and not engine.has_rank_files
+    whole = {**state_dict, checkpoint.KEY: saved}
+    if not is_called_by_distributed_checkpoint():
+        return whole
+    # It takes whatever has the same name on all ranks to be the same, and wants some state for every parameter.
+    packed, groups = io.BytesIO(), Optimizer.state_dict(engine.optimizer)["param_groups"]
+    torch.save(whole, packed)
+    groups[0][_PACKED.format(engine.topology.world.rank)] = packed.getvalue()
+    return {"state": {key: {"step": engine.steps} for each in groups for key in each["params"]}, "param_groups": groups}
+
+
+def completed(state_dict: StateDict, engine: Engine) -> StateDict:
+    """Unpacked if it went through torch.distributed.checkpoint, and with the rank files that belong to it."""
+    first_group = (state_dict.get("param_groups") or [{}])[0]
+    if packed := first_group.get(_PACKED.format(engine.topology.world.rank)):
+        state_dict = torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
+    elif _PACKED.format(0) in first_group:
+        raise ValueError(
+            f"This state from torch.distributed.checkpoint has nothing for rank {engine.topology.world.rank}, and each"
+            " worker needs its own. Call get_state_dict on every rank, without full_state_dict or"
+            " broadcast_from_rank0."
+        )
+    if checkpoint.KEY in state_dict and engine.add_rank_files is not None:
+        return {**state_dict, checkpoint.KEY: engine.add_rank_files(state_dict[checkpoint.KEY])}
+    return state_dict
+
+
+def theirs_in(state_dict: StateDict, engine: Engine) -> StateDict:
+    """What the script's own optimizer saved on this worker or, failing that, on another."""
+    rest = {name: value for name, value in state_dict.items() if name != checkpoint.KEY}
+    by_worker, shard = state_dict.get(checkpoint.KEY, {}).get(_OWN, {}), _shard_number(engine)
+    if not (found := {worker: each[shard][0] for worker, each in sorted(by_worker.items()) if shard in each}):
+        return shards.with_dtensors(rest, tensors_of(engine.groups))
+    theirs = found.get(engine.topology.worker) or list(found.values())[engine.topology.worker % len(found)]
+    theirs = shards.with_dtensors(theirs, tensors_of(engine.groups))
+    for group, edited in zip(theirs.get("param_groups", ()), rest.get("param_groups", ()), strict=False):
+        group.update({name: edited[name] for name in _EDITABLE if name in edited})
+    return theirs
+
+
+def extend_state_dicts(optimizer: Optimizer, on_load: Callable[[Optimizer, StateDict], bool]) -> None:
+    """For an optimizer that keeps its class. ``on_load`` may load a state dict itself, and then returns true.
+
+    These are attributes of the instance, as many classes override the methods and never run torch's hooks.
+    """
+    reference = weakref.ref(optimizer)  # a cycle would keep the state after the script has dropped it
+
+    def state_dict() -> StateDict:
+        engine = engine_of(optimizer := _alive(reference))
+        if engine.is_inside_state_dict:
+            return type(optimizer).state_dict(optimizer)
+        entry = own_entry(optimizer)
+        return with_entry(entry[_OWN][engine.topology.worker][_shard_number(engine)][0], entry, engine)
+
+    def load_state_dict(state_dict: StateDict, *args: Any, **kwargs: Any) -> None:
+        engine = engine_of(optimizer := _alive(reference))
+        if engine.is_inside_state_dict:
+            type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
+        elif not on_load(optimizer, state_dict := completed(state_dict, engine)):
+            saved = state_dict.get(checkpoint.KEY)
+            state = checkpoint.load(state_dict, engine) if saved else {}
+            with _inside_state_dict(engine, is_inside=saved is not None):
+                type(optimizer).load_state_dict(optimizer, theirs_in(state_dict, engine), *args, **kwargs)
+            if saved:
+                engine.install(state, saved)
+
+    vars(optimizer).update(state_dict=state_dict, load_state_dict=load_state_dict)
+    vars(optimizer)["consolidate_state_dict"] = lambda: consolidate(_alive(reference))
+
+
+def _alive(reference: "weakref.ref[Optimizer]") -> Optimizer:
+    optimizer = reference()
+    assert optimizer is not None
+    return optimizer
+
+
+def _shard_number(engine: Engine) -> int:
+    """Without shards, a worker's ranks all have the same state."""
+    return next((shards.shard_number(each) for each in tensors_of(engine.groups) if is_dtensor(each)), 0)
+
+
+@contextmanager
+def _inside_state_dict(engine: Engine, is_inside: bool = True) -> Iterator[None]:
+    engine.is_inside_state_dict = is_inside
+    try:
+        yield
+    finally:
+        engine.is_inside_state_dict = False
