@@ -79,9 +79,10 @@ def complete_p_(gpt: nn.Module, wider: float, deeper: float, lr: float) -> list[
     return [{"params": params, "lr": lr * factor, "weight_decay": 0.1 / factor} for factor, params in groups.items()]
 
 
-def clip_and_step(model: nn.Module, optimizers: Iterable[Optimizer], lr_factor: float) -> None:
+def clip_and_step(model: nn.Module, optimizers: Iterable[Optimizer], run: Run, lr_factor: float) -> None:
     """Everything in a training step that follows the backward pass."""
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    if run.optimizer != "sgd":  # whose recipes do not clip
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * lr_factor

@@ -45,7 +45,7 @@ def train(run: Run) -> tuple[nn.Module, Scores]:
     batch = task.batches(run)
     for step in range(run.steps):
         fabric.backward(fabric_model(batch(step, fabric.global_rank)))
-        clip_and_step(model, fabric_optimizers, task.lr_factor(step, run.steps))
+        clip_and_step(model, fabric_optimizers, run, task.lr_factor(step, run.steps))
     for optimizer in taken_over:
         engine_of(optimizer).finish()
 

@@ -30,7 +30,7 @@ def _train_under_ddp(model: nn.Module, run: Run) -> Scores:
     models = _replicate(model, run.workers, shared=list(model.parameters()))
     optimizers = optimizers_for(model, run)
     for lr_factor in _backward_passes(models, run, loss_divisor=run.workers):
-        clip_and_step(model, optimizers, lr_factor)
+        clip_and_step(model, optimizers, run, lr_factor)
     return {}
 
 
@@ -53,7 +53,7 @@ def _train_under_method(model: nn.Module, run: Run) -> Scores:
         workers.run(connect)
         meter = Meter(optimizers[0])
         for lr_factor in _backward_passes(models, run):
-            workers.run(lambda rank, factor=lr_factor: clip_and_step(models[rank], optimizers[rank], factor))
+            workers.run(lambda rank, factor=lr_factor: clip_and_step(models[rank], optimizers[rank], run, factor))
         workers.run(finish)
     return meter.scores()
 

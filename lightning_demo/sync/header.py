@@ -56,7 +56,7 @@ class HeaderFormat:
         return [parsed[row] for row in rows]
 
     def _parse(self, row: bytes) -> Header:
-        checksum, fingerprint, step, finite, scaled, *rates, flags = self._struct.unpack(row)
+        checksum, fingerprint, step, finite, scaled, *rates, flags = self._struct.unpack(row.ljust(self.size))
         bits = np.unpackbits(np.frombuffer(flags, np.uint8), count=self._flags, bitorder="little")
         return Header(fingerprint, step, rates, bits.view(bool), checksum, finite, scaled)
 

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from lightning_demo.sync.params import Group
 from lightning_demo.torch_patches import collectives_begun
 
-_STEPS, _GRADIENT_SIZE, _DECAY = 5, 0.01, 1e-3
+_STEPS = 8  # RAdam takes SGD's steps for its first five
+_GRADIENT_SIZE, _DECAY, _NEGLIGIBLE_DECAY = 0.01, 1e-3, 1e-12
 _SHAPES = {0: (256,), 1: (256,), 2: (16, 16)}  # by the number of dimensions; any more make a convolution's
 
 
@@ -24,6 +25,7 @@ class Traits(NamedTuple):
     is_linear: bool = True  # its step grows with the gradient, as SGD's does
     has_momentum: bool = True
     is_adam: bool = False  # it takes Adam's steps, and ``betas[0] = 0`` turns its momentum off
+    is_sgd: bool = False  # it takes SGD's steps, for any ``momentum``
     decay: float = 0.0  # a step shrinks the weights by this times lr times weight_decay, whatever the gradient
     weight_copies: frozenset[str] = frozenset()  # state from which it writes the weights, such as an fp32 master
 
@@ -39,7 +41,9 @@ def traits_of(optimizer: Any, groups: Sequence[Group]) -> list[Traits]:
     def of_group(group: Group) -> Traits:
         settings = {name: value for name, value in group.items() if name not in ("params", "param_names")}
         kinds = {(min(param.ndim, 3), param.dtype): param.device for param in group["params"] if param.requires_grad}
-        key = repr((kinds, [each for each in settings.items() if each[0] not in ("lr", "initial_lr", "weight_decay")]))
+        if settings.get("weight_decay"):  # not zero, at which LAMB turns into Adam
+            settings["weight_decay"] = _NEGLIGIBLE_DECAY
+        key = repr((kinds, [each for each in settings.items() if each[0] not in ("lr", "initial_lr")]))
         if key not in known:
             known[key] = _common([_Trial(optimizer, settings, *kind, kinds[kind]).traits() for kind in kinds])
         return known[key]
@@ -66,6 +70,7 @@ def _common(found: Sequence[Traits]) -> Traits:
         is_linear=any(each.is_linear for each in found),
         has_momentum=any(each.has_momentum for each in found),
         is_adam=all(each.is_adam for each in found),
+        is_sgd=all(each.is_sgd for each in found),
         decay=min(each.decay for each in found),
         weight_copies=frozenset().union(*(each.weight_copies for each in found)),
     )
@@ -75,8 +80,7 @@ class _Trial:
     """Copies of an optimizer with one group's settings, each on one small parameter."""
 
     def __init__(self, optimizer: Any, settings: Group, ndim: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._optimizer, self._dtype = optimizer, dtype
-        self._settings = {**settings, "weight_decay": 0.0} if "weight_decay" in settings else dict(settings)
+        self._optimizer, self._dtype, self._settings = optimizer, dtype, dict(settings)
         if (lr := settings.get("lr")) is not None:
             # A warm-up starts from zero, and a small rate would be lost in the rounding of the weights.
             self._settings["lr"] = lr * 0 + max(float(settings.get("initial_lr", lr)), 1e-3)
@@ -88,9 +92,10 @@ class _Trial:
         gradients, steps = self._gradients, self._steps(self._gradients)
         other_past = torch.cat([-gradients[:-1], gradients[-1:]])
         return Traits(
-            is_linear=bool(self._steps(8 * gradients).norm() > 4 * steps.norm()),
+            is_linear=bool(self._steps(8 * gradients)[-1].norm() > 4 * steps[-1].norm()),
             has_momentum=not _is_close(self._steps(other_past)[-1], steps[-1]),
             is_adam=self._is_adam(steps),
+            is_sgd=self._is_sgd(steps),
             decay=self._decay(steps),
             weight_copies=self._weight_copies(),
         )
@@ -109,6 +114,18 @@ class _Trial:
         return _is_close(steps, adams(float(betas[0]))) and _is_close(
             self._steps(self._gradients, betas=(0 * betas[0], betas[1])), adams(0.0)
         )
+
+    def _is_sgd(self, steps: Tensor) -> bool:
+        momentum, lr = self._settings.get("momentum"), self._settings.get("lr")
+        if lr is None or not isinstance(momentum, float) or not 0 < momentum < 1:
+            return False
+
+        def sgds(momentum: float) -> Tensor:
+            weights = torch.nn.Parameter(self._weights.clone())
+            flags: Any = {name: bool(self._settings.get(name)) for name in ("nesterov", "maximize")}
+            return _run(torch.optim.SGD([weights], float(lr), momentum, **flags), weights, self._gradients)
+
+        return _is_close(steps, sgds(momentum)) and _is_close(self._steps(self._gradients, momentum=0.5), sgds(0.5))
 
     def _decay(self, steps: Tensor) -> float:
         if "weight_decay" not in self._settings or self._settings.get("lr") is None:

@@ -54,6 +54,11 @@ class DeMoRule(Rule):
         return self.update in ("adam", "own") and not self.clamps
 
     @property
+    def is_lossy(self) -> bool:
+        """Whether part of a step has to wait for a later packet."""
+        return self.options.topk < self.options.chunk**2 or self.options.value_bits == 1
+
+    @property
     def transform(self) -> Transform:
         if self.options.transform != "auto":
             return self.options.transform
