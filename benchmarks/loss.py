@@ -17,17 +17,21 @@ from losses.tables import Cells, markdown, redrawn
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / "docs" / name for name in ("loss.md", "papers.md")]
-TABLES = {table.__name__: table for table in (*studies.TABLES, *papers.TABLES)}
+BY_DEFAULT = [table.__name__ for table in (*studies.TABLES, *papers.TABLES)]
+TABLES = {table.__name__: table for table in (*studies.TABLES, *papers.TABLES, *studies.ON_REQUEST)}
 
 
 def shrunk(run: Run) -> Run:
     steps = 32 if run.keywords.get("diagnostics") else 4  # they are taken at an averaging
-    return run.but(steps=steps, workers=2, batch=2, width=32, layers=1, lr=0.01, seed=0)
+    return run.but(task="shakespeare", steps=steps, workers=2, batch=2, width=32, layers=1, lr=0.01, seed=0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", metavar="table", help=f"By default all: {', '.join(TABLES)}.")
+    parser.add_argument(
+        "tables", nargs="*", metavar="table", help=f"Of {', '.join(TABLES)}. By default, all but the last two."
+    )
+    parser.add_argument("--device", default="cpu", help="With cuda, the default is the table of the large model.")
     parser.add_argument("--only", choices=["real", "simulated", "draw"], help="Leave the other runs out.")
     parser.add_argument("--cores", type=int, default=os.cpu_count())
     parser.add_argument("--results", type=Path, default=HERE / "results" / "loss.jsonl")
@@ -35,15 +39,16 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := [name for name in args.tables if name not in TABLES]:
         parser.error(f"there is no table {unknown[0]!r}; choose from {', '.join(TABLES)}")
-    names = args.tables or (["real_ranks", "overlap"] if args.quick else list(TABLES))
+    names = args.tables or (["large"] if args.device != "cpu" else ["example", "tuning"] if args.quick else BY_DEFAULT)
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "loss.jsonl" if args.quick else args.results
 
         def draw() -> tuple[dict[str, str], list[Run]]:
-            results = Results(path, shrunk if args.quick else None)
+            results = Results(path, lambda run: (shrunk(run) if args.quick else run).on(args.device))
             tables = {name: markdown(TABLES[name](Cells(results))) for name in names}
-            return tables, [run for run in results.missing if args.only in (None, "real" if run.real else "simulated")]
+            missing = [run for run in results.missing if args.only in (None, "real" if run.real else "simulated")]
+            return tables, sorted(missing, key=lambda run: run.seed)
 
         failed = _work(args, path, lambda: draw()[1])
         tables = draw()[0]

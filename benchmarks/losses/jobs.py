@@ -16,7 +16,7 @@ from losses.runs import Run, record
 def work(results: Path, cores: int, find_missing: Callable[[], Sequence[Run]]) -> list[Run]:
     """Return the runs that failed, once no other is missing. A result may bring new ones, as a tuned rate does."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "sklearn.datasets", "lightning_demo.strategies.classes"])
+    context.set_forkserver_preload(["torch._dynamo", "lightning_demo.strategies.classes"])
     running: dict[Run, list[multiprocessing.Process]] = {}
     tried: set[Run] = set()
     began = time.monotonic()

@@ -88,3 +88,10 @@ def clip_and_step(model: nn.Module, optimizers: Iterable[Optimizer], run: Run, l
             group["lr"] = group.setdefault("initial_lr", group["lr"]) * lr_factor
         optimizer.step()
     model.zero_grad()
+
+
+def end_training(optimizers: Iterable[Optimizer]) -> None:
+    """A schedule-free optimizer puts in the weights that are meant for evaluation."""
+    for optimizer in optimizers:
+        if hasattr(optimizer, "eval"):
+            optimizer.eval()

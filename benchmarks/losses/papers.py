@@ -9,7 +9,7 @@ from lightning_demo.optim import DeMo
 from lightning_demo.sync.engine import engine_of
 from losses.optimizers import NARROW
 from losses.runs import Run
-from losses.studies import SHORT, baseline, under
+from losses.studies import TRANSFORMER, under
 from losses.tables import Cells, Rows, as_code
 
 
@@ -36,27 +36,24 @@ def olmo_bytes(cells: Cells) -> Rows:
 
 def demo_ablations(cells: Cells) -> Rows:
     yield "Change", "Loss against DeMo's defaults", "Payload ratio"
-    ddp = baseline(cells, SHORT)
+    ddp = TRANSFORMER.tuned(cells)
     for options in (
         *({"topk": topk} for topk in (8, 256)),
-        *({"alpha": alpha} for alpha in (0.2, 0.5)),
-        *({"beta": beta} for beta in (0.9, 0.999)),
+        {"alpha": 0.2},
+        {"beta": 0.9},
         {"chunk": 16, "topk": 4},
-        {"chunk": 32, "topk": 16},
-        *({"transform": transform} for transform in ("identity", "random")),
-        *({"update": update} for update in ("sign", "muon", "identity")),
+        *({"transform": transform} for transform in ("dct", "random")),
+        *({"update": update} for update in ("sign", "muon")),
         {"value_bits": 32},
         {"preset": "paper"},
     ):
         run = under(ddp, "demo", **options)
-        if "identity" in options.get("update", ""):  # AdamW's rate means nothing to it
-            run = run and cells.tuned(run, (0.3, 1))
         yield as_code(options), cells.gap(run, under(ddp, "demo")), cells.saving(run, "payload")
 
 
 def equal_bytes(cells: Cells) -> Rows:
     yield "Method", "Saving", "Loss against DDP"
-    ddp = baseline(cells, SHORT)
+    ddp = TRANSFORMER.tuned(cells)
     pair = ddp and ddp.among(2)
     outer_steps = ({}, {"outer_lr": 1, "outer_momentum": 0.6}, {"outer_lr": 1, "outer_momentum": 0.3})
 
@@ -75,7 +72,7 @@ def equal_bytes(cells: Cells) -> Rows:
 
 def period_against_beta(cells: Cells) -> Rows:
     yield "β", "Loss at a period of 16", "Added at 128"
-    ddp = baseline(cells, SHORT)
+    ddp = TRANSFORMER.tuned(cells)
     for beta in (0.9, 0.99):
         options = {"preset": "paper", "betas": beta, "sync_every": 16}
         often = under(ddp, "mtdao", **options)
@@ -84,14 +81,14 @@ def period_against_beta(cells: Cells) -> Rows:
 
 def two_momenta(cells: Cells) -> Rows:
     yield "One momentum", "Two"
-    ddp = baseline(cells, SHORT)
+    ddp = TRANSFORMER.tuned(cells)
     both = under(ddp, "mtdao", betas=(0.9, 0.999), omegas=(0.15, 0.8))
     yield cells.value(under(ddp, "mtdao")), cells.value(both)
 
 
 def alignments(cells: Cells) -> Rows:
     yield "Method", "Loss", "Cosine with the mean change", "With the mean momentum"
-    ddp = baseline(cells, SHORT)
+    ddp = TRANSFORMER.tuned(cells)
     pair = ddp and ddp.among(2).but(real=True)
     for name, options in (
         ("Local ADOPT", {"preset": "local_adopt"}),
@@ -106,7 +103,7 @@ def alignments(cells: Cells) -> Rows:
 def complete_p(cells: Cells) -> Rows:
     rates = (1.5e-3, 6e-3, 24e-3)
     yield "Model", *(f"{lr:g}" for lr in rates)
-    wide = Run(steps=SHORT).under("mtdao")
+    wide = Run().under("mtdao")
     for name, run in (
         ("32 wide, 1 layer", wide.but(**NARROW)),
         ("64 wide, 2 layers, CompleteP", wide.but(optimizer="completep")),

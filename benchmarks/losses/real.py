@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from lightning_demo import DeMoStrategy, MTDAOStrategy
 from lightning_demo.sync.engine import engine_of
 from losses.meter import Meter
-from losses.optimizers import clip_and_step, optimizers_for
+from losses.optimizers import clip_and_step, end_training, optimizers_for
 from losses.runs import Run, Scores
 from losses.tasks import TASKS
 
@@ -50,6 +50,7 @@ def train(run: Run) -> tuple[nn.Module, Scores]:
         engine_of(optimizer).finish()
 
     fabric.barrier()  # the strategy puts the workers' mean weights in place
+    end_training(optimizers)
     scores: Scores = {}
     if fabric.is_global_zero:
         with torch.no_grad():

@@ -41,6 +41,10 @@ class Run:
     def at(self, lr: float) -> "Run":
         return replace(self, lr=float(f"{lr:.3g}"))
 
+    def on(self, device: str) -> "Run":
+        """Real ranks stay on the CPU, as they would need a GPU each."""
+        return self if self.real or device == "cpu" else replace(self, device=device)
+
     def dropout_seed(self, rank: int) -> int:
         return self.seed * self.workers + rank
 

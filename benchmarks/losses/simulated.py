@@ -11,7 +11,7 @@ from lightning_demo.options.job import METHODS
 from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 from losses.meter import Meter
-from losses.optimizers import clip_and_step, optimizers_for
+from losses.optimizers import clip_and_step, end_training, optimizers_for
 from losses.runs import Run, Scores
 from losses.tasks import TASKS
 
@@ -31,6 +31,7 @@ def _train_under_ddp(model: nn.Module, run: Run) -> Scores:
     optimizers = optimizers_for(model, run)
     for lr_factor in _backward_passes(models, run, loss_divisor=run.workers):
         clip_and_step(model, optimizers, run, lr_factor)
+    end_training(optimizers)
     return {}
 
 
@@ -48,6 +49,7 @@ def _train_under_method(model: nn.Module, run: Run) -> Scores:
         for optimizer in optimizers[rank]:
             engine_of(optimizer).finish()
             engine_of(optimizer).swap_in_average()
+        end_training(optimizers[rank])
 
     with Workers(run.workers) as workers:
         workers.run(connect)

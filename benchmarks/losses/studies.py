@@ -1,28 +1,41 @@
 """The tables of docs/loss.md. Each asks for the runs that it shows, and so decides what is run."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from losses.runs import Run
 from losses.tables import Cells, Rows, as_code
 
 SEEDS = 3
-SHORT, LONG = 600, 2400
-RATES = (3e-3, 6e-3, 12e-3, 24e-3)
-METHODS = ("demo", "mtdao")
-EXAMPLE = Run(workers=2, batch=16, width=128)
+EXAMPLE = Run("shakespeare", steps=600, workers=2, batch=16, width=128, context=64)
 
-_MUON = {"base": "muon"}
-_MTDAO_SETTINGS: tuple[dict[str, Any], ...] = (
-    {},
-    {"gain": 1},
-    {"period_warmup": 512},
-    {"gain": 1, "outer": "nesterov", "outer_lr": 0.8, "outer_momentum": 0.6},
-    {"outer_lr": 1.3},
-    {"weights_every": 16, "sync_every": 64},
-    {"weights_every": 8, "sync_every": 64, "wire": "bf16"},
-    {"sync_every": 4, "wire": "compressed"},
-    {"preset": "local_adam"},
+
+class Study(NamedTuple):
+    title: str
+    run: Run  # on 4 workers
+    rates: Sequence[float]  # at which DDP is tuned
+    is_cheap: bool = True  # so it also runs on several seeds, at a tenth of the rate and at 8 times the batch
+
+    def tuned(self, cells: Cells, **changes: Any) -> Run | None:
+        return cells.tuned(self.run.but(**changes), self.rates)
+
+
+_PRETRAINED = Run(steps=100, batch=4, context=16)
+
+TRANSFORMER = Study("Transformer", Run(), (3e-3, 6e-3, 12e-3, 24e-3))
+CONVNET = Study("ConvNet, SGD", Run("convnet", steps=400, batch=32, optimizer="sgd"), (0.03, 0.06, 0.12))
+DENOISING = Study("Diffusion", Run("denoising", steps=400, batch=32), (3e-3, 6e-3, 12e-3))
+REGRESSION = Study("Regression", Run("regression", steps=320, batch=32), (5e-5, 1e-4, 2e-4, 4e-4))
+CHOSEN_ON = (TRANSFORMER, CONVNET, DENOISING, REGRESSION)
+HELD_OUT = (
+    Study("Full fine-tune", _PRETRAINED.but(task="full"), (1e-4, 3e-4, 1e-3), is_cheap=False),
+    Study("LoRA", _PRETRAINED.but(task="lora"), (1e-3, 3e-3, 1e-2), is_cheap=False),
+    Study("DPO", _PRETRAINED.but(task="preference", steps=60), (3e-5, 1e-4, 3e-4), is_cheap=False),
+    Study("Transformer, Adafactor", Run(optimizer="adafactor"), (0.025, 0.05, 0.1), is_cheap=False),
+    Study("Transformer, 8-bit AdamW", Run(optimizer="adamw8bit"), TRANSFORMER.rates[:3], is_cheap=False),
+)
+LARGE = Study(
+    "Transformer, 57M", Run(steps=1000, batch=16, width=768, layers=8, context=256), (5e-4, 1e-3, 2e-3), is_cheap=False
 )
 
 
@@ -30,123 +43,100 @@ def under(run: Run | None, method: str, **options: Any) -> Run | None:
     return run and run.under(method, **options)
 
 
-def but(run: Run | None, **fields: Any) -> Run | None:
-    return run and run.but(**fields)
+def _settings(cells: Cells, study: Study) -> Iterator[tuple[str, Run | None, int, int]]:
+    """Each setting's title, its run under DDP, its workers and its seeds."""
+    ddp, seeds = study.tuned(cells), SEEDS if study.is_cheap else 1
+    yield "4 workers", ddp, 4, seeds
+    yield "16 workers", ddp, 16, seeds
+    if study.is_cheap:
+        yield "4 workers, a tenth of the rate", ddp and ddp.at(ddp.lr / 10), 4, seeds
+        yield "16 workers, 8× the batch", study.tuned(cells, batch=8 * study.run.batch), 16, 1
 
 
-def baseline(cells: Cells, steps: int) -> Run | None:
-    """The small GPT under DDP, at its best rate."""
-    return cells.tuned(Run(steps=steps), RATES if steps == SHORT else [lr / 2 for lr in RATES])
+def _demo_against_ddp(cells: Cells, studies: Iterable[Study]) -> Rows:
+    yield "Task", "Setting", "Rate", "DDP", "Its spread", "DeMo"
+    for study in studies:
+        for title, ddp, workers, seeds in _settings(cells, study):
+            gap = cells.gap(ddp and ddp.among(workers).under("demo"), ddp, seeds)
+            spread = cells.spread(ddp, seeds) if seeds > 1 else ""
+            yield study.title, title, cells.rate(ddp), cells.value(ddp, seeds, form="{:#.4g}"), spread, gap
 
 
-def _against(cells: Cells, ddp: Run, variants: Sequence[tuple[str, str, dict[str, Any]]]) -> Rows:
-    yield "Method", "Loss", "Against DDP", "Saving"
-    yield "DDP", cells.value(ddp), "", ""
-    for title, method, options in variants:
-        run = ddp.under(method, **options)
-        yield title, cells.value(run), cells.gap(run, ddp), cells.saving(run)
+def tuning(cells: Cells) -> Rows:
+    """A part of the next table, for trying a change out in ten minutes."""
+    yield "Task", "4 workers", "16 workers"
+    for study in CHOSEN_ON:
+        ddp = study.tuned(cells)
+        yield study.title, *(cells.gap(ddp and ddp.among(workers).under("demo"), ddp) for workers in (4, 16))
 
 
-def real_ranks(cells: Cells) -> Rows:
-    return _against(cells, EXAMPLE.but(real=True), [("DeMo", "demo", {}), ("MT-DAO", "mtdao", {})])
+def chosen_on(cells: Cells) -> Rows:
+    return _demo_against_ddp(cells, CHOSEN_ON)
 
 
-def example(cells: Cells) -> Rows:
-    variants = [
-        ("DeMo", "demo", {}),
-        ("MT-DAO", "mtdao", {}),
-        ('MT-DAO, `wire="compressed"`', "mtdao", {"wire": "compressed"}),
-        ("Local Adam", "mtdao", {"preset": "local_adam"}),
-    ]
-    ddp = EXAMPLE.but(steps=LONG)
-    yield from _against(cells, ddp, variants)
-    for title, options in (("MT-DAO on 4 workers", {}), ('MT-DAO on 4 workers, `base="muon"`', _MUON)):
-        run = ddp.among(4).under("mtdao", **options)
-        yield title, cells.value(run), cells.gap(run, ddp), cells.saving(run)
+def held_out(cells: Cells) -> Rows:
+    return _demo_against_ddp(cells, HELD_OUT)
 
 
-def tuned_gpt(cells: Cells) -> Rows:
-    yield "Steps", "Rate", "DDP", "Workers", "DeMo", "Its saving"
-    for steps in (SHORT, LONG):
-        ddp = baseline(cells, steps)
-        for workers in (2, 4, 16):
-            run = ddp and ddp.among(workers).under("demo")
-            figures = str(workers), cells.gap(run, ddp, SEEDS), cells.saving(run)
-            yield str(steps), cells.rate(ddp), cells.value(ddp, SEEDS), *figures
+def overlap(cells: Cells) -> Rows:
+    yield "Task", "DeMo", "MT-DAO"
+    for study in CHOSEN_ON:
+        ddp = study.tuned(cells)
+        gaps = (cells.gap(under(ddp, name, overlap=True), under(ddp, name)) for name in ("demo", "mtdao"))
+        yield study.title, *gaps
 
 
-def mtdao_gpt(cells: Cells) -> Rows:
-    yield "Steps", "Workers", "Options", "MT-DAO", "Its saving"
-    for steps in (SHORT, LONG):
-        ddp = baseline(cells, steps)
-        for workers, options in ((2, {}), (4, {}), (16, {}), (4, _MUON), (16, _MUON)):
-            run = ddp and ddp.among(workers).under("mtdao", **options)
-            yield str(steps), str(workers), as_code(options), cells.gap(run, ddp, SEEDS), cells.saving(run)
+def other_optimizers(cells: Cells) -> Rows:
+    yield "Optimizer", "Rate", "DDP", "DeMo", "MT-DAO"
+    for title, name, lr in (
+        ("Muon", "muon", 0.012),
+        ("Lion", "lion", 1e-3),
+        ("Schedule-free AdamW", "schedule_free", 0.012),
+    ):
+        ddp = Run(optimizer=name, lr=lr)
+        yield title, cells.rate(ddp), cells.value(ddp), *(cells.gap(ddp.under(each), ddp) for each in ("demo", "mtdao"))
+
+
+def _long(cells: Cells, study: Study) -> Run | None:
+    """Four times as long, at the short run's best rate or half of it."""
+    short = study.tuned(cells)
+    return short and cells.tuned(short.but(steps=4 * short.steps), (short.lr / 2, short.lr))
+
+
+def mtdao(cells: Cells) -> Rows:
+    yield "Task", "Steps", "Rate", "DDP", "4 workers", "16 workers"
+    for study in CHOSEN_ON:
+        ddp = _long(cells, study)
+        gaps = (cells.gap(ddp and ddp.among(workers).under("mtdao"), ddp) for workers in (4, 16))
+        yield study.title, str(4 * study.run.steps), cells.rate(ddp), cells.value(ddp, form="{:#.4g}"), *gaps
 
 
 def mtdao_settings(cells: Cells) -> Rows:
     yield "Options", "Against DDP", "Saving"
-    ddp = baseline(cells, LONG)
-    for options in _MTDAO_SETTINGS:
+    ddp = _long(cells, TRANSFORMER)
+    for options in (
+        {},
+        {"base": "muon"},
+        {"weights_every": 8, "sync_every": 64, "wire": "bf16"},
+        {"sync_every": 4, "wire": "compressed"},
+        {"preset": "local_adam"},
+    ):
         run = under(ddp, "mtdao", **options)
         yield as_code(options), cells.gap(run, ddp), cells.saving(run)
 
 
-def rates(cells: Cells) -> Rows:
-    yield "Optimizer and method", *(f"{lr:g}" for lr in RATES)
-    ddp, muon = Run(steps=SHORT), Run(steps=SHORT, optimizer="muon")
-    for title, run in (
-        ("AdamW under DDP", ddp),
-        ("AdamW under DeMo", ddp.under("demo")),
-        ('AdamW under DeMo with `update="muon"`', ddp.under("demo", update="muon")),
-        ('AdamW under MT-DAO with `base="muon"`', ddp.under("mtdao", base="muon")),
-        ("Muon under DDP", muon),
-        ("Muon under DeMo", muon.under("demo")),
-        ("Muon under MT-DAO", muon.under("mtdao")),
-    ):
-        yield title, *(cells.value(run.at(lr)) for lr in RATES)
+def example(cells: Cells) -> Rows:
+    yield "Method", "Loss", "Against DDP", "Saving"
+    ddp = EXAMPLE.but(real=True)
+    yield "DDP", cells.value(ddp), "", ""
+    for title, run in (("DeMo", ddp.under("demo")), ("MT-DAO", ddp.under("mtdao"))):
+        yield title, cells.value(run), cells.gap(run, ddp), cells.saving(run)
 
 
-def changes(cells: Cells) -> Rows:
-    yield "Change", "DDP", "DeMo", 'DeMo, `update="muon"`', "MT-DAO"
-    ddp = baseline(cells, SHORT)
-    for title, run in (
-        ("None", ddp),
-        ("A third of the rate", ddp and ddp.at(ddp.lr / 3)),
-        ("Three times the rate", ddp and ddp.at(ddp.lr * 3)),
-        ("Each worker has its own quarter of the text", but(ddp, split=True)),
-        ("Three times the batch", but(ddp, batch=24)),
-        ("16 workers, and so four times the batch", but(ddp, workers=16)),
-    ):
-        variants = under(run, "demo"), under(run, "demo", update="muon"), under(run, "mtdao")
-        yield title, cells.value(run, SEEDS), *(cells.gap(variant, run, SEEDS) for variant in variants)
+def large(cells: Cells) -> Rows:
+    """It needs a GPU, so it runs only when it is named."""
+    return _demo_against_ddp(cells, [LARGE._replace(run=LARGE.run.but(device="cuda"))])
 
 
-def overlap(cells: Cells) -> Rows:
-    yield "Steps", "DeMo", "MT-DAO"
-    ddp = baseline(cells, SHORT)
-    yield str(SHORT), *(cells.gap(under(ddp, name, overlap=True), under(ddp, name)) for name in METHODS)
-
-
-def digits(cells: Cells) -> Rows:
-    yield "Workers", "Rate", "DDP", "DeMo", "Its saving"
-    ddp = cells.tuned(Run("digits", real=True, steps=320, workers=2, batch=32, optimizer="sgd"), (0.01, 0.03, 0.1, 0.3))
-    for workers in (2, 4, 16):
-        runs = [ddp and ddp.among(workers).but(real=workers < 16).under(method) for method in ("ddp", "demo")]
-        accuracies = (cells.value(run, SEEDS, "accuracy", "{:.1%}") for run in runs)
-        yield str(workers), cells.rate(ddp), *accuracies, cells.saving(runs[1])
-
-
-def fine_tuning(cells: Cells) -> Rows:
-    yield "Trained", "Rate", "Workers", "DDP", "DeMo", "DeMo on rare tokens", "Its saving"
-    for name, task, lr in (("Adapters", "adapters", 1e-3), ("Everything", "distilgpt2", 5e-5)):
-        pair = Run(task, real=True, steps=64, workers=2, batch=2, lr=lr)
-        many = pair.but(real=False, steps=32, workers=16, batch=1)
-        for ddp, run in ((pair, pair), (pair, pair.among(4).but(real=False)), (many, many)):
-            run = run.under("demo")
-            seeds = 1 if (task, run.workers) == ("distilgpt2", 16) else SEEDS  # each takes twenty minutes and 12 GB
-            gaps = (cells.gap(run, ddp, seeds, score) for score in ("loss", "rare_loss"))
-            yield name, cells.rate(ddp), str(run.workers), cells.value(ddp, seeds), *gaps, cells.saving(run)
-
-
-TABLES = (real_ranks, example, tuned_gpt, mtdao_gpt, changes, rates, mtdao_settings, overlap, digits, fine_tuning)
+TABLES = (chosen_on, held_out, overlap, other_optimizers, mtdao, mtdao_settings, example)
+ON_REQUEST = (tuning, large)

@@ -28,6 +28,11 @@ class Cells:
     def value(self, run: Run | None, seeds: int = 1, name: str = "loss", form: str = "{:.3f}") -> str:
         return _shown(self.mean(run, seeds, name), form)
 
+    def spread(self, run: Run | None, seeds: int) -> str:
+        """The range of the seeds' losses, over their mean."""
+        losses = self.each(run, seeds)
+        return _shown(losses and 100 * (max(losses) - min(losses)) * seeds / sum(losses), "{:.1f}%")
+
     def saving(self, run: Run | None, name: str = "saving") -> str:
         value = self.mean(run, 1, name)
         return _shown(value, "{:.1f}×" if value and value < 20 else "{:,.0f}×")

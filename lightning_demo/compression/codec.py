@@ -1,7 +1,7 @@
 """The bytes of one tile on the wire."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -80,16 +80,24 @@ class TileCodec:
         return positions, floats.view(torch.float32).view(len(data), self.k)
 
     def _high_parts(self, data: Tensor) -> Tensor:
-        at = torch.arange(self.unary_bits, device=data.device)
-        unary = data.gather(1, (at // 8).expand(len(data), -1)) >> (at % 8).to(torch.uint8) & 1
+        at, byte, bit = _bit_places(0, 1, self.unary_bits, data.device)
+        unary = data.gather(1, byte.expand(len(data), -1)) >> bit & 1
         # The i-th one bit goes to slot i and says how many zeros came before it; zero bits go to slot 0.
         ones = unary.cumsum(dim=1)
         return ones.new_zeros(len(data), self.k + 1).scatter_(1, ones * unary, at + 1 - ones)[:, 1:]
 
     def _fields(self, data: Tensor) -> Tensor:
         """Each field in the low bits of an integer, with whatever follows it above them."""
-        starts = self.unary_bits + self.field_bits * torch.arange(self.k, device=data.device)
-        words = data.new_zeros(len(data), self.k, dtype=torch.int32)
-        for byte in range(self.field_span):
-            words |= data.gather(1, (starts // 8 + byte).expand(len(data), -1)).int() << 8 * byte
-        return words >> (starts % 8).int()
+        _, byte, bit = _bit_places(self.unary_bits, self.field_bits, self.k, data.device)
+        byte = byte.expand(len(data), -1)
+        words = data.gather(1, byte).int()
+        for later in range(1, self.field_span):
+            words |= data[:, later:].gather(1, byte).int() << 8 * later
+        return words >> bit
+
+
+@lru_cache(maxsize=256)
+def _bit_places(first: int, stride: int, count: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Evenly spaced bits of a row: their numbers, the byte that each is in, and its place in that byte."""
+    at = first + stride * torch.arange(count, device=device)
+    return at, at // 8, (at % 8).to(torch.uint8)

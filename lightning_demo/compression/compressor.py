@@ -16,7 +16,7 @@ from lightning_demo.compression.transforms import Basis, exact_matmul
 from lightning_demo.ops import muon, reductions
 from lightning_demo.ops.damping import damp_top_direction_
 
-_WORKERS_AT_ONCE = 4  # decoding takes scratch space for each
+_WORKERS_AT_ONCE, _TILES_AT_ONCE = 4, 1024  # whichever is more; decoding takes scratch space for each
 
 
 class Conditioning(NamedTuple):
@@ -191,10 +191,12 @@ class TileCompressor:
 def _sum_packets(bucket: Bucket, data: Tensor, work: Tensor) -> Tensor:
     tiles = data.shape[1]
     total = work[: tiles * bucket.codec.size].view(tiles, -1).zero_()
-    for some in data.split(_WORKERS_AT_ONCE):
-        positions, values = bucket.codec.decode(some.flatten(0, 1))
-        # One worker at a time, in rank order. Where its positions repeat its values do too, so their order is moot.
-        for where, what in zip(positions.split(tiles), values.split(tiles), strict=True):
+    for some in data.split(max(_WORKERS_AT_ONCE, _TILES_AT_ONCE // tiles)):
+        positions, values = bucket.codec.decode(some.transpose(0, 1).flatten(0, 1))
+        # The workers add up in rank order: a CPU adds along a row in order, and a GPU gets one worker at a time.
+        # Where a worker's positions repeat its values do too, so their order is moot.
+        at_once = len(some) * bucket.codec.k if total.is_cpu else bucket.codec.k
+        for where, what in zip(*(each.view(tiles, -1).split(at_once, 1) for each in (positions, values)), strict=True):
             total.scatter_add_(1, where, what)
     return total.view(tiles, bucket.height, bucket.width)
 

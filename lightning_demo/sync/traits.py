@@ -25,7 +25,6 @@ class Traits(NamedTuple):
     is_linear: bool = True  # its step grows with the gradient, as SGD's does
     has_momentum: bool = True
     is_adam: bool = False  # it takes Adam's steps, and ``betas[0] = 0`` turns its momentum off
-    is_sgd: bool = False  # it takes SGD's steps, for any ``momentum``
     decay: float = 0.0  # a step shrinks the weights by this times lr times weight_decay, whatever the gradient
     weight_copies: frozenset[str] = frozenset()  # state from which it writes the weights, such as an fp32 master
 
@@ -70,7 +69,6 @@ def _common(found: Sequence[Traits]) -> Traits:
         is_linear=any(each.is_linear for each in found),
         has_momentum=any(each.has_momentum for each in found),
         is_adam=all(each.is_adam for each in found),
-        is_sgd=all(each.is_sgd for each in found),
         decay=min(each.decay for each in found),
         weight_copies=frozenset().union(*(each.weight_copies for each in found)),
     )
@@ -95,7 +93,6 @@ class _Trial:
             is_linear=bool(self._steps(8 * gradients)[-1].norm() > 4 * steps[-1].norm()),
             has_momentum=not _is_close(self._steps(other_past)[-1], steps[-1]),
             is_adam=self._is_adam(steps),
-            is_sgd=self._is_sgd(steps),
             decay=self._decay(steps),
             weight_copies=self._weight_copies(),
         )
@@ -114,18 +111,6 @@ class _Trial:
         return _is_close(steps, adams(float(betas[0]))) and _is_close(
             self._steps(self._gradients, betas=(0 * betas[0], betas[1])), adams(0.0)
         )
-
-    def _is_sgd(self, steps: Tensor) -> bool:
-        momentum, lr = self._settings.get("momentum"), self._settings.get("lr")
-        if lr is None or not isinstance(momentum, float) or not 0 < momentum < 1:
-            return False
-
-        def sgds(momentum: float) -> Tensor:
-            weights = torch.nn.Parameter(self._weights.clone())
-            flags: Any = {name: bool(self._settings.get(name)) for name in ("nesterov", "maximize")}
-            return _run(torch.optim.SGD([weights], float(lr), momentum, **flags), weights, self._gradients)
-
-        return _is_close(steps, sgds(momentum)) and _is_close(self._steps(self._gradients, momentum=0.5), sgds(0.5))
 
     def _decay(self, steps: Tensor) -> float:
         if "weight_decay" not in self._settings or self._settings.get("lr") is None:

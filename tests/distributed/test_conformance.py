@@ -12,8 +12,6 @@ VARIANTS = [
     for update, transform, value_bits, alpha in itertools.product(
         ["adam", "sign", "identity", "muon"], ["dct", "random", "identity"], [1, 32], [0.2, 1.0]
     )
-    # Adam's first gradient is all +1 and -1, so with no transform every choice is a tie. It has its own test.
-    if (update, transform) != ("adam", "identity")
 ]
 
 
@@ -21,20 +19,14 @@ VARIANTS = [
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, variant.values())))
 def test_variant_matches_the_equations(ranks, workers, variant):
     settings = {"topk": 7, "chunk": 8, "beta": 0.9, **variant}
+    if variant["update"] == "adam":
+        settings |= {"gain": 1.5, "eps": 0.3}
     histories = ranks(workers).run(train, settings)
     for after_step in zip(*histories, strict=True):
         assert identical(*after_step)
     # Newton-Schulz magnifies rounding, and spreads one tile's near-tie over its whole matrix.
     leeway = {"atol": 1e-3, "least_trusted": 0.4} if variant["update"] == "muon" else {}
     assert_matches_reference(histories[0][-1], settings, workers, **leeway)
-
-
-@pytest.mark.parametrize("workers", [1, 2, 3])
-def test_adam_without_a_transform_matches_when_nothing_is_left_to_ties(ranks, workers):
-    settings = {"topk": 64, "chunk": 8, "beta": 0.9, "alpha": 0.5, "update": "adam", "value_bits": 32}
-    weights = ranks(workers).run(train, {**settings, "transform": "identity"})[0][-1]
-    # With every coefficient kept, the basis cannot matter.
-    assert_matches_reference(weights, {**settings, "transform": "dct"}, workers, least_trusted=0.4)
 
 
 def test_paper_preset_is_the_papers_settings(ranks):
@@ -44,8 +36,9 @@ def test_paper_preset_is_the_papers_settings(ranks):
 
 
 def test_defaults_are_the_documented_ones(ranks):
-    defaults = {"topk": 64, "chunk": 64, "beta": 0.99, "alpha": 1.0, "update": "adam", "transform": "dct"}
-    assert_matches_reference(ranks(2).run(train, {})[0][-1], {**defaults, "value_bits": 1}, 2)
+    defaults = {"topk": 64, "chunk": 64, "beta": 1, "alpha": 1, "update": "adam", "transform": "identity"}
+    chosen = {"gain": 1.5, "eps": 0.3}
+    assert_matches_reference(ranks(2).run(train, chosen)[0][-1], {**defaults, "value_bits": 1, **chosen}, 2)
 
 
 def test_without_a_process_group_is_one_worker(ranks):

@@ -7,6 +7,8 @@ from reference_demo import Reference
 
 from lightning_demo.compression import layout
 from lightning_demo.optim import DeMo
+from lightning_demo.options import DeMoOptions
+from lightning_demo.runtime.takeover import take_over
 
 SHAPES = [(), (5,), (37,), (16, 16), (16, 16), (16, 16), (41, 23), (2, 50), (6, 5, 3), (9, 4, 3, 3), (2, 3, 7, 3, 4)]
 STEPS, LR, WEIGHT_DECAY = 4, 0.05, 0.1
@@ -24,6 +26,15 @@ def initial_weights(device="cpu"):
     return [torch.randn(shape, generator=generator).to(device).requires_grad_() for shape in SHAPES]
 
 
+def optimizer_for(params, options):
+    """With an ``eps`` it stands in for AdamW. A large one breaks the ties in Adam's first step, which is all 1 and -1."""
+    if "eps" not in options:
+        return DeMo(params, LR, WEIGHT_DECAY, **options)
+    optimizer = torch.optim.AdamW(params, LR, (0.9, 0.99), options["eps"], WEIGHT_DECAY)
+    take_over(optimizer, DeMoOptions.from_keywords({name: options[name] for name in options.keys() - {"eps"}}))
+    return optimizer
+
+
 def train(options, device="cpu", small_slabs=True):
     """The weights after each step."""
     sizes = layout.CPU_SLAB, layout.GPU_SLAB
@@ -31,7 +42,7 @@ def train(options, device="cpu", small_slabs=True):
         layout.CPU_SLAB = layout.GPU_SLAB = 640
     try:
         params = initial_weights(device)
-        optimizer = DeMo(params, LR, WEIGHT_DECAY, **options)
+        optimizer = optimizer_for(params, options)
         history = []
         for step in range(STEPS):
             for index, param in enumerate(params):
@@ -47,11 +58,13 @@ def train(options, device="cpu", small_slabs=True):
 def reference_results(settings, workers=None):
     """For each parameter, the reference's weights after the last step, and which of them no near-tie has touched."""
     workers = workers or (dist.get_world_size() if dist.is_initialized() else 1)
+    settings = dict(settings)
+    eps = settings.pop("eps", 1e-8)
     for index, initial in enumerate(initial_weights()):
         reference = Reference(initial, workers, **settings)
         for step in range(STEPS):
             reference.step(
-                [gradient(index, initial.shape, step, worker) for worker in range(workers)], LR, WEIGHT_DECAY
+                [gradient(index, initial.shape, step, worker) for worker in range(workers)], LR, WEIGHT_DECAY, eps=eps
             )
         yield reference.result()
 

@@ -34,11 +34,37 @@ def newton_schulz(matrix):
     return x
 
 
+def damped(matrix):
+    """Half of the top singular component is taken out, by one round of power iteration. The norm and the zeros stay."""
+    if not matrix.any():
+        return matrix
+    left = matrix @ matrix.sum(dim=0)
+    left = left / left.norm().clamp(min=1e-18)
+    result = matrix - 0.5 * torch.outer(left, left @ matrix) * (matrix != 0)
+    return result * matrix.norm() / result.norm()
+
+
 class Reference:
     """One parameter. ``trusted`` marks the elements that no near-tie has touched."""
 
-    def __init__(self, weight, workers, *, topk, chunk, beta, alpha, update, transform, value_bits, preset=None):
+    def __init__(
+        self,
+        weight,
+        workers,
+        *,
+        topk,
+        chunk,
+        beta,
+        alpha,
+        update,
+        transform,
+        value_bits,
+        preset=None,
+        gain=1,
+        overlap=False,
+    ):
         self.__dict__.update(locals())
+        self.overshoot = 1 + (0.2 if overlap else 0.5) * (1 - topk / chunk**2) if update in ("adam", "own") else 1
         self.tiling = tiling = Tiling.of(weight.shape, chunk)
         self.shape = weight.shape
         self.weight = weight.detach().double().reshape(tiling.rows, tiling.cols).clone()
@@ -55,30 +81,44 @@ class Reference:
 
     def step(self, gradients, lr, weight_decay, beta2=0.99, eps=1e-8):
         """``gradients`` has a tensor for each worker, or None for one that sits this step out."""
-        rows, cols, height, width = self.tiling.rows, self.tiling.cols, self.tiling.height, self.tiling.width
-        left, right = basis(self.transform, height, 2 * self.steps), basis(self.transform, width, 2 * self.steps + 1)
         self.steps += 1
         if all(gradient is None for gradient in gradients):
             return
-        mean, largest_sent = torch.zeros_like(self.momentum[0]), 0.0
+        sent = []
         for worker, gradient in enumerate(gradients):
             if gradient is None:
                 continue
-            g = torch.zeros_like(mean)
-            g[:rows, :cols] = gradient.double().reshape(rows, cols)
+            g = self.padded(gradient)
             self.counts[worker] += 1
             if self.update == "adam":
                 self.second_moment[worker] = beta2 * self.second_moment[worker] + (1 - beta2) * g**2
                 g = g / (self.second_moment[worker] / (1 - beta2 ** self.counts[worker]) + eps**2).sqrt()
-            self.momentum[worker] = self.beta * self.momentum[worker] + g
-            for top in range(0, rows, height):
-                for start in range(0, cols, width):
-                    tile = (slice(top, top + height), slice(start, start + width))
-                    sent = left.T @ self._keep(left @ self.momentum[worker][tile] @ right.T, tile) @ right
-                    self.momentum[worker][tile] -= self.alpha * sent
-                    mean[tile] += sent / self.workers
-                    largest_sent = max(largest_sent, sent.abs().max())
-        self.weight = self.weight - lr * (self._direction(mean, largest_sent) + weight_decay * self.weight)
+                for tile in self.tiles() if self.tiling.rows > 1 else ():
+                    g[tile] = damped(g[tile])
+                g = lr * self.gain * g
+            sent.append(self.send(worker, g))
+        direction = self._direction(sum(sent) / self.workers, max(each.abs().max() for each in sent))
+        self.weight = (1 - lr * weight_decay) * self.weight - (1 if self.update == "adam" else lr) * direction
+
+    def padded(self, tensor):
+        result = torch.zeros_like(self.momentum[0])
+        result[: self.tiling.rows, : self.tiling.cols] = tensor.reshape(self.tiling.rows, self.tiling.cols)
+        return result
+
+    def tiles(self):
+        for top in range(0, self.tiling.rows, self.tiling.height):
+            for start in range(0, self.tiling.cols, self.tiling.width):
+                yield slice(top, top + self.tiling.height), slice(start, start + self.tiling.width)
+
+    def send(self, worker, g):
+        """Add to the worker's momentum, and take out what it sends."""
+        left = basis(self.transform, self.tiling.height, 2 * self.steps - 2)
+        right = basis(self.transform, self.tiling.width, 2 * self.steps - 1)
+        momentum, sent = self.beta * self.momentum[worker] + g, torch.zeros_like(g)
+        for tile in self.tiles():
+            sent[tile] = self.overshoot * left.T @ self._keep(left @ momentum[tile] @ right.T, tile) @ right
+        self.momentum[worker] = momentum - self.alpha * sent
+        return sent
 
     def _keep(self, coefficients, tile):
         flat = coefficients.flatten()
@@ -110,18 +150,11 @@ class Reference:
 
     def _direction(self, mean, largest_sent):
         rows, cols = self.tiling.rows, self.tiling.cols
-        if self.update == "identity":
+        if self.update in ("identity", "adam"):
             return mean[:rows, :cols]
         if self.update == "muon" and rows > 1:
             self.trusted &= self.trusted.all()
             return newton_schulz(mean[:rows, :cols]) * (1 if self.preset == "paper" else math.sqrt(max(rows, cols)))
-        if self.update == "adam":
-            total, (height, width) = mean * self.workers, (self.tiling.height, self.tiling.width)
-            for top in range(0, rows, height):
-                for start in range(0, cols, width):
-                    tile = total[top : top + height, start : start + width]
-                    tile /= max(tile.square().mean().sqrt(), 0.1)
-            return total[:rows, :cols].clamp(-1, 1) / math.erf(1 / math.sqrt(2))
         if self.transform != "identity":  # there, zeros are exact
             self.trusted &= mean.abs() > DOUBT * largest_sent
         return mean[:rows, :cols].sign()

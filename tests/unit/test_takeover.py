@@ -1,6 +1,6 @@
 import copy
 import pickle
-import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -17,13 +17,15 @@ LOSSLESS = {"topk": 64, "chunk": 8, "value_bits": 32}
 
 
 class Lion(torch.optim.Optimizer):
+    """It has the name of a well-known optimizer, and another step."""
+
     def __init__(self, params, lr=1e-4):
         super().__init__(params, {"lr": lr, "betas": (0.9, 0.99), "weight_decay": 0.0})
 
-
-class AdamWScheduleFree(torch.optim.Optimizer):
-    def __init__(self, params, lr=1e-3):
-        super().__init__(params, {"lr": lr})
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            param -= param.grad
 
 
 class RenamedAdamW(AdamW):
@@ -56,35 +58,36 @@ def gradients(count, *shape):
     return torch.randn(count, *(shape or (8, 8)), generator=torch.Generator().manual_seed(1))
 
 
-@pytest.mark.parametrize(
-    ("cls", "update"),
-    [
-        *[(getattr(torch.optim, name), "adam") for name in ("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "SparseAdam")],
-        (RenamedAdamW, "adam"),
-        (SGD, "identity"),
-        (Lion, "sign"),
-        pytest.param(getattr(torch.optim, "Muon", None), "muon", marks=needs_muon),
-    ],
-)
-def test_rule_follows_the_optimizer(cls, update):
+@pytest.mark.parametrize("cls", [Adam, AdamW, RenamedAdamW])
+def test_torchs_adam_gets_the_adam_rule(cls):
     optimizer = cls([weight()], lr=0.1)
     line = take_over(optimizer, DeMoOptions())
     assert f"takes over {cls.__name__} " in line
-    assert f"update={update}" in line
+    assert "update=adam" in line
     assert "1 worker" in line
     assert not torch.equal(run(optimizer, gradients(1)), weight())
     assert type(pickle.loads(pickle.dumps(optimizer))) is DeMo
 
 
-@pytest.mark.parametrize("cls", [torch.optim.Adagrad, AdamWScheduleFree, CautiousAdamW])
-def test_unknown_optimizer_needs_the_update_option(cls):
-    optimizer = cls([weight()], lr=0.5)
-    with pytest.raises(TypeError, match=f"matches {cls.__name__}. Pick one with the `update` option"):
-        taken_over(optimizer)
-    assert type(optimizer) is cls
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Adagrad has state from the start
-        taken_over(optimizer, update="sign")
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(getattr(torch.optim, name) for name in ("SGD", "NAdam", "RAdam", "Adamax", "Adagrad", "RMSprop")),
+        *(CautiousAdamW, Lion, partial(AdamW, amsgrad=True)),
+        pytest.param(getattr(torch.optim, "Muon", None), marks=needs_muon),
+    ],
+)
+def test_any_other_optimizer_runs_as_itself(build):
+    ours, alone = build([weight()], lr=0.1), build([weight()], lr=0.1)
+    assert "update=own" in take_over(ours, DeMoOptions())
+    assert type(ours) is type(alone)
+    assert torch.equal(run(ours, gradients(3)), run(alone, gradients(3)))
+
+
+@pytest.mark.filterwarnings("ignore:.*not saved by DeMo")  # Adagrad has state from the start
+@pytest.mark.parametrize("cls", [torch.optim.Adagrad, Lion, CautiousAdamW])
+def test_the_update_option_replaces_any_optimizers_step(cls):
+    optimizer = taken_over(cls([weight()], lr=0.5), update="sign")
     optimizer.param_groups[0]["weight_decay"] = 0
     torch.testing.assert_close((run(optimizer, gradients(1)) - weight()).abs(), torch.full((8, 8), 0.5))
 
@@ -95,8 +98,8 @@ def test_lbfgs_is_refused_whatever_the_option():
 
 
 @pytest.mark.parametrize("settings", [{}, {"weight_decay": 0.1}, {"maximize": True}])
-def test_lossless_sgd_is_sgd(settings):
-    ours = taken_over(SGD([weight()], lr=0.1, **settings), **LOSSLESS)
+def test_the_lossless_identity_rule_is_sgd(settings):
+    ours = taken_over(SGD([weight()], lr=0.1, **settings), update="identity", **LOSSLESS)
     torch.testing.assert_close(run(ours, gradients(5)), run(SGD([weight()], lr=0.1, **settings), gradients(5)))
 
 
@@ -140,9 +143,9 @@ def test_schedulers_drive_each_group(built_first):
         return lr_scheduler.OneCycleLR(optimizer, [0.1, 0.3], total_steps=8)
 
     stock, ours = (AdamW([{"params": [weight()]}, {"params": [weight()]}], weight_decay=0) for _ in range(2))
-    schedulers = [one_cycle(stock), one_cycle(ours if built_first else taken_over(ours))]
+    schedulers = [one_cycle(stock), one_cycle(ours if built_first else taken_over(ours, update="sign"))]
     if built_first:
-        taken_over(ours)
+        taken_over(ours, update="sign")
     params = [group["params"][0] for group in ours.param_groups]
     for gradient in gradients(6):
         before = copy.deepcopy(params)
@@ -151,7 +154,7 @@ def test_schedulers_drive_each_group(built_first):
         ours.step()
         stock.step()
         for param, old, group in zip(params, before, stock.param_groups, strict=True):
-            assert (param - old).abs().max().item() == pytest.approx(1.4648 * group["lr"], rel=1e-3)
+            assert (param - old).abs().max().item() == pytest.approx(group["lr"], rel=1e-3)
         for scheduler in schedulers:
             scheduler.step()
 
@@ -164,14 +167,15 @@ def test_step_hooks_survive():
 
 
 def test_fused_optimizer_does_not_get_scaled_gradients():
-    optimizer, scaler = taken_over(SGD([weight()], lr=1, fused=True), **LOSSLESS), torch.amp.GradScaler("cpu", 64.0)
+    optimizer = taken_over(SGD([weight()], lr=1, fused=True), update="identity", **LOSSLESS)
+    scaler = torch.amp.GradScaler("cpu", 64.0)
     (param,) = optimizer.param_groups[0]["params"]
     scaler.scale(param.sum()).backward()
     scaler.step(optimizer)
     torch.testing.assert_close(param, weight() - 1)
 
 
-@pytest.mark.parametrize(("cls", "settings", "update"), [(SGD, {"momentum": 0.9}, "auto"), (AdamW, {}, "sign")])
+@pytest.mark.parametrize(("cls", "settings", "update"), [(SGD, {"momentum": 0.9}, "identity"), (AdamW, {}, "sign")])
 def test_existing_state_is_not_dropped_silently(cls, settings, update):
     optimizer = cls([weight()], lr=0.1, **settings)
     run(optimizer, gradients(1))

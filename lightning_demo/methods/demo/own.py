@@ -25,8 +25,7 @@ from lightning_demo.sync.own import OwnEngine
 from lightning_demo.sync.params import Entry, Group, Param, ParamSet, State, tensors_of
 from lightning_demo.sync.traits import Traits
 
-_KEEP_WITH_MOMENTUM, _KEEP_FOR_SGD, _KEEP_WITH_OVERLAP = 0.6, 0.3, 0.15
-_SGD_MOMENTUM = 0.6
+_KEEP_WITH_MOMENTUM, _KEEP_WITH_OVERLAP = 0.6, 0.15
 MASTER = "master_weights"
 
 
@@ -63,14 +62,11 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
         if decay := self._rates(param.group_index)[1]:
             # Rounded as the optimizer's own decay was, so that a weight with no gradient is left with no change.
             change.sub_(before - before * (1 - decay))
-        is_damped = self.rule.is_lossy and (traits.is_sgd or not traits.is_linear) and change.numel()
+        is_damped = self.rule.is_lossy and not traits.is_linear and change.numel()
         if is_damped and not (view := Tiling.of(change.shape, chunk=1)).is_vector:
             matrix = change.reshape(1, view.rows, view.cols)
             change = damp_top_direction_(matrix, torch.empty_like(matrix)).reshape(change.shape)
-        gain = self.rule.options.gain or (1.0 if traits.is_linear else gain)
-        if shorter := self._settings_during_step(param.group, traits).get("momentum"):
-            gain *= (1 - shorter) / (1 - param.group["momentum"])  # a gradient moves the weights as far in the end
-        return weights.copy_(change.mul_(gain))
+        return weights.copy_(change.mul_(self.rule.options.gain or (1.0 if traits.is_linear else gain)))
 
     @override
     def _take_gradients(self, entries: list[Entry], gain: float) -> dict[int, GradInput]:
@@ -95,7 +91,7 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
     def _keep(self, group_index: int) -> float:
         traits = self.traits[group_index]
         if traits.is_linear:
-            return _KEEP_FOR_SGD if traits.is_sgd else 1.0
+            return 1.0
         if traits.has_momentum and not traits.is_adam:
             return _KEEP_WITH_MOMENTUM
         return _KEEP_WITH_OVERLAP if self.rule.options.overlap else 0.0
@@ -111,8 +107,6 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
         # What waits in M is a momentum already, and a second one makes the loss worse.
         if traits.is_adam and self.rule.is_lossy:
             return {"betas": (0 * group["betas"][0], group["betas"][1])}
-        if traits.is_sgd and self.rule.is_lossy and _SGD_MOMENTUM < group["momentum"] < 1:
-            return {"momentum": _SGD_MOMENTUM}
         return {}
 
     @override
@@ -176,10 +170,10 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
         masters = sum(param.weights.numel() * param.working_dtype.itemsize for param in params)
         momentum = sum(4 * each.tiles * each.codec.size for layout, _ in self._plan.sent for each in layout.buckets)
         note = f"It keeps its own step and state, and DeMo adds two buffers of {(masters + momentum) / 1e6:,.1f} MB"
-        changed = {name for each in zip(self.groups, self.traits, strict=True) for name in self._settings_during_step(*each)}
-        in_steps = {"betas": "betas[0] is 0", "momentum": f"momentum is {_SGD_MOMENTUM}, with longer steps to match,"}
-        notes = (f" During a step its {in_steps[name]} because DeMo's buffer is a momentum too." for name in sorted(changed))
-        return f"{note} in all on this rank.{''.join(notes)}"
+        note += " in all on this rank."
+        if any(map(self._settings_during_step, self.groups, self.traits)):
+            note += " During a step its betas[0] is 0, because DeMo's buffer is a momentum too."
+        return note
 
     @property
     @override
