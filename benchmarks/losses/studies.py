@@ -28,7 +28,7 @@ DENOISING = Study("Diffusion", Run("denoising", steps=400, batch=32), (3e-3, 6e-
 REGRESSION = Study("Regression", Run("regression", steps=320, batch=32), (5e-5, 1e-4, 2e-4, 4e-4))
 CHOSEN_ON = (TRANSFORMER, CONVNET, DENOISING, REGRESSION)
 HELD_OUT = (
-    Study("Full fine-tune", _PRETRAINED.but(task="full"), (1e-4, 3e-4, 1e-3), is_cheap=False),
+    Study("Full fine-tune", _PRETRAINED.but(task="full"), (3e-5, 1e-4, 3e-4), is_cheap=False),
     Study("LoRA", _PRETRAINED.but(task="lora"), (1e-3, 3e-3, 1e-2), is_cheap=False),
     Study("DPO", _PRETRAINED.but(task="preference", steps=60), (3e-5, 1e-4, 3e-4), is_cheap=False),
     Study("Transformer, Adafactor", Run(optimizer="adafactor"), (0.025, 0.05, 0.1), is_cheap=False),
