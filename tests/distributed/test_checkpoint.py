@@ -5,6 +5,7 @@ import pytest
 import torch
 from commands import DATA
 from ranks import identical, rank, snapshot
+from reference_demo import basis
 from torch import nn
 from toys import loss_of, network, noise, take_steps
 
@@ -93,11 +94,11 @@ def test_tiles_may_come_in_several_runs():
 @pytest.mark.parametrize(
     ("options", "version", "message"),
     [
-        ({"chunk": 4}, 1, "only makes sense with chunk=8, but this run has chunk=4"),
-        ({"transform": "identity"}, 1, "transform='dct'"),
-        ({"update": "sign"}, 1, "update='adam'"),
-        ({"weights": [torch.zeros(13, 20), torch.zeros(11), torch.zeros(4, 3, 3, 3)]}, 1, r"Parameter 0 is \[20, 13\]"),
-        ({}, 2, "format version 2"),
+        ({"chunk": 4}, 2, "only makes sense with chunk=8, but this run has chunk=4"),
+        ({"transform": "dct"}, 2, "transform='identity'"),
+        ({"update": "sign"}, 2, "update='adam'"),
+        ({"weights": [torch.zeros(13, 20), torch.zeros(11), torch.zeros(4, 3, 3, 3)]}, 2, r"Parameter 0 is \[20, 13\]"),
+        ({}, 3, "format version 3"),
     ],
 )
 def test_refused_checkpoint_leaves_the_optimizer_whole(options, version, message):
@@ -164,9 +165,27 @@ def test_foreign_state_of_another_shape_is_refused():
         build()[1].load_state_dict(adamw.state_dict())
 
 
-def test_version_1_still_resumes(ranks):
-    """The file is never regenerated: it stands for users' checkpoints."""
+def load_version_1(transform):
     saved = torch.load(VERSION_1, weights_only=True)
-    settings = saved["optimizer"]["demo"]["settings"]
-    for weights, _ in ranks(2).run(resume, saved, **settings):
-        torch.testing.assert_close(weights, saved["three_steps_later"])
+    params, optimizer = build(saved["weights"], **saved["optimizer"]["demo"]["settings"] | {"transform": transform})
+    optimizer.load_state_dict(saved["optimizer"])
+    state = copy.deepcopy([dict(optimizer.state[param]) for param in params])
+    take_steps(optimizer, 3, first=3)
+    return state, snapshot(params)
+
+
+@pytest.mark.parametrize("transform", ["dct", "auto"])
+def test_version_1_opens_whole(ranks, transform):
+    """The file is never regenerated: it stands for users' checkpoints. Its momentum lacks the learning rate."""
+    saved = torch.load(VERSION_1, weights_only=True)
+    states, weights = zip(*ranks(2).run(load_version_1, transform), strict=True)
+    for worker, state in enumerate(states):
+        for index, entry in enumerate(state):
+            old = saved["optimizer"]["demo"]["workers"][worker][index]
+            momentum = old["tiles"][0]["momentum"].double()
+            if transform == "auto":
+                momentum = basis("dct", momentum.shape[1], 0).T @ momentum @ basis("dct", momentum.shape[2], 0)
+            assert entry["step"] == old["step"]
+            assert torch.equal(entry["second_moment"], old["tiles"][0]["second_moment"])
+            torch.testing.assert_close(entry["momentum"], 0.01 * momentum.float())
+    assert identical(*weights)

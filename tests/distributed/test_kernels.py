@@ -1,7 +1,7 @@
 """The Triton kernels with no GPU: run by the interpreter, and compiled. ``test_cuda.py`` runs the cases on a GPU."""
 
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import mtdao_runs
@@ -9,13 +9,15 @@ import pytest
 import torch
 from mtdao_runs import VARIANTS
 from ranks import Ranks, identical, rank
+from toys import take_steps
 
-from lightning_demo.compression.compressor import GradInput
+from lightning_demo.compression.compressor import GradInput, TileCompressor
 from lightning_demo.compression.layout import Layout
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import local
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions
+from lightning_demo.sync import wires
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.sync.params import ParamSet
 
@@ -72,6 +74,23 @@ def test_all_ranks_fall_back_with_a_warning(interpreters, trouble, reason):
         assert reason in message
 
 
+def average_through_the_compressed_wire(fused):
+    weight = torch.zeros(64, 64, requires_grad=True)
+    counting = mock.patch.object(FusedCompressor, "compress", autospec=True, side_effect=FusedCompressor.compress)
+    choice = nullcontext() if fused else mock.patch.object(wires, "choose_compressor", return_value=TileCompressor)
+    with counting as calls, choice:
+        take_steps(MTDAO([weight], lr=0.1, wire="compressed", topk=8, sync_every=3), 3)
+    return weight.detach(), calls.call_count
+
+
+def test_mtdaos_compressed_wire_uses_the_kernels(interpreters):
+    (expected, none), _ = interpreters(average_through_the_compressed_wire, False)
+    (first, some), (second, _) = interpreters(average_through_the_compressed_wire, True)
+    assert none == 0 < some
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, expected)
+
+
 def train_locally_with_trouble_on_rank_1(trouble):
     with in_trouble(trouble if rank() else None) as messages:
         history = mtdao_runs.train(vars(VARIANTS["adam"]))
@@ -117,9 +136,13 @@ def compiling(capability):
         yield compiled
 
 
-@pytest.mark.parametrize(("capability", "tensor_cores"), [(90, "wgmma.mma_async"), (80, "mma.sync")])
-def test_compiles(capability, tensor_cores):
-    rule, weight = DeMoRule(DeMoOptions()), torch.zeros(64, 64)
+@pytest.mark.parametrize(
+    ("capability", "tensor_cores", "transform"),
+    [(90, "wgmma.mma_async", "auto"), (90, "wgmma.mma_async", "dct"), (80, "mma.sync", "dct")],
+)
+def test_compiles(capability, tensor_cores, transform):
+    multiplying = {"update_kernel", "compress_kernel"} if transform == "dct" else {"update_kernel"}
+    rule, weight = DeMoRule(DeMoOptions(transform=transform)), torch.zeros(64, 64)
     layout, inputs = Layout.of([weight], rule.compression), [GradInput(weight, PLAIN, 1)]
     compressor, body = FusedCompressor(layout), torch.zeros(layout.body_bytes, dtype=torch.uint8)
     alone = MTDAO([weight], clip=1.0)
@@ -133,5 +156,5 @@ def test_compiles(capability, tensor_cores):
     for name, kernel in compiled.items():
         assert kernel.asm["cubin"]
         assert "atom." not in kernel.asm["ptx"]
-        assert (tensor_cores in kernel.asm["ptx"]) == (name in ("compress_kernel", "update_kernel"))
+        assert (tensor_cores in kernel.asm["ptx"]) == (name in multiplying)
         assert re.search(r"ld\.global[.\w:]*\.v4", kernel.asm["ptx"]) or name == "encode_kernel"

@@ -19,7 +19,12 @@ def train(ranks_per_worker, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"update": "muon"}, {"update": "identity", "value_bits": 32}, {"update": "sign", "transform": "random"}],
+    [
+        {"gain": 1.5},
+        {"update": "muon"},
+        {"update": "identity", "value_bits": 32},
+        {"update": "sign", "transform": "random"},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(("workers", "each"), [(2, 2), (1, 3)])

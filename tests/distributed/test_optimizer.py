@@ -57,7 +57,7 @@ def test_any_parameter_trains(ranks, dtype, update):
 
 def test_one_bit_values_carry_a_gradient_that_is_the_same_everywhere():
     param = nn.Parameter(torch.zeros(128, 128))
-    optimizer = DeMo([param], lr=0.05)
+    optimizer = DeMo([param], lr=0.05, transform="dct")
     for _ in range(25):
         param.grad = param.detach() - 1
         optimizer.step()
@@ -123,7 +123,7 @@ def payload_ratio(shapes, **options):
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (50257, 768), (1009, 769), (512, 256, 3, 3), (8, 4096), (8, 512, 999)])
 def test_awkward_shapes_compress_like_any_matrix(shape):
-    assert payload_ratio([shape]) >= 100
+    assert payload_ratio([shape], gain=1) >= 100  # a measured gain adds 32 bytes to a header, whatever the shapes
 
 
 def test_packet_sizes_for_a_transformer():
@@ -276,12 +276,12 @@ def drift(what):
     with recorded_warnings() as messages:
         take_steps(optimizer, 3)
     assert [what in message for message in messages] == [True]
-    assert params[0].abs().max() < 0.01
+    assert (params[0].abs().max() < 0.01) == (what != "learning rates")
     return snapshot(params)
 
 
 @pytest.mark.parametrize("what", ["learning rates", "Parameter 2 differs"])
-def test_drift_is_reported_and_rank_0_wins(ranks, what):
+def test_drift_is_reported_and_the_ranks_stay_equal(ranks, what):
     assert identical(*ranks(2).run(drift, what))
 
 
@@ -306,10 +306,10 @@ def test_a_tile_comes_to_rest_after_its_last_gradient():
     """As the embedding of a rare token must. A sign would keep moving it by whole steps."""
     weight = nn.Parameter(torch.zeros(64, 64))
     optimizer, moves = DeMo([weight], lr=1.0), []
-    for step in range(200):
+    for step in range(400):
         weight.grad = noise(64, 64, seed=0) if step == 0 else torch.zeros(64, 64)
         before = weight.detach().clone()
         optimizer.step()
         moves.append((weight - before).abs().mean().item())
-    assert moves[0] > 0.5
+    assert weight.abs().mean().item() == pytest.approx(1, abs=0.1)  # as far as Adam's one step would take it
     assert moves[-1] < 1e-3

@@ -1,4 +1,4 @@
-"""Packets that are applied one step late. tests/test_nodes.py has the cases with several ranks a worker."""
+"""Packets that are applied one step late. test_nodes.py has the cases with several ranks a worker."""
 
 import copy
 import math
@@ -6,8 +6,8 @@ import time
 
 import pytest
 import torch
-from conformance import STEPS, initial_weights
-from node_jobs import Job, reading_headers
+from conformance import STEPS, assert_matches_reference, initial_weights
+from node_jobs import SETTINGS, Job, reading_headers
 from ranks import collectives, identical, rank
 from recording import recorded_warnings
 from toys import take_steps
@@ -30,10 +30,20 @@ def compare_histories(ranks_per_worker, options):
     assert identical(late.finish(), prompt.run(1))
 
 
-@pytest.mark.parametrize("options", [{}, {"update": "identity", "transform": "random"}], ids=str)
+@pytest.mark.parametrize("options", [{"update": "sign"}, {"update": "identity", "transform": "random"}], ids=str)
 @pytest.mark.parametrize(("size", "each"), [(1, 1), (2, 1), (4, 2)])
 def test_weights_are_one_step_behind_until_finish(ranks, size, each, options):
     ranks(size).run(compare_histories, each, options)
+
+
+def finish_under_the_adam_rule():
+    job = Job(1, overlap=True, gain=1.5)
+    job.run(STEPS)
+    return job.finish()
+
+
+def test_the_adam_rule_overshoots_less(ranks):
+    assert_matches_reference(ranks(2).run(finish_under_the_adam_rule)[0], {**SETTINGS, "gain": 1.5, "overlap": True}, 2)
 
 
 def step_before_the_peer_does(flag):
@@ -86,7 +96,7 @@ def test_a_copy_has_what_is_in_flight():
 
 
 def train_scaled(overflows, overlap, late):
-    job, scaler = Job(1, overlap=overlap), torch.amp.GradScaler("cpu", 64.0)
+    job, scaler = Job(1, overlap=overlap, update="sign"), torch.amp.GradScaler("cpu", 64.0)
     skipped = []
     with reading_headers(late), recorded_warnings() as messages:
         for step in range(5):

@@ -83,7 +83,9 @@ def record(**options):
     return initial, gradients, job.weights(), traffic["sent_bytes"] / 3, engine_of(job.optimizer)._plan.packet_bytes
 
 
-@pytest.mark.parametrize("options", [{}, {"whole": False, "update": "identity"}, {"plain": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"gain": 1}, {"whole": False, "update": "identity"}, {"plain": True, "gain": 1}], ids=str
+)
 def test_matches_the_equations_on_each_shard(ranks, options):
     initial, gradients, final, sent, packets = zip(*ranks(4).run(record, **options), strict=True)
     assert not final[1][4].numel()

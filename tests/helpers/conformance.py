@@ -27,7 +27,7 @@ def initial_weights(device="cpu"):
 
 
 def optimizer_for(params, options):
-    """With an ``eps`` it stands in for AdamW. A large one breaks the ties in Adam's first step, which is all 1 and -1."""
+    """With an ``eps`` it stands in for AdamW. A large one breaks the ties in Adam's first step."""
     if "eps" not in options:
         return DeMo(params, LR, WEIGHT_DECAY, **options)
     optimizer = torch.optim.AdamW(params, LR, (0.9, 0.99), options["eps"], WEIGHT_DECAY)

@@ -202,6 +202,7 @@ def norms(device):
 
 CASES = {
     "defaults": shapes_case([(127, 64), (64,), (64, 64)], packets=3),
+    "adam with the DCT": shapes_case([(70, 64), (64,)], transform="dct"),
     "ragged": shapes_case([(35, 23), (5,), ()], chunk=20, topk=30, update="identity", alpha=0.5),
     "thin": shapes_case([(3, 200), (70, 17)], packets=1),
     "paper": shapes_case([(50, 60), (9,)], preset="paper"),
@@ -249,7 +250,7 @@ def in_trouble(trouble):
 
 def choose(trouble=None, device="cpu", **options):
     """The name of the stages, and the warnings. Only rank 1 has parameters, so only it meets the trouble."""
-    rule = DeMoRule(DeMoOptions(**{"chunk": 4, "topk": 3, **options}))
+    rule = DeMoRule(DeMoOptions(**{"chunk": 4, "topk": 3, "transform": "dct", **options}))
     params = [torch.zeros(4, 4, dtype=torch.float64 if trouble == "float64" else None, device=device)] if rank() else []
     with in_trouble(trouble) as messages:
         compressor = choose_compressor(layout_of(params, rule), Communicator().all_gather_object)

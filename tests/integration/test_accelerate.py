@@ -231,6 +231,7 @@ def two_models(folder, load=False, saving_ranks=(0, 1, 2), warns=None, automatic
         if rank() in saving_ranks:
             accelerator.save_state(None if automatic else folder)
     run(own_batches()[3:])
+    accelerator.wait_for_everyone()  # under SGD the workers' weights differ until then
     return snapshot([*first.parameters(), *second.parameters()]), accelerator._demo_session.savings.totals()["steps"]
 
 

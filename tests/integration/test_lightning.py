@@ -170,7 +170,7 @@ class TwoOptimizers(Toy):
         self.automatic_optimization = False
 
     def configure_optimizers(self):
-        return adamw(self.net[0].parameters()), torch.optim.SGD(self.net[2].parameters(), lr=0.01, momentum=0.9)
+        return adamw(self.net[0].parameters()), torch.optim.RMSprop(self.net[2].parameters(), lr=0.01)
 
     def training_step(self, batch):
         for optimizer in self.optimizers():
@@ -241,7 +241,7 @@ def test_batch_norm_is_validated_with_rank_0s_statistics(ranks):
 
 class Unmappable(Toy):
     def configure_optimizers(self):
-        return torch.optim.Adadelta(self.parameters())
+        return torch.optim.LBFGS(self.parameters())
 
 
 class Stray(TwoOptimizers):
@@ -264,7 +264,7 @@ def refuse(cls, message):
 @pytest.mark.parametrize(
     ("cls", "message"),
     [
-        (Unmappable, "matches Adadelta. Pick one with the `update` option"),
+        (Unmappable, "cannot take over LBFGS"),
         (Stray, "SGD is about to step a model that lightning-demo trains"),
         (Lopsided, r"different models: extra is \[2\] torch.float32 on rank 0 but \[3\]"),
     ],

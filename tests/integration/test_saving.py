@@ -40,7 +40,7 @@ def test_weights_load_without_our_package(ranks, tmp_path):
         "for method in ('demo', 'mtdao'):\n"
         "    saved = torch.load(method, weights_only=True)\n"
         "    assert saved['state_dict']['net.0.weight'].shape == (70, 20)\n"
-        "    assert saved['optimizer_states'][0]['demo']['version'] == 1",
+        "    assert saved['optimizer_states'][0]['demo']['version'] == 2",
         cwd=tmp_path,
     )
 

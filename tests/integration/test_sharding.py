@@ -31,7 +31,7 @@ def by_hand(method):
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
     model = dist.fsdp.fully_shard(network(), mesh=mesh["shard"])
     common = {"lr": 0.01, "weight_decay": 0.1, "process_group": mesh["replicate"].get_group()}
-    build, options = (DeMo, {}) if method == "demo" else (MTDAO, {"sync_every": 4, "beta2": 0.99})
+    build, options = (DeMo, {"gain": 1.5}) if method == "demo" else (MTDAO, {"sync_every": 4, "beta2": 0.99})
     optimizer = build(model.parameters(), **common, **options)
     for batch in own_batches(10)[:8]:
         optimizer.zero_grad()
@@ -42,7 +42,8 @@ def by_hand(method):
 
 @everywhere
 def test_equals_the_plain_optimizer_on_shards(ranks, front, method):
-    results = ranks(4).run(on_nodes, Run(front, method, SHARD))
+    # The plain optimizer would measure a gain for each shard.
+    results = ranks(4).run(on_nodes, Run(front, method, SHARD | ({"gain": 1.5} if method == "demo" else {})))
     assert identical(*(result["final"] for result in results))
     assert identical(results[0]["history"][7], ranks(4).run(by_hand, method)[0])
     assert results[0]["figures"]["comm/savings"] > 1
@@ -102,7 +103,9 @@ def test_ddp_checkpoint_resumes_sharded(ranks, tmp_path, front):
     if front == "accelerate":
         (tmp_path / "saved" / "optimizer.bin").unlink()
         torch.save(adamw(network().parameters()).state_dict(), tmp_path / "saved" / "optimizer.bin")
-    resumed = ranks(2).run(Run(front, "demo", SHARD, steps=6, path=tmp_path / "saved", resume_after=5))
+    resumed = ranks(2).run(
+        Run(front, "demo", {**SHARD, "update": "sign"}, steps=6, path=tmp_path / "saved", resume_after=5)
+    )
     before, (after,) = saved[0]["history"][4], resumed[0]["history"]
     losses, gradients = zip(*ranks(2).run(loss_and_gradients, before, step=5), strict=True)
     assert [result["losses"] for result in resumed] == [[pytest.approx(loss, rel=1e-6)] for loss in losses]

@@ -76,11 +76,10 @@ def test_the_period_of_the_weights_alone_doubles_during_its_warmup():
     assert steps("momentum_0") == steps("second_moment") == [8, 16, 24, 32]
 
 
-def test_an_optimizer_that_it_cannot_follow_needs_a_base():
+@pytest.mark.parametrize(("base", "used"), [("auto", "own"), ("adopt", "adopt")])
+def test_an_optimizer_that_has_no_rule_runs_as_itself_unless_a_base_is_named(base, used):
     optimizer = torch.optim.RMSprop([torch.ones(1, requires_grad=True)])
-    with pytest.raises(TypeError, match="matches RMSprop.*`base` option"):
-        take_over(optimizer, MTDAOOptions())
-    assert "base=adopt" in take_over(optimizer, MTDAOOptions(base="adopt"))
+    assert f"base={used}" in take_over(optimizer, MTDAOOptions(base=base))
 
 
 def test_complex_parameters_are_refused():
