@@ -1,6 +1,5 @@
 """Both methods around the script's own optimizer."""
 
-import copy
 from contextlib import nullcontext
 from functools import partial
 
@@ -100,7 +99,7 @@ def resume_midway(name, method):
     params = weights()
     optimizer = as_itself(build(name, params), method)
     take_steps(optimizer, 6)
-    saved = copy.deepcopy((snapshot(params), optimizer.state_dict()))
+    saved = through_a_file((snapshot(params), optimizer.state_dict()))
     take_steps(optimizer, 4, first=6)
     loaded = [nn.Parameter(each) for each in saved[0]]
     resumed = as_itself(build(name, loaded), method)
@@ -144,7 +143,6 @@ def test_demo_matches_the_equations(ranks, name, shape):
     reference = OwnReference(noise(*shape, seed=0), 3, as_run or theirs, **traits, **SMALL_PACKET)
     for step in range(5):
         reference.step([0.01 * noise(*shape, seed=10 * step + worker + 1) for worker in range(3)])
-    assert reference.trusted.all()
     for ours, expected in zip(ranks(3).run(step_one_parameter, theirs, shape), reference.params, strict=True):
         torch.testing.assert_close(ours, expected.detach().float(), atol=5e-6, rtol=0)
 

@@ -101,6 +101,12 @@ class Delegating(torch.optim.Optimizer):
         self.steps += 1
         return self.inner.step(closure)
 
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state_dict):
+        self.inner.load_state_dict(state_dict)
+
 
 class Wrapped(Own):
     def optimizer(self, model):

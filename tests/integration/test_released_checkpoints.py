@@ -37,11 +37,8 @@ class Small(Run):
         return nn.Sequential(nn.Linear(20, 6, bias=False), nn.BatchNorm1d(6), nn.Linear(6, 20))
 
     def optimizer(self, model):
-        return (
-            torch.optim.NAdam(model.parameters(), lr=0.01)
-            if "own" in str(self.path and self.path.name)
-            else super().optimizer(model)
-        )
+        is_own = "own" in self.path.name
+        return torch.optim.NAdam(model.parameters(), lr=0.01) if is_own else super().optimizer(model)
 
 
 def carry_on(version, name, **arguments):

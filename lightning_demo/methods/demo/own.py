@@ -63,7 +63,7 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
             # Rounded as the optimizer's own decay was, so that a weight with no gradient is left with no change.
             change.sub_(before - before * (1 - decay))
         is_damped = self.rule.is_lossy and not traits.is_linear and change.numel()
-        if is_damped and not (view := Tiling.of(change.shape, chunk=1)).is_vector:
+        if is_damped and not (view := Tiling.of(change.shape, self.rule.options.chunk)).is_vector:
             matrix = change.reshape(1, view.rows, view.cols)
             change = damp_top_direction_(matrix, torch.empty_like(matrix)).reshape(change.shape)
         return weights.copy_(change.mul_(self.rule.options.gain or (1.0 if traits.is_linear else gain)))

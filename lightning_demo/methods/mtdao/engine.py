@@ -349,7 +349,8 @@ class MTDAOEngine(Engine):
         marked = [{name for mark in marks for name in self.state.get(p.tensor, {}).get(mark, ())} for p in params]
         flags = [name in names and name in each for name in quantities for each in marked]
         own_sum = int(checksum(last_average(self._checksummed(params), self.state))) if topology.world.size > 1 else 0
-        headers = exchange(Header(self._fingerprint, self.steps, [float(g["lr"]) for g in self.groups], flags, own_sum))
+        rates = [float(group.get("lr") or 0) for group in self.groups]  # an optimizer may set its own rate
+        headers = exchange(Header(self._fingerprint, self.steps, rates, flags, own_sum))
         by_worker = np.stack([header.flags for header in headers]).reshape(
             topology.workers, -1, len(quantities), len(params)
         )
@@ -363,7 +364,8 @@ class MTDAOEngine(Engine):
         """Give every worker the first one's rates and anchors. Weights that have moved since count as its change."""
         if self._lock_step.rates_differ(headers, "learning rates"):
             for group, lr in zip(cast(Any, self.groups), headers[0].rates, strict=True):
-                group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
+                if group.get("lr") is not None:
+                    group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
         params, state = self._params(), self.state
         if self._lock_step.weights_differ(headers, param := self._checksummed(params), self.steps + 1):
             with self.traffic.timing("wait_seconds", param.tensor.device):

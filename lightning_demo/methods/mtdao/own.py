@@ -44,9 +44,15 @@ class OwnMTDAOEngine(OwnEngine, MTDAOEngine):
         return self._inputs(params, overflowed), torch.tensor(not overflowed, device="cpu")  # the optimizer has
 
     @override
+    def _exchange(self, overflowed: bool, scaled: bool) -> None:
+        super()._exchange(overflowed, scaled)
+        self._has_drifted |= self._evaluates_at_other_weights  # an averaging leaves the optimizer's copies apart
+
+    @override
     def swap_in_average(self) -> None:
+        was_synchronized = self.is_synchronized
         super().swap_in_average()
-        if self._stash and self._evaluates_at_other_weights:
+        if not was_synchronized and self._evaluates_at_other_weights:
             with torch.inference_mode(False), torch.no_grad():
                 self._average_weight_copies()
                 for param in (param for param in self._params() if param.index in self._stash):
