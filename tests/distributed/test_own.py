@@ -119,10 +119,10 @@ ADAMW = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5, eps=1e-3)
 RMSPROP = partial(torch.optim.RMSprop, lr=0.01, eps=1e-3)
 # What the script builds, what each worker then runs, and what DeMo should find out about it.
 EQUATIONS = {
-    "SGD": (builder("torch.optim.SGD"), None, {"keep": 1, "decay": 0, "is_damped": False}),
-    "AdamW": (ADAMW, partial(ADAMW, betas=(0.0, 0.999)), {"keep": 0, "decay": 0.005, "is_damped": True}),
-    "RMSprop": (RMSPROP, None, {"keep": 0, "decay": 0, "is_damped": True}),
-    "with momentum": (partial(RMSPROP, momentum=0.5), None, {"keep": 0.6, "decay": 0, "is_damped": True}),
+    "SGD": (builder("torch.optim.SGD"), None, {"keep": 1, "decay": 0, "overshoot": 0.8}),
+    "AdamW": (ADAMW, partial(ADAMW, betas=(0.0, 0.999)), {"keep": 0, "decay": 0.005}),
+    "RMSprop": (RMSPROP, None, {"keep": 0, "decay": 0}),
+    "with momentum": (partial(RMSPROP, momentum=0.5), None, {"keep": 0.6, "decay": 0}),
 }
 SMALL_PACKET = {"topk": 7, "chunk": 8, "value_bits": 32, "gain": 1.5}
 

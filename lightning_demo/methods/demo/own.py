@@ -62,7 +62,7 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
         if decay := self._rates(param.group_index)[1]:
             # Rounded as the optimizer's own decay was, so that a weight with no gradient is left with no change.
             change.sub_(before - before * (1 - decay))
-        is_damped = self.rule.is_lossy and not traits.is_linear and change.numel()
+        is_damped = self.rule.is_lossy and change.numel()
         if is_damped and not (view := Tiling.of(change.shape, self.rule.options.chunk)).is_vector:
             matrix = change.reshape(1, view.rows, view.cols)
             change = damp_top_direction_(matrix, torch.empty_like(matrix)).reshape(change.shape)

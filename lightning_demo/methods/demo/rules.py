@@ -16,7 +16,7 @@ from lightning_demo.sync.rule import Family, Rule, Source
 
 _UPDATES: dict[Family, Update] = {"sgd": "identity", "sign": "sign", "muon": "muon"}
 # A coefficient is sent this much too far, so that the weights lead and lag in turn rather than always lagging.
-_OVERSHOOT, _OVERSHOOT_WITH_OVERLAP = 0.5, 0.2
+_OVERSHOOT, _OVERSHOOT_FOR_SGD, _OVERSHOOT_WITH_OVERLAP = 0.5, 0.8, 0.2
 _MOST_MUON_GAIN = 2.0
 
 
@@ -67,7 +67,8 @@ class DeMoRule(Rule):
     @property
     def overshoot(self) -> float:
         """The factor on what is sent. It is 1 if everything is."""
-        most = _OVERSHOOT_WITH_OVERLAP if self.options.overlap else _OVERSHOOT
+        most = _OVERSHOOT_FOR_SGD if self.is_own and self.family == "sgd" else _OVERSHOOT
+        most = _OVERSHOOT_WITH_OVERLAP if self.options.overlap else most
         return 1 + most * (1 - self.options.topk / self.options.chunk**2) if self.sends_steps else 1.0
 
     @property
