@@ -48,7 +48,7 @@ def main() -> None:
             results = Results(path, lambda run: (shrunk(run) if args.quick else run).on(args.device))
             tables = {name: markdown(TABLES[name](Cells(results))) for name in names}
             missing = [run for run in results.missing if args.only in (None, "real" if run.real else "simulated")]
-            return tables, sorted(missing, key=lambda run: run.seed)
+            return tables, missing
 
         failed = _work(args, path, lambda: draw()[1])
         tables = draw()[0]

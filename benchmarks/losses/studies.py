@@ -16,8 +16,8 @@ class Study(NamedTuple):
     rates: Sequence[float]  # at which DDP is tuned
     is_cheap: bool = True  # so it also runs on several seeds, at a tenth of the rate and at 8 times the batch
 
-    def tuned(self, cells: Cells, **changes: Any) -> Run | None:
-        return cells.tuned(self.run.but(**changes), self.rates)
+    def tuned(self, cells: Cells) -> Run | None:
+        return cells.tuned(self.run, self.rates)
 
 
 _PRETRAINED = Run(steps=100, batch=4, context=16)
@@ -47,10 +47,11 @@ def _settings(cells: Cells, study: Study) -> Iterator[tuple[str, Run | None, int
     """Each setting's title, its run under DDP, its workers and its seeds."""
     ddp, seeds = study.tuned(cells), SEEDS if study.is_cheap else 1
     yield "4 workers", ddp, 4, seeds
-    yield "16 workers", ddp, 16, seeds
+    yield "16 workers", ddp, 16, 1
     if study.is_cheap:
-        yield "4 workers, a tenth of the rate", ddp and ddp.at(ddp.lr / 10), 4, seeds
-        yield "16 workers, 8× the batch", study.tuned(cells, batch=8 * study.run.batch), 16, 1
+        yield "4 workers, a tenth of the rate", ddp and ddp.at(ddp.lr / 10), 4, 1
+        large = ddp and cells.tuned(ddp.but(batch=8 * ddp.batch), (ddp.lr, 2 * ddp.lr))
+        yield "16 workers, 8× the batch", large, 16, 1
 
 
 def _demo_against_ddp(cells: Cells, studies: Iterable[Study]) -> Rows:
