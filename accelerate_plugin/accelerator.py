@@ -126,24 +126,34 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
         return original(accelerator, output_dir, *args, **kwargs)
     project = accelerator.project_configuration
     save = checkpoints.FolderSave(accelerator, project.save_on_each_node)
-    staging = None if project.automatic_checkpoint_naming or output_dir is None else save.staging_folder(output_dir)
+    staging, limit = None, project.total_limit
+    # The checkpoint that is there must survive a kill.
+    if output_dir is not None and not project.automatic_checkpoint_naming and checkpoints.holds_checkpoint(output_dir):
+        output_dir = save.beside(output_dir) if save.is_after_failure else output_dir
+        staging = save.stage(Path(output_dir), Path(output_dir))
 
     # In a hook, since Accelerate may choose the folder.
     def write_ours(models: list[Module], weights: list[Any], to: str) -> None:
         save.write_ours(output_dir if staging else to, weights, main_folder=to)
 
-    with accelerator.register_save_state_pre_hook(write_ours), require_session(accelerator).saving_state():
-        folder = original(accelerator, str(staging) if staging else output_dir, *args, **kwargs)
+    project.total_limit = None
+    try:
+        with accelerator.register_save_state_pre_hook(write_ours), require_session(accelerator).saving_state():
+            folder = original(accelerator, str(staging) if staging else output_dir, *args, **kwargs)
+    finally:
+        project.total_limit = limit
     folder = Path(output_dir) if staging else folder
-    save.complete(folder, staging)
+    save.complete(folder)
+    if project.automatic_checkpoint_naming and limit is not None:
+        save.keep_newest(accelerator.project_dir, limit)
     return folder
 
 
 def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if input_dir is not None:
-        checkpoints.complete_interrupted_save(input_dir)
+        checkpoints.finish_interrupted_save(accelerator, input_dir)
     elif accelerator.project_configuration.automatic_checkpoint_naming:
-        input_dir = checkpoints.newest_completed(accelerator.project_dir)
+        input_dir = checkpoints.newest_completed(accelerator)
     folders: list[str] = []
 
     def read_ours(models: list[Module], folder: str) -> None:
@@ -206,6 +216,13 @@ def _end_training(original: Original, accelerator: Any) -> Any:
     return original(accelerator)
 
 
+def _free_memory(original: Original, accelerator: Any, *objects: Any) -> Any:
+    if job := job_of(accelerator):
+        require_session(accelerator).savings.collect(job.optimizers)
+        job.forget()
+    return original(accelerator, *objects)
+
+
 def _join_uneven_inputs(original: Original, accelerator: Any, joinables: Any, even_batches: bool | None = None) -> Any:
     if accelerator.use_distributed and (not accelerator.even_batches or even_batches is False):
         raise RuntimeError(UNEVEN_INPUTS)
@@ -232,6 +249,7 @@ _METHODS = {
         _wait_for_everyone,
         _log,
         _end_training,
+        _free_memory,
         _join_uneven_inputs,
     )
 }

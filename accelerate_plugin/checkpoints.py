@@ -4,11 +4,9 @@ Accelerate and the Trainer write rank 0's optimizer alone. Every other rank adds
 """
 
 import json
-import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +15,13 @@ from accelerate.utils import load_state_dict
 from torch.nn import Module
 
 from accelerate_plugin.patches import prepared_optimizers
-from accelerate_plugin.session import require_session
-from lightning_demo.runtime.rank_files import loading_rank_files, write_atomically
+from accelerate_plugin.session import job_of, require_session
+from lightning_demo.runtime.folders import Folder, remove, write_atomically
+from lightning_demo.runtime.rank_files import loading_rank_files
 from lightning_demo.runtime.saving import Save
 from lightning_demo.runtime.shard_files import has_shards, read_shards
 from lightning_demo.runtime.sharding import is_sharded
+from lightning_demo.runtime.staging import committed_saves, finish_saves
 from lightning_demo.sync.engine import engine_of
 
 _RANK_FOLDER = "demo_ranks"
@@ -47,58 +47,63 @@ class FolderSave(Save):
         for optimizer in self._optimizers if self._has_rank_file else ():
             self.state_for_rank_file(optimizer)
         sharded = weights if weights and any(map(has_shards, weights)) else []
-        pointers = self.write_parts(Path(folder, _RANK_FOLDER), sharded)
+        pointers = self.write_parts(_parts_in(folder), sharded)
         sharded.clear()
         if main_folder and self._writes_main_files and (pointers or Path(folder, _SHARDS_FILE).exists()):
             write_atomically(Path(main_folder, _SHARDS_FILE), lambda to: to.write_text(json.dumps(pointers)))
 
-    def staging_folder(self, folder: str | Path) -> Path | None:
-        """Where this rank writes first, if the folder holds a checkpoint that must survive a kill."""
-        if not any(Path(folder).glob("optimizer*")):
-            return None
-        staging = Path(folder, f".saving_{self._accelerator.process_index}")
-        shutil.rmtree(staging, ignore_errors=True)
-        return staging
-
-    def complete(self, folder: str | Path, staging: Path | None = None) -> None:
+    def complete(self, folder: str | Path) -> None:
         """Call it once the framework has written its files."""
-        self.wait()
-        if staging is not None:
-            _move_in(staging.rename(staging.with_name(f".saved_{os.urandom(4).hex()}")))
+        self.commit()
         savings = require_session(self._accelerator).savings
         savings.collect(self._optimizers)
         if self._accelerator.is_local_main_process:
             write_atomically(Path(folder, _TOTALS_FILE), lambda path: torch.save(savings.totals(), path))
-        self.finish(Path(folder, _RANK_FOLDER))
+        self.finish()
         for optimizer in self._optimizers:
             engine_of(optimizer).has_rank_files = False
 
-
-def complete_interrupted_save(folder: str | Path) -> None:
-    for saved in Path(folder).expanduser().glob(".saved_*"):
-        _move_in(saved)
-
-
-def _move_in(saved: Path) -> None:
-    """Every file here is whole. Several ranks may do this at once, and a load does it if the save could not."""
-    for parent, _, names in os.walk(saved):
-        target = saved.parent / Path(parent).relative_to(saved)
-        target.mkdir(exist_ok=True)
-        for name in names:
-            with suppress(FileNotFoundError):
-                os.replace(Path(parent, name), target / name)
-    shutil.rmtree(saved, ignore_errors=True)
+    def keep_newest(self, project_dir: str, limit: int) -> None:
+        """Among automatically named checkpoints. Accelerate would remove the old ones before it writes the new one."""
+        numbered = _numbered(project_dir) if self._writes_main_files and not self.is_after_failure else {}
+        kept = sorted(number for number, folder in numbered.items() if _is_complete(folder))[-max(limit, 1) :]
+        for number in numbered.keys() - kept:
+            remove(numbered[number])
 
 
-def newest_completed(project_dir: str) -> str | None:
+def holds_checkpoint(folder: str | Path) -> bool:
+    return any(Path(folder).glob("optimizer*"))
+
+
+def finish_interrupted_save(accelerator: Any, folder: str | Path) -> None:
+    home = Path(folder).expanduser()
+    finish_saves(home, home, {each for found in _gather(accelerator, committed_saves(home)) for each in found})
+
+
+def newest_completed(accelerator: Any) -> str | None:
     """Among automatically named checkpoints. Accelerate would take the newest, even if its save was cut short."""
-    numbered = {
-        int(match[1]): folder
-        for folder in Path(project_dir, "checkpoints").glob("*")
-        if (match := re.fullmatch(r"checkpoint_(\d+)", folder.name))
-        and ((folder / _TOTALS_FILE).exists() or not (folder / _RANK_FOLDER).exists())
-    }
-    return str(numbered[max(numbered)]) if numbered else None
+    numbered = _numbered(accelerator.project_dir)
+    # One node's mark shows that all have written their files.
+    newest = max(_gather(accelerator, max((n for n in numbered if _is_complete(numbered[n])), default=-1)))
+    return None if newest < 0 else str(Path(accelerator.project_dir, "checkpoints", f"checkpoint_{newest}"))
+
+
+def _gather(accelerator: Any, item: Any) -> list[Any]:
+    return job.gather_if_all_arrive("a load", item) if (job := job_of(accelerator)) else [item]
+
+
+def _numbered(project_dir: str) -> dict[int, Path]:
+    folders = Path(project_dir, "checkpoints").glob("*")
+    return {int(match[1]): each for each in folders if (match := re.fullmatch(r"checkpoint_(\d+)", each.name))}
+
+
+def _is_complete(folder: Path) -> bool:
+    is_from_ddp = any(folder.glob("*")) and not (folder / _RANK_FOLDER).exists()
+    return is_from_ddp or (folder / _TOTALS_FILE).exists()
+
+
+def _parts_in(folder: str | Path) -> Folder:
+    return Folder(Path(folder, _RANK_FOLDER))
 
 
 def load_shards(models: list[Module], folder: str | Path) -> None:
@@ -109,7 +114,7 @@ def load_shards(models: list[Module], folder: str | Path) -> None:
                 f"{folder} holds {len(pointers)} model(s), but {len(models)} were prepared. Prepare as many."
             )
         for pointer, model in zip(pointers, models, strict=True):
-            model.load_state_dict(read_shards(pointer, Path(folder, _RANK_FOLDER), model))
+            model.load_state_dict(read_shards(pointer, _parts_in(folder), model))
         models.clear()
     elif any(map(is_sharded, models)):  # safetensors' own loader cannot look into shards
         for number, model in enumerate(models):
@@ -129,7 +134,7 @@ def _load_whole(model: Module, folder: Path, suffix: str) -> None:
 @contextmanager
 def loading(accelerator: Any, folder: Callable[[], str | Path]) -> Iterator[None]:
     """While the framework loads the optimizers, add the ranks' files to what it read."""
-    with loading_rank_files(prepared_optimizers(accelerator), lambda: Path(folder(), _RANK_FOLDER)):
+    with loading_rank_files(prepared_optimizers(accelerator), lambda: _parts_in(folder())):
         yield
     if (totals := Path(folder(), _TOTALS_FILE)).exists():
         require_session(accelerator).savings.restore(torch.load(totals, weights_only=True))

@@ -11,6 +11,7 @@ from lightning_demo.options import Options, check_choice, did_you_mean
 from lightning_demo.options.job import METHODS, JobOptions, split_options
 
 BLOCK = "demo_config"
+_MOST_BYTES, _MOST_VALUES, _MOST_LEVELS = 256 << 10, 2000, 16
 
 # Accelerate's own keys that it reads in only one spelling.
 _UPPER_CASE = ("compute_environment", "distributed_type")
@@ -27,6 +28,11 @@ _FSDP_KEYS = (
 )
 _FSDP_DEFAULTS = {"fsdp_auto_wrap_policy": (None, "transformer_based_wrap"), "fsdp_reshard_after_forward": (None, True)}
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None, "": None}
+_TOO_DEEP = f"It refers to itself, or is nested more than {_MOST_LEVELS} levels deep"
+
+
+class _TooLargeError(ValueError):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
@@ -48,21 +54,43 @@ def read_if_ours(path: str, known: Collection[str]) -> dict[str, Any] | None:
     except OSError:
         return None
     text = data.decode(json.detect_encoding(data), errors="replace")
-    parse = json.loads if path.endswith(".json") else yaml.safe_load
+    is_json = path.endswith(".json")
     try:
-        config = parse(text)
-    except (yaml.YAMLError, ValueError) as error:
+        if len(data) > _MOST_BYTES:
+            raise _TooLargeError(f"It is larger than {_MOST_BYTES >> 10} KiB")
+        _check_size(json.loads(text) if is_json else yaml.compose(text, yaml.SafeLoader))
+        config = json.loads(text) if is_json else yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         if BLOCK not in text:
             return None
+        if isinstance(error, _TooLargeError | RecursionError):
+            reason = _TOO_DEEP if isinstance(error, RecursionError) else error
+            raise ValueError(f"{reason}. Keep only Accelerate's settings and the options.") from None
         raise ValueError(
-            f"It cannot be parsed. Check the quotes, and use plain spaces, not tabs or non-breaking ones: {error}"
+            "It cannot be parsed. Check the quotes, and use plain spaces, not tabs or non-breaking ones:"
+            f" {' '.join(str(error).split())}"
         ) from None
     if not isinstance(config, dict):
         return None
     if BLOCK not in config:
         _refuse_near_miss(config, known)
         return None
-    return config if parse is json.loads else yaml.load(text, _Loader)
+    return config if is_json else yaml.load(text, _Loader)
+
+
+def _check_size(root: Any) -> None:
+    """Of JSON's values or YAML's nodes, which aliases can repeat without end."""
+    waiting, count = [(root, 0)], 0
+    while waiting:
+        (item, level), count = waiting.pop(), count + 1
+        if level > _MOST_LEVELS:
+            raise _TooLargeError(_TOO_DEEP)
+        if count > _MOST_VALUES:
+            raise _TooLargeError(f"It has more than {_MOST_VALUES} keys and values, with its aliases written out")
+        item = item.value if isinstance(item, yaml.Node) else list(item.items()) if isinstance(item, dict) else item
+        if isinstance(item, list | tuple):  # a tuple is a key with its value
+            waiting += [(each, level + isinstance(item, list)) for each in item]
+            count -= isinstance(item, tuple)
 
 
 def _refuse_near_miss(config: Mapping[Any, Any], known: Collection[str]) -> None:

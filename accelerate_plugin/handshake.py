@@ -8,6 +8,8 @@ import json
 import os
 import sys
 import time
+import zlib
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -22,6 +24,7 @@ _CPU_IMPORT_SECONDS, _GPU_IMPORT_SECONDS = 30, 180
 _SCRIPT_SECONDS = 1800
 _LINGER_SECONDS = 5
 _NOTICE_SECONDS = 20
+_POLLS_A_SECOND = 400  # of all ranks together
 
 _is_done = False  # once is enough: the optimizers compare any later plugin's options
 
@@ -42,37 +45,49 @@ def _handshake(store: dist.Store, rank: int, size: int, options: Options, on_cpu
     global _is_done
     _is_done = True
     store = dist.PrefixStore("lightning-demo/handshake", store)
-    store.set(f"settings/{rank}", json.dumps(options.describe() | {"the device": "a CPU" if on_cpu else "a GPU"}))
-    if absent := _wait_for(store, "settings", list(range(size)), seconds):
+    settings = json.dumps(options.describe() | {"the device": "a CPU" if on_cpu else "a GPU"})
+    store.set(f"settings/{rank}", settings)
+    # Counters keep each rank's share to a few round trips. Only a failure makes it read what the others posted.
+    store.add(agreeing := f"agreeing/{zlib.crc32(settings.encode())}", 1)
+    store.append("ranks", f"{rank} ")  # type: ignore[attr-defined]
+    store.add("arrived", 1)
+
+    def absent() -> list[int]:
+        return sorted(set(range(size)) - set(map(int, store.get("ranks").split())))
+
+    for _ in _wait_for(store, "arrived", size, seconds, size):
+        print(f"lightning-demo: waiting for rank {_listed(absent())} to start the plugin.", file=sys.stderr)
+    if store.add(agreeing, 0) >= size:
+        return
+    if missing := absent():
         problem = (
-            f"rank {', '.join(map(str, absent))} did not start {options.title} within {seconds} s. That machine's"
+            f"rank {_listed(missing)} did not start {options.title} within {seconds} s. That machine's"
             " config file has no demo_config block, or lightning-demo is not installed there"
         )
     else:
-        problem = describe_differences([json.loads(store.get(f"settings/{peer}")) for peer in range(size)])
+        posted = store.multi_get([f"settings/{peer}" for peer in range(size)])
+        problem = describe_differences(list(map(json.loads, posted)))
     if problem:
         # The store goes down with the first machine, so let the others read it first.
-        store.set(f"read/{rank}", "")
-        _wait_for(store, "read", [peer for peer in range(size) if peer not in absent], _LINGER_SECONDS)
+        store.add("read", 1)
+        list(_wait_for(store, "read", size - len(missing), _LINGER_SECONDS, size))
         raise RuntimeError(
             f"{options.title}'s ranks disagree: {problem}. Use the same version and settings on every machine."
         )
 
 
-def _wait_for(store: dist.Store, topic: str, ranks: list[int], seconds: float) -> list[int]:
-    """The ranks that have still not posted on the topic after that long."""
+def _wait_for(store: dist.Store, counter: str, count: int, seconds: float, size: int) -> Iterator[None]:
+    """Until the counter is that high, or the time is up. It yields whenever the user should hear of the wait."""
     began, notices = time.monotonic(), 1
-    while ranks := [rank for rank in ranks if not store.check([f"{topic}/{rank}"])]:
-        waited = time.monotonic() - began
-        if waited > seconds:
-            break
+    while store.add(counter, 0) < count and (waited := time.monotonic() - began) < seconds:
         if waited > notices * _NOTICE_SECONDS:
             notices += 1
-            print(
-                f"lightning-demo: waiting for rank {', '.join(map(str, ranks))} to start the plugin.", file=sys.stderr
-            )
-        time.sleep(0.1)
-    return ranks
+            yield
+        time.sleep(max(0.1, size / _POLLS_A_SECOND))
+
+
+def _listed(ranks: list[int]) -> str:
+    return ", ".join(map(str, ranks))
 
 
 def _launcher_store() -> dist.Store | None:

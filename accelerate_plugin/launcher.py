@@ -46,7 +46,7 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
             config = config_file.tidy_accelerate_keys(config, _accelerate_keys())
             processes, on_cpu = _plan(config, args)
     except (TypeError, ValueError) as error:
-        raise SystemExit(f"accelerate launch: {path}: {error}") from None
+        raise SystemExit(f"accelerate launch: {path}: {_shortened(str(error))}") from None
     if config is None:
         return original(args)
 
@@ -70,6 +70,11 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
                 " each was started, with its own machine_rank, and can reach main_process_ip on main_process_port."
                 f" torch says: {error}"
             ) from None
+
+
+def _shortened(message: str) -> str:
+    """It may quote a value of any length."""
+    return message if len(message) < 800 else f"{message[:400]} ... {message[-200:]}"
 
 
 def _accelerate_keys() -> list[str]:

@@ -18,7 +18,7 @@ WRAPPED = {
     "accelerate.local_sgd.LocalSGD": {"__init__": "self accelerator"},
     "accelerate.accelerator.Accelerator": {
         **dict.fromkeys(("__init__", "prepare", "clip_grad_norm_", "backward"), "self"),
-        **dict.fromkeys(("wait_for_everyone", "end_training"), "self"),
+        **dict.fromkeys(("wait_for_everyone", "end_training", "free_memory"), "self"),
         "prepare_model": "self model device_placement evaluation_mode",
         "prepare_optimizer": "self optimizer device_placement",
         "save_state": "self output_dir",

@@ -18,6 +18,7 @@ from accelerate_plugin.handshake import handshake_at_launch
 from accelerate_plugin.patches import wrap
 from accelerate_plugin.plugin import Plugin
 from accelerate_plugin.session import require_session
+from lightning_demo.distributed.communicator import backends_of
 from lightning_demo.options.job import LAUNCH_VARIABLE
 
 if TYPE_CHECKING:
@@ -63,5 +64,5 @@ def _finish(savings: "list[Savings]") -> None:
             " optimizers that pass through accelerator.prepare().",
             file=sys.stderr,
         )
-    if dist.is_initialized() and dist.get_backend() == "gloo":
+    if dist.is_initialized() and set(backends_of(None).values()) == {"gloo"}:
         dist.destroy_process_group()

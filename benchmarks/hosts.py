@@ -4,6 +4,7 @@ It needs iproute2, util-linux, and root or user namespaces. The machine's own in
 hosts have no route to anything but each other.
 """
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -71,22 +72,36 @@ class Hosts:
                 shape = f"tbf rate {wire.megabits}mbit burst {burst} latency 400ms"
                 self._configure(host, f"tc qdisc add dev {INTERFACE} root {shape}")
 
+    def set_link(self, is_up: bool) -> None:
+        self._configure(1, f"ip link set {INTERFACE} {'up' if is_up else 'down'}")
+
+    def enter(self, host: int) -> None:
+        """Move this process, which must have a single thread, to a host."""
+        for kind in ("net",) if self._is_root else ("user", "net"):
+            with open(f"/proc/{self._pids[host]}/ns/{kind}") as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                    raise Refused(f"Cannot enter a host's namespace: {os.strerror(ctypes.get_errno())}.")
+
+    def environments(self, ranks_per_host: int = 1) -> Iterator[dict[str, str]]:
+        """The variables of each rank of a new job."""
+        self._jobs += 1
+        for rank in range(2 * ranks_per_host):
+            place = {
+                **{"RANK": rank, "WORLD_SIZE": 2 * ranks_per_host, "NODE_RANK": rank // ranks_per_host},
+                **{"LOCAL_RANK": rank % ranks_per_host, "LOCAL_WORLD_SIZE": ranks_per_host},
+                **{"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29500 + self._jobs},
+                **{"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""},
+            }
+            yield {name: str(value) for name, value in place.items()}
+
     def run(self, command: Sequence[Any], ranks_per_host: int = 1) -> Iterator[str]:
         """Start a command as a job's ranks, and yield rank 0's lines. If any rank fails, so does this."""
-        self._jobs += 1
         with ExitStack() as stack:
             folder, ranks = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-            for rank in range(2 * ranks_per_host):
-                host, local_rank = divmod(rank, ranks_per_host)
-                place = {
-                    **{"RANK": rank, "WORLD_SIZE": 2 * ranks_per_host, "NODE_RANK": host},
-                    **{"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": ranks_per_host},
-                    **{"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29500 + self._jobs},
-                    **{"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""},
-                }
-                environment = os.environ | {name: str(value) for name, value in place.items()}
+            for rank, place in enumerate(self.environments(ranks_per_host)):
+                inside = self._inside(rank // ranks_per_host, *command)
                 out, err = (stack.enter_context((folder / f"{rank}.{kind}").open("w")) for kind in ("out", "err"))
-                ranks.append(subprocess.Popen(self._inside(host, *command), env=environment, stdout=out, stderr=err))
+                ranks.append(subprocess.Popen(inside, env=os.environ | place, stdout=out, stderr=err))
                 stack.callback(_end, ranks[-1])
             output, unread, is_running = stack.enter_context((folder / "0.out").open()), "", True
             while is_running:

@@ -3,8 +3,10 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import cache, wraps
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -52,6 +54,14 @@ def module_state(module: Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
 
 
+def persistent_buffers(model: Module) -> Iterator[tuple[str, Tensor]]:
+    """Without a call to ``state_dict``, whose hooks may run collectives."""
+    for name, buffer in model.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        if attribute not in model.get_submodule(owner)._non_persistent_buffers_set and is_addressable(buffer):
+            yield name, buffer
+
+
 def ignored_by_ddp(module: Module) -> list[str]:
     return sorted(getattr(module, "_ddp_params_and_buffers_to_ignore", None) or ())
 
@@ -63,6 +73,17 @@ def drop_reducer(ddp: DistributedDataParallel) -> None:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def timeout_of(group: Any) -> timedelta:
+    options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)
+    return max((each._timeout for each in options if each is not None), default=timedelta())
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    """Of the group's later collectives."""
+    if timeout_of(group) != timeout:
+        (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 def collectives_begun() -> int:
@@ -142,8 +163,49 @@ def is_called_by_distributed_checkpoint() -> bool:
     return any(each.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for each in _callers())
 
 
+def names_in_distributed_checkpoint(path: str) -> list[str]:
+    """Its public readers take no URL."""
+    from torch.distributed.checkpoint._storage_utils import _storage_setup
+
+    reader: Any = _storage_setup(None, path, reader=True)
+    return list(reader.read_metadata().state_dict_metadata)
+
+
 def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+@cache
+def call_before_zero_grad(callback: Callable[[Iterable[Tensor]], None]) -> None:
+    """With the parameters of any optimizer or module. torch has no such hook, and the frameworks' proxies of an
+    optimizer bypass an attribute of the instance.
+    """
+
+    def wrap(cls: Any, params_of: Callable[[Any], Iterable[Tensor]]) -> None:
+        @wraps(original := cls.zero_grad)
+        def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
+            if not torch.compiler.is_compiling():
+                callback(params_of(self))
+            original(self, *args, **kwargs)
+
+        cls.zero_grad = zero_grad
+
+    wrap(Optimizer, lambda optimizer: (param for group in optimizer.param_groups for param in group["params"]))
+    wrap(Module, Module.parameters)
+
+
+@contextmanager
+def unseen_by_autograd(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """A graph that was built before the block can still be differentiated, although the block writes to these."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
+        yield
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """False for a subclass that wraps its values, whose ``data_ptr()`` is 0 or means something else."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

@@ -1,6 +1,8 @@
 import contextlib
 import os
+import sys
 
+import hosts
 import pytest
 import torch
 from commands import warm_python_executable
@@ -45,3 +47,14 @@ def processes(warm_python):
     server = Processes(warm_python)
     yield server
     server.stop()
+
+
+@pytest.fixture
+def namespaces():
+    if sys.platform != "linux":
+        pytest.skip("network namespaces need Linux")
+    try:
+        with hosts.two_hosts(hosts.Wire(100)):
+            pass
+    except hosts.Refused as error:
+        pytest.skip(str(error))

@@ -34,7 +34,7 @@ def _add_plan(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -
     model.add_argument("--params", type=quantities.parameters, metavar="COUNT", help="trained parameters, such as 1.3B")
     model.add_argument("--checkpoint", metavar="PATH", help="a torch or safetensors file, or a folder of the latter")
     add("--nodes", type=quantities.count, required=True, metavar="N", help="machines on the slow link")
-    add("--gpus-per-node", type=quantities.count, default=1, metavar="N", help="ranks on each (default: 1)")
+    add("--gpus-per-node", type=quantities.ranks_of_a_node, default=1, metavar="N", help="ranks on each (default: 1)")
     add("--bandwidth", type=quantities.bandwidth, required=True, metavar="RATE", help="a node's, such as 1Gbit/s")
     add("--latency", type=quantities.seconds, default=0.001, metavar="TIME", help="a round trip (default: 1ms)")
     add("--step-time", type=quantities.seconds, required=True, metavar="TIME", help="on one node alone, such as 0.8s")

@@ -1,6 +1,7 @@
 """Numbers with units, as people type and read them."""
 
 import re
+import reprlib
 from argparse import ArgumentTypeError
 from collections.abc import Mapping
 
@@ -20,10 +21,14 @@ class BadInput(ArgumentTypeError):
     """The user's mistake, which is shown without a traceback."""
 
 
-def count(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) <= 10**6):
-        raise BadInput(f"expected a whole number from 1 to a million, got {text!r}")
+def count(text: str, most: int = 10**6) -> int:
+    if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= most):
+        raise BadInput(f"expected a whole number from 1 to {most:,}, got {reprlib.repr(text)}")
     return int(text)
+
+
+def ranks_of_a_node(text: str) -> int:
+    return count(text, most=128)
 
 
 def parameters(text: str) -> int:
@@ -31,10 +36,10 @@ def parameters(text: str) -> int:
     >>> parameters("1.3B"), parameters("124m"), parameters("7e9")
     (1300000000, 124000000, 7000000000)
     """
-    number = round(_parse(text, _COUNTS, "a count such as 124M, 1.3B or 7e9"))
+    number = _parse(text, _COUNTS, "a count such as 124M, 1.3B or 7e9")
     if not 100 <= number <= _MOST_PARAMETERS:
-        raise BadInput(f"expected from 100 to 10T parameters, got {text!r}. Write billions as in 7B")
-    return number
+        raise BadInput(f"expected from 100 to 10T parameters, got {reprlib.repr(text)}. Write billions as in 7B")
+    return round(number)
 
 
 def bandwidth(text: str) -> float:
@@ -43,19 +48,23 @@ def bandwidth(text: str) -> float:
     >>> bandwidth("100Mbit/s"), bandwidth("2.5 Gbps")
     (100000000.0, 2500000000.0)
     """
-    if not (bits := _parse(text, _BITS_A_SECOND, "bits a second, such as 100Mbit/s or 10Gbit/s (1 MB/s is 8Mbit/s)")):
-        raise BadInput(f"expected a rate above 0, got {text!r}")
+    bits = _parse(text, _BITS_A_SECOND, "bits a second, such as 100Mbit/s or 10Gbit/s (1 MB/s is 8Mbit/s)")
+    if not 1e3 <= bits <= 1e14:
+        raise BadInput(f"expected a rate above 0, from 1kbit/s to 100Tbit/s, got {reprlib.repr(text)}")
     return bits
 
 
 def seconds(text: str) -> float:
-    return _parse(text, _SECONDS, "a time with its unit, such as 50ms or 1.5s")
+    number = _parse(text, _SECONDS, "a time with its unit, such as 50ms or 1.5s")
+    if number and not 1e-6 <= number <= 86400:
+        raise BadInput(f"expected a time from a microsecond to a day, got {reprlib.repr(text)}")
+    return number
 
 
 def _parse(text: str, units: Mapping[str, float], expected: str) -> float:
     match = _NUMBER_AND_UNIT.fullmatch(text)
     if match is None or match[2].lower() not in units:
-        raise BadInput(f"expected {expected}, got {text!r}")
+        raise BadInput(f"expected {expected}, got {reprlib.repr(text)}")
     return float(match[1].replace("_", "")) * units[match[2].lower()]
 
 

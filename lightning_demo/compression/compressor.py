@@ -207,5 +207,6 @@ def _descend_(slot: Slot, rows: slice, direction: Tensor, step_size: float, deca
     if decay:
         part.mul_(1 - decay)
     part.add_(direction.view(part.shape), alpha=-step_size)
-    if weights.data_ptr() != slot.tensor.data_ptr():  # by_rows had to copy
+    is_view = slot.tensor.is_contiguous() or 0 != weights.data_ptr() == slot.tensor.data_ptr()
+    if not is_view:  # by_rows had to copy
         slot.tensor.copy_(weights.reshape(slot.tensor.shape))

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.compression.layout import Layout
 from lightning_demo.ops import triton_support
+from lightning_demo.torch_patches import is_addressable
 
 # A tile must fit in one block's registers.
 _LARGEST_CHUNK, _LARGEST_TOPK = 64, 256
@@ -28,7 +29,7 @@ def choose_compressor(layout: Layout, all_gather_object: Callable[[Any], list[An
         check_layout(layout)
 
     # An empty layout leaves the choice to the other ranks.
-    suits = all(triton_support.suits(layout.device, slot.tensor.dtype) for slot in layout.slots)
+    suits = all(triton_support.suits(layout.device, s.tensor.dtype) and is_addressable(s.tensor) for s in layout.slots)
     verdicts = all_gather_object((suits, suits and layout.slots and triton_support.failure_of(check, layout.device)))
     if failures := [f"rank {rank} ({failure})" for rank, (_, failure) in enumerate(verdicts) if failure]:
         warnings.warn(

@@ -1,103 +1,118 @@
 """A barrier that a rank can give up on, since a script may save or evaluate on one rank, or run out of data early."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from lightning_demo.distributed.store import Heartbeat
-from lightning_demo.distributed.watchdog import SAME_STEPS_ADVICE, STORE_UNREACHABLE, TICK_SECONDS, Watchdog
+from lightning_demo.distributed.watchdog import SAME_STEPS_ADVICE, STORE_UNREACHABLE, Watchdog
 
 _POLL_SECONDS = 0.05
-_HEARTBEATS_READ_PER_SECOND = 128  # every waiting rank reads every heartbeat, so large jobs read them less often
-_REQUIRED, _EXIT = "!", "exit"
+_ROUND = 1 << 24  # a counter holds this times the number of rounds that were given up, plus the ranks that wait
+_REQUIRED, _AHEAD = "!", "has gone on to step"
 
 
 class StoreBarrier:
-    """Each barrier is a counter in the store. Once it reaches the number of ranks, all of them pass."""
+    """Each barrier is a counter in the store. Once it reaches the number of ranks, all of them pass.
+
+    A waiting rank watches only its successor. If some ranks wait and others do not, one such pair exists.
+    """
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog, self._store, self._passed = watchdog, watchdog.store, 0
 
-    def require(self, occasion: str) -> None:
-        """Wait for every rank, and fail the job if one of them will not arrive."""
+    def require(self, occasion: str, catch_up: Callable[[], bool] = bool) -> None:
+        """Wait for every rank, and fail the job if one of them will not arrive.
+
+        If the others are ahead, ``catch_up`` may take a step that this rank has missed, and says whether it did.
+        """
         rank, steps = self._watchdog.rank, self._watchdog.steps
         try:
             reason = self._wait(self._key(occasion + _REQUIRED))
         except RuntimeError:
             self._watchdog.fail(f"Rank {rank} reached {occasion} after {steps} steps. {STORE_UNREACHABLE}")
-        if reason:
+        if _AHEAD in reason and catch_up():
+            self.require(occasion, catch_up)
+        elif reason:
             self._watchdog.fail(
                 f"Rank {rank} reached {occasion} after {steps} steps, but {reason}. {SAME_STEPS_ADVICE}"
             )
 
-    def propose(self, topic: str) -> bool:
+    def require_in_background(self, occasion: str, name: str) -> None:
+        """For a thread beside the training loop. ``name`` is the same on every rank, and is used once."""
+        watchdog, key = self._watchdog, f"{name}/{occasion}"
+        self._store.add(key, 1)
+        for _ in watchdog.poll(watchdog.timeout):
+            if self._store.add(key, 0) == watchdog.size:
+                return
+            if watchdog.cause:
+                break
+        cause = watchdog.cause or f"They did not within the `timeout` of {watchdog.timeout:g} s."
+        raise RuntimeError(f"Rank {watchdog.rank} reached {occasion}, and waited for the other ranks. {cause}")
+
+    def propose(self, topic: str, catch_up: Callable[[], bool] = bool) -> bool:
         """Whether every rank has arrived too. If not, this rank goes on alone."""
+        reason = "the job has failed"
         with suppress(RuntimeError):
-            return not self._watchdog.cause and not self._wait(self._key(topic))
-        return False
+            reason = self._watchdog.cause or self._wait(self._key(topic))
+        return self.propose(topic, catch_up) if _AHEAD in reason and catch_up() else not reason
 
     def is_wanted_before_leaving(self, topic: str) -> bool:
         """As the process exits: whether a rank that is still running waits at this barrier."""
         watchdog = self._watchdog
-        watchdog.barrier = exiting = self._key(_EXIT)
         with suppress(RuntimeError):
-            watchdog.send_heartbeat()
             for _ in watchdog.poll(watchdog.grace_period):
-                if self._store.add(self._key(topic), 0):
+                if self._store.add(self._key(topic), 0) % _ROUND:
                     return True
-                if watchdog.cause or all(
-                    peer.has_exited or peer.barrier == exiting for peer in watchdog.peers().values()
-                ):
+                if watchdog.cause or watchdog.count_leaving() == watchdog.size:
                     break
         return False
 
     def _key(self, topic: str) -> str:
-        return f"barrier/{self._passed}/{self._watchdog.steps}/{topic}"
+        return f"at/{self._passed}/{self._watchdog.steps}/{topic}"
 
     def _wait(self, key: str) -> str:
         """Why the barrier was given up, or "" if all ranks have arrived."""
-        watchdog = self._watchdog
-        interval = max(TICK_SECONDS, watchdog.size / _HEARTBEATS_READ_PER_SECOND)
-        checked_at = caught_up_at = watchdog.clock.monotonic()
-        reason, watchdog.barrier = "", key
-        before: dict[int, Heartbeat] = {}
+        watchdog, store = self._watchdog, self._store
+        watchdog.barrier = key
         try:
-            count = self._store.add(key, 1)
-            for now in watchdog.poll(watchdog.timeout, _POLL_SECONDS):
-                if count == watchdog.size or watchdog.cause:
-                    break
-                if now > checked_at + interval:
-                    absent = {rank: peer for rank, peer in watchdog.peers().items() if peer.barrier != key}
-                    if any(peer.steps < watchdog.steps for peer in absent.values()):
-                        caught_up_at = now
-                    is_late = now - caught_up_at > watchdog.grace_period
-                    # A rank with no new heartbeat is not late. It may be dead, which the watchdog decides.
-                    reasons = (self._why_absent(key, r, p, is_late and p != before.get(r)) for r, p in absent.items())
-                    if reason := next(filter(None, reasons), ""):
-                        break
-                    checked_at, before = now, absent
-                count = self._store.add(key, 0)
-            if count < watchdog.size and self._withdraw(key):
-                watchdog.barrier = ""
-                watchdog.send_heartbeat()  # at once, or a rank that arrives late would take us to be waiting still
-                return reason or f"the other ranks did not arrive within the `timeout` of {watchdog.timeout:g} s"
+            start = (value := store.add(key, 1)) - value % _ROUND
+            if reason := self._watch(key, start, value):
+                store.write(f"{key}/{start}", reason)
+            # The last rank may arrive, or another give up, at any moment. The counter alone decides.
+            while (value := store.add(key, 0)) < start + watchdog.size:
+                store.compare_set(key, str(value), str(start + _ROUND))
         finally:
             watchdog.barrier = ""
-        self._passed += 1
-        return ""
+        if value == start + watchdog.size:
+            self._passed += 1
+            return ""
+        watchdog.send_heartbeat()  # at once, or a rank that arrives late would take us to be waiting still
+        return reason or store.read(f"{key}/{start}")
 
-    def _withdraw(self, key: str) -> bool:
-        """Take this rank off the counter. Returns False if the last rank has arrived in the meantime."""
-        store, rank = self._store, str(self._watchdog.rank)
-        # Under a lock: if another rank decrements first, a failed compare_set returns what a successful one would.
-        for _ in self._watchdog.poll(self._watchdog.timeout, _POLL_SECONDS):
-            if store.compare_set(f"{key}/lock", "", rank) == rank:
-                break
-        try:
-            while (count := store.add(key, 0)) < self._watchdog.size:
-                if store.compare_set(key, str(count), str(count - 1)) == str(count - 1):
-                    return True
-            return False
-        finally:
-            store.compare_set(f"{key}/lock", rank, "")
+    def _watch(self, key: str, start: int, value: int) -> str:
+        """Wait until this round is over, or return a reason to give it up."""
+        watchdog, before = self._watchdog, None
+        checked_at = caught_up_at = 0.0
+        for waited in watchdog.poll(watchdog.timeout, _POLL_SECONDS):
+            if (self._store.add(key, 0) if waited else value) >= start + watchdog.size:
+                return ""
+            if watchdog.cause:
+                return "the job has failed"
+            if waited > checked_at + watchdog.interval:
+                peer = watchdog.read_successor()
+                if peer.steps < watchdog.steps:
+                    caught_up_at = waited
+                # A rank with no new heartbeat is not late. It may be dead, and is waited for as DDP would.
+                is_late = waited - caught_up_at > watchdog.grace_period and peer != before
+                if peer.barrier != key and (reason := self._why_absent(key, watchdog.successor, peer, is_late)):
+                    return reason
+                checked_at, before = waited, peer
+        reason = f"the other ranks did not arrive within the `timeout` of {watchdog.timeout:g} s"
+        if cause := watchdog.diagnose():
+            watchdog.sound(cause)
+        elif not key.endswith(_REQUIRED):  # going on alone would hide the failure
+            watchdog.sound(f"Rank {watchdog.rank} waited at {key.rpartition('/')[2]}, but {reason}.")
+        return reason
 
     def _why_absent(self, key: str, rank: int, peer: Heartbeat, is_late: bool) -> str:
         """Why a rank will not arrive, or "" if it still may."""
@@ -105,11 +120,11 @@ class StoreBarrier:
         if peer.has_exited:
             return f"rank {rank} exited after {peer.steps} steps"
         if peer.steps > ours.steps:
-            return f"rank {rank} has gone on to step {peer.steps}"
+            return f"rank {rank} {_AHEAD} {peer.steps}"
         if peer.collectives > ours.collectives and (is_late or not is_required):
             return f"rank {rank} is waiting in a collective that the script started after {peer.steps} steps"
         prefix, _, topic = peer.barrier.rpartition("/")
-        # A rank at another optional barrier will give that one up, and one that is exiting may still join us.
-        if prefix == key.rpartition("/")[0] and topic != _EXIT and (topic.endswith(_REQUIRED) or not is_required):
+        # A rank at another optional barrier will give that one up.
+        if prefix == key.rpartition("/")[0] and (topic.endswith(_REQUIRED) or not is_required):
             return f"rank {rank} reached {topic.removesuffix(_REQUIRED)} instead"
         return f"rank {rank} is busy elsewhere" if is_late and not is_required else ""

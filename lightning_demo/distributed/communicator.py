@@ -14,7 +14,10 @@ from lightning_demo.differences import describe_differences
 from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.ops.reductions import checksum
 
-_GATHER_CHUNK_BYTES = 16 << 20
+_GATHER_CHUNK_BYTES = 64 << 20  # from all ranks together
+
+# The first is its name from torch 2.13.
+_all_gather_into_tensor = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 Pending = Callable[[], Tensor]  # call it once, to wait for the result
 
@@ -67,10 +70,13 @@ class Communicator:
             return lambda: tensor.unsqueeze(0)
         staged = self._stage(tensor)
         stacked = staged.new_empty(self.size, *tensor.shape)
-        work = dist.all_gather(list(stacked), staged, group=self.group, async_op=True)
+        if staged.is_cpu:
+            work = dist.all_gather(list(stacked), staged, group=self.group, async_op=True)
+        else:  # for a list, NCCL would gather into a buffer of its own, and copy each part out
+            work = _all_gather_into_tensor(stacked.view(-1), staged.reshape(-1), group=self.group, async_op=True)
 
         def result() -> Tensor:
-            self._wait(work)
+            self._wait(work, staged)
             return stacked.to(tensor.device)
 
         return result
@@ -86,7 +92,7 @@ class Communicator:
         work = dist.all_reduce(staged, group=self.group, async_op=True)
 
         def result() -> Tensor:
-            self._wait(work)
+            self._wait(work, staged)
             return tensor if staged is tensor else tensor.copy_(staged)
 
         return result
@@ -114,8 +120,8 @@ class Communicator:
             if tensor.numel():
                 staged = self._stage(tensor.detach()).contiguous()
                 as_bytes = staged.view(-1).view(torch.uint8)  # no backend takes every dtype
-                self._wait(dist.broadcast(as_bytes, self._global_rank(source), group=self.group, async_op=True))
-                if self.rank != source and staged.data_ptr() != tensor.data_ptr():
+                self._wait(dist.broadcast(as_bytes, self._global_rank(source), group=self.group, async_op=True), staged)
+                if self.rank != source and not (tensor.is_contiguous() and staged.device == tensor.device):
                     tensor.detach().copy_(staged)
 
     def broadcast_changed(self, tensors: Iterable[Tensor]) -> None:
@@ -138,12 +144,12 @@ class Communicator:
         data = torch.frombuffer(own.getbuffer(), dtype=torch.uint8)
         sizes = self.all_gather(torch.tensor(len(data), device="cpu")).tolist()
         files = [io.BytesIO() for _ in sizes] if self.rank == 0 else []
-        chunk = self._stage(data.new_zeros(min(max(sizes), _GATHER_CHUNK_BYTES)))
+        chunk = self._stage(data.new_zeros(min(max(sizes), _GATHER_CHUNK_BYTES // self.size)))
         parts = [torch.empty_like(chunk) for _ in files]
         for start in range(0, max(sizes), len(chunk)):
             piece = data[start : start + len(chunk)]
             chunk[: len(piece)] = piece
-            self._wait(dist.gather(chunk, parts or None, self._global_rank(0), group=self.group, async_op=True))
+            self._wait(dist.gather(chunk, parts or None, self._global_rank(0), group=self.group, async_op=True), chunk)
             for file, part, size in zip(files, parts, sizes, strict=False):
                 file.write(part[: max(size - start, 0)].cpu().numpy().data)
         states = []
@@ -153,21 +159,36 @@ class Communicator:
                 states.append(torch.load(file, map_location="cpu", weights_only=True))
         return states
 
-    def _wait(self, work: Any) -> None:
+    def _wait(self, work: Any, sent: Tensor) -> None:
         if self.watchdog is None:
             work.wait()
         else:
-            self.watchdog.wait(work, blocks_host=dist.get_backend(self.group) == "gloo")
+            self.watchdog.wait(work, blocks_host=sent.is_cpu)
 
     def _global_rank(self, rank: int) -> int:
         return rank if (group := self.group) is None else dist.get_global_rank(group, rank)
 
     def _stage(self, tensor: Tensor) -> Tensor:
         """The tensor on a device that the backend can send from."""
-        backend = dist.get_backend(self.group)
-        if backend == "gloo":
-            return tensor.cpu()
-        return tensor.cuda() if backend == "nccl" and not tensor.is_cuda else tensor
+        return tensor.to(sending_device(backends_of(self.group), tensor.device))
+
+
+def backends_of(group: "dist.ProcessGroup | None") -> dict[str, str]:
+    """By type of device. A group that was made without naming a backend has no single one."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+
+
+def sending_device(backends: Mapping[str, str], device: torch.device) -> torch.device:
+    """
+    >>> cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    >>> [sending_device(each, gpu).type for each in ({"cpu": "gloo", "cuda": "gloo"}, {"cpu": "gloo", "cuda": "nccl"})]
+    ['cpu', 'cuda']
+    >>> [sending_device(each, cpu).type for each in ({"cuda": "nccl"}, {"cpu": "gloo", "cuda": "nccl"})]
+    ['cuda', 'cpu']
+    """
+    if backends.get(device.type) == "gloo":
+        return torch.device("cpu")
+    return device if device.type in backends else torch.device(next(iter(backends)))
 
 
 def _has_process_group() -> bool:

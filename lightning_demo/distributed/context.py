@@ -8,6 +8,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -19,6 +20,7 @@ from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology, ranks_per_worker
 from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.options.job import JobOptions
+from lightning_demo.torch_patches import set_timeout, timeout_of
 
 
 class DistributedContext:
@@ -65,28 +67,37 @@ def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> T
         return Topology.of_group()
     if _current is not None:
         _current.watchdog.stop()
-    is_sound = previous is not None and not previous.watchdog.cause and previous.watchdog.timeout == options.timeout
+    timeout, is_sound = apply_timeout(options), previous is None or not previous.watchdog.cause
     all_settings, local_ranks, names, sound = zip(
-        *world.all_gather_object(({**settings, **vars(options)}, local_rank, uuid.uuid4().hex, is_sound)), strict=True
+        *world.all_gather_object(({**settings, **vars(options)}, local_rank, uuid.uuid4().hex[:8], is_sound)),
+        strict=True,
     )
     if differences := describe_differences(all_settings):
         raise RuntimeError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
     node_size = ranks_per_worker(local_ranks, options.ranks_per_worker, whole_node=bool(options.shard))
-    watchdog = Watchdog(names[0], world.rank, world.size, options.timeout)
-    # Groups hold sockets and GPU memory, so they are kept from one fit to the next.
-    if previous is None or previous.topology.intra_node.size != node_size:
-        topology = Topology.form(node_size, options.timeout)
-    else:
-        topology = previous.topology if all(sound) else previous.topology.rebuild(node_size, options.timeout)
+    watchdog = Watchdog(names[0], world.rank, world.size, timeout)
+    # Engines of an earlier fit carry on with the same object.
+    is_same = previous is not None and previous.topology.intra_node.size == node_size
+    topology = previous.topology if previous and is_same else Topology.of_group()
+    (topology.connect if all(sound) else topology.rebuild)(node_size, timeout)
     topology.world.all_gather_object(None)  # now every rank has posted its first heartbeat
     topology.supervise(watchdog)
     watchdog.start()
     _current = DistributedContext(topology, watchdog)
     # atexit runs before the frameworks' handlers destroy the group; a spawned worker only runs the finalizer.
-    atexit.unregister(_leave)
-    atexit.register(_leave)
-    Finalize(None, _leave, exitpriority=1)
+    atexit.unregister(leave)
+    atexit.register(leave)
+    Finalize(None, leave, exitpriority=1)
     return topology
+
+
+def apply_timeout(options: JobOptions) -> float:
+    """Give the default group the job's timeout, and return it. A longer one from the script beats our default."""
+    seconds = options.timeout
+    if seconds == JobOptions.timeout:
+        seconds = max(seconds, timeout_of(dist.group.WORLD).total_seconds())
+    set_timeout(dist.group.WORLD, timedelta(seconds=seconds))
+    return seconds
 
 
 def report_sigterm() -> None:
@@ -107,6 +118,7 @@ def _on_sigterm(number: int, frame: Any) -> None:
         raise SystemExit(128 + number)
 
 
-def _leave() -> None:
+def leave() -> None:
+    """It runs as the process exits."""
     if _current is not None:
         _current.leave()

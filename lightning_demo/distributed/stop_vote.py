@@ -40,7 +40,8 @@ class StopVote:
             watchdog.check()
         else:
             watchdog.fail(
-                f"A rank asked to stop ({self._reason}), but not every rank answered within the `timeout` of"
+                watchdog.diagnose()
+                or f"A rank asked to stop ({self._reason}), but not every rank answered within the `timeout` of"
                 f" {watchdog.timeout:g} s. Check the other ranks' logs for one that has hung."
             )
         with self._lock:

@@ -5,11 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from math import gcd
+from typing import Any
+from weakref import WeakKeyDictionary, ref
 
+import torch
 import torch.distributed as dist
 
-from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.communicator import Communicator, backends_of
 from lightning_demo.distributed.watchdog import Watchdog
+from lightning_demo.torch_patches import set_timeout
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,22 @@ class Topology:
         return cls.of_group().rebuild(ranks_per_worker, timeout)
 
     def rebuild(self, ranks_per_worker: int, timeout: float = 1800) -> "Topology":
-        """Move to new process groups of our own, so that an exchange is never paired with a script's collective.
+        """Like :meth:`connect`, over new groups. After a failure the old ones may hold collectives that never end."""
+        _groups.clear()
+        return self.connect(ranks_per_worker, timeout)
 
-        Call it on every rank of the default group. Engines that hold this topology carry on over the new groups.
+    def connect(self, ranks_per_worker: int, timeout: float) -> "Topology":
+        """Move to process groups of our own, so that an exchange is never paired with a script's collective.
+
+        Call it on every rank of the default group. Engines that hold this topology carry on over those groups.
         """
-        ranks, limit = list(range(Communicator().size)), timedelta(seconds=timeout)
-        world = dist.new_group(timeout=limit) if len(ranks) > 1 else None
-        self.world.rebuild(world)
-        nodes = [ranks[first : first + ranks_per_worker] for first in ranks[::ranks_per_worker]]
-        replicas = [ranks[place::ranks_per_worker] for place in range(ranks_per_worker)]
-        for communicator, groups in ((self.intra_node, nodes), (self.replicate, replicas)):
-            if len(groups) == len(ranks):
-                communicator.rebuild(None, alone=True)
-            else:
-                communicator.rebuild(world if len(groups) == 1 else dist.new_subgroups_by_enumeration(groups, limit)[0])
+        size = Communicator().size
+        for communicator, each, stride in (
+            (self.world, size, 1),
+            (self.intra_node, ranks_per_worker, 1),
+            (self.replicate, size // ranks_per_worker, ranks_per_worker),
+        ):
+            communicator.rebuild(group_of(each, stride, timeout) if each > 1 else None, alone=each == 1 < size)
         return self
 
     def replicas_of(self, is_sharded: bool) -> Communicator:
@@ -65,8 +71,9 @@ class Topology:
         """
         for communicator in (self.world, self.intra_node, self.replicate):
             with suppress(RuntimeError, ValueError):  # it is destroyed already
-                if communicator.group is not None and dist.get_backend(communicator.group) == "gloo":
+                if communicator.group is not None and set(backends_of(communicator.group).values()) == {"gloo"}:
                     dist.destroy_process_group(communicator.group)
+        _groups.clear()
 
     @property
     def workers(self) -> int:
@@ -80,6 +87,27 @@ class Topology:
         """A worker in the words of a message."""
         first, count = worker * self.intra_node.size, self.intra_node.size
         return f"rank {first}" if count == 1 else f"ranks {first} to {first + count - 1}"
+
+
+# For each default group, by size and stride. Each holds sockets and GPU memory, so FSDP2 and later fits share them.
+_groups: "WeakKeyDictionary[Any, dict[tuple[int, int], ref[dist.ProcessGroup]]]" = WeakKeyDictionary()
+
+
+def group_of(size: int, stride: int, timeout: float) -> "dist.ProcessGroup":
+    """This rank's group, when all ranks are dealt into groups of ``size`` that are ``stride`` apart. Collective."""
+    world, limit, made = dist.group.WORLD, timedelta(seconds=timeout), _groups.setdefault(dist.group.WORLD, {})
+    if (key := (size, stride if size > 1 else 1)) in made and (group := made[key]()) is not None:
+        set_timeout(group, limit)
+        return group
+    groups = torch.arange(dist.get_world_size(), device="cpu").view(-1, *key).mT.flatten(0, 1).tolist()
+    is_eager_nccl = getattr(world, "bound_device_id", None) and backends_of(world) == {"cuda": "nccl"}
+    if is_eager_nccl and len(groups) > 1 and hasattr(dist, "split_group"):  # one split, rather than one for each group
+        group = dist.split_group(split_ranks=groups, timeout=limit)
+    else:
+        group = dist.new_subgroups_by_enumeration(groups, limit)[0]
+    assert group is not None
+    made[key] = ref(group)
+    return group
 
 
 def ranks_per_worker(local_ranks: Sequence[int], wanted: int | None, whole_node: bool = False) -> int:

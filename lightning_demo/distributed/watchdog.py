@@ -11,21 +11,24 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn, Protocol
 
+import torch
 import torch.distributed as dist
 
-from lightning_demo.distributed.store import Heartbeat, Store
+from lightning_demo.distributed.store import Heartbeat, Store, StoreTimeoutError
 from lightning_demo.torch_patches import collectives_begun
 
 TICK_SECONDS = 0.25
-_MAX_HEARTBEAT_TIMEOUT = 300  # a healthy rank only misses heartbeats while a call holds the GIL
-_HEARTBEAT_TIMEOUT_AFTER_SIGTERM = 5
+_TICKS_A_SECOND = 80  # of all ranks together, as the store is on the slow link
+_MAX_SECONDS_TO_WARNING = 300
+_SILENCE_AFTER_SIGTERM = _STORE_SECONDS_WHEN_ENDING = 5
 _MAX_GRACE_PERIOD = 60
 _DIAGNOSIS_SECONDS = 2  # for a failing rank's error to reach the store, and a live rank's heartbeat to advance
 _EXIT_SECONDS = 15
 
 SAME_STEPS_ADVICE = (
     "Every rank must take the same number of optimizer steps, and must reach validation and the script's own"
-    " collectives after the same step. Give all ranks the same number of batches."
+    " collectives after the same step. Give all ranks the same number of batches. If a rank skips a step, it must"
+    " call zero_grad() before its next collective."
 )
 _RESTART_ADVICE = "Check the logs on that machine, then resume from the last checkpoint."
 STORE_UNREACHABLE = (
@@ -46,6 +49,9 @@ class Clock(Protocol):
 class Watchdog:
     """A thread on each rank that sends heartbeats, checks the next rank's, and shares the job's first failure.
 
+    A silent rank only earns a warning, as it may be suspended or hold the GIL. As under DDP, the job fails once a rank
+    has waited for it for ``timeout``.
+
     ``store`` defaults to the process group's. A test passes its own with a ``clock``, and calls :meth:`tick` itself.
     """
 
@@ -55,15 +61,18 @@ class Watchdog:
         self.rank, self.size, self.timeout, self.clock = rank, size, timeout, clock
         # How long a suspected deadlock must last, and how long the main thread gets to act on a failure.
         self.grace_period = min(timeout / 4, _MAX_GRACE_PERIOD)
-        self._heartbeat_timeout = min(timeout / 2, _MAX_HEARTBEAT_TIMEOUT)
-        self.store = Store(name, self._heartbeat_timeout, store)
+        self.interval = max(TICK_SECONDS, size / _TICKS_A_SECOND)  # between two ticks
+        self.successor = (rank + 1) % size
+        self.store = Store(name, timeout, store)
         self.steps, self.barrier = 0, ""
         self.cause = ""  # of the job's failure, once this rank knows it
         self.is_armed = True  # while training; afterwards the ranks need not stay in step
         self.tick_callbacks: list[Callable[[], None]] = []
         self._first_collective, self._heartbeats_sent, self._has_exited = collectives_begun(), 0, False
         self._last_seen = Heartbeat(), Heartbeat()  # this rank's and the next rank's
-        self._last_heartbeat_at = self._last_progress_at = clock.monotonic()
+        self._silent_ticks = self._unchanged_ticks = 0  # not seconds, which also pass while this rank is suspended
+        self._is_hurried = self._has_warned = self._is_leaving = False
+        self._device_has_caught_up: Callable[[], bool] = lambda: True
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="lightning-demo watchdog", daemon=True)
         self.send_heartbeat()
@@ -78,8 +87,9 @@ class Watchdog:
             self._thread.join(_DIAGNOSIS_SECONDS)
 
     def hurry(self) -> None:
-        """Shorten the heartbeat timeout: a launcher sends SIGTERM when a rank has died, and waits for the rest."""
-        self._heartbeat_timeout = min(self._heartbeat_timeout, _HEARTBEAT_TIMEOUT_AFTER_SIGTERM)
+        """Take a silent rank for dead soon: a launcher sends SIGTERM when one has died, and waits for the rest."""
+        self._is_hurried = True
+        self._stop_waiting_for_store()
 
     def heartbeat(self) -> Heartbeat:
         collectives = collectives_begun() - self._first_collective
@@ -90,16 +100,22 @@ class Watchdog:
             self._heartbeats_sent += 1
             self.store.write_heartbeat(self.rank, self.heartbeat())
 
-    def peers(self) -> dict[int, Heartbeat]:
-        return self.store.read_heartbeats(rank for rank in range(self.size) if rank != self.rank)
+    def read_successor(self) -> Heartbeat:
+        return self.store.read_heartbeats([self.successor])[self.successor]
 
     def poll(self, seconds: float, max_interval: float = TICK_SECONDS) -> Iterator[float]:
-        """Yield the time at once, and then with exponential backoff until ``seconds`` have passed."""
-        interval, deadline = 0.001, self.clock.monotonic() + seconds
-        while (now := self.clock.monotonic()) < deadline:
-            yield now
+        """Yield the seconds waited, at once and then with exponential backoff. Large jobs poll less often.
+
+        Time during which this process was suspended does not count.
+        """
+        interval, waited = max(0.001, self.size / 1000), 0.0
+        longest = max(max_interval, 8 * interval)
+        while waited < seconds:
+            began = self.clock.monotonic()
+            yield waited
             self.clock.sleep(interval)
-            interval = min(2 * interval, max_interval)
+            waited += min(self.clock.monotonic() - began, interval + 1)
+            interval = min(2 * interval, longest)
 
     def begin_step(self) -> None:
         self.check()
@@ -113,17 +129,20 @@ class Watchdog:
     def check_unless_raised(self) -> None:
         """Like :meth:`check`, but read the store first, and spare a script that is already handling a failure."""
         if self.is_armed:
-            with suppress(RuntimeError):
+            try:
                 self.cause = self.cause or self.store.read("failure")
+            except RuntimeError:
+                self.fail(STORE_UNREACHABLE)
             self.check()
 
     def fail(self, cause: str) -> NoReturn:
+        self._disarm()
         self.sound(cause)
-        self.is_armed = False
         raise JobFailed(self.cause)
 
     def sound(self, cause: str) -> None:
         """Publish a failure to every rank. The first cause is kept, since the later ones follow from it."""
+        self._stop_waiting_for_store()
         if not self.cause:
             with suppress(RuntimeError):
                 cause = self.store.compare_set("failure", "", cause)
@@ -131,12 +150,12 @@ class Watchdog:
 
     def report(self, error: BaseException) -> None:
         """Publish an error of this rank's main thread. If the real cause lies elsewhere, print that."""
-        self.is_armed = False
+        self._disarm()
         if isinstance(error, JobFailed) or self.cause:
             return
         own = f"Rank {self.rank} failed with {type(error).__name__}: {error}"[:2000]
         lost_peer = isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "NCCL"))
-        self.sound((self._diagnose() if lost_peer else "") or own)
+        self.sound((self.diagnose() if lost_peer else "") or own)
         if self.cause != own:
             self._print(self.cause)
 
@@ -157,17 +176,24 @@ class Watchdog:
         try:
             work.wait()
         except RuntimeError as error:
-            self.fail(self._diagnose() or f"A collective failed on rank {self.rank} in step {self.steps}: {error}")
+            self.fail(self.diagnose() or f"A collective failed on rank {self.rank} in step {self.steps}: {error}")
+
+    def count_leaving(self) -> int:
+        """Say that this rank has run out of script. Returns how many ranks have."""
+        was_leaving, self._is_leaving = self._is_leaving, True
+        return self.store.add("leaving", not was_leaving)
 
     def leave(self) -> None:
         """Call it as the process exits."""
+        self._stop_waiting_for_store()
         self.stop()
         self._has_exited = True
         with suppress(RuntimeError):
             self.send_heartbeat()
             # The store may go down with this process, and a launcher kills the others as soon as it has exited.
-            for _ in self.poll(2 * _DIAGNOSIS_SECONDS if self.cause else 0):
-                if all(peer.has_exited for peer in self.peers().values()):
+            self.count_leaving()
+            for _ in self.poll(2 * self._diagnosis_seconds if self.cause else 0):
+                if self.count_leaving() == self.size:
                     break
         if self.cause:
             # A group with an abandoned collective blocks in its destructor, where no Python thread can help.
@@ -176,45 +202,81 @@ class Watchdog:
     def tick(self) -> None:
         """One round of the thread's work. It sets :attr:`cause` if the job has failed."""
         self.send_heartbeat()
-        peer = (self.rank + 1) % self.size
-        cause, ours, theirs = self.store.read("failure"), self.heartbeat(), self.store.read_heartbeats([peer])[peer]
+        cause, ours, theirs = self.store.read("failure"), self.heartbeat(), self.read_successor()
         for callback in self.tick_callbacks:
             callback()
-        now, (ours_before, theirs_before) = self.clock.monotonic(), self._last_seen
-        self._last_seen = ours, theirs
-        if theirs.number != theirs_before.number or theirs.has_exited:
-            self._last_heartbeat_at = now
-        if (ours[1:], theirs[1:]) != (ours_before[1:], theirs_before[1:]):  # every field but the number
-            self._last_progress_at = now
+        (ours_before, theirs_before), self._last_seen = self._last_seen, (ours, theirs)
+        is_silent = theirs.number == theirs_before.number and not theirs.has_exited
+        is_unchanged = (ours[1:], theirs[1:]) == (ours_before[1:], theirs_before[1:])  # every field but the number
+        self._silent_ticks = (self._silent_ticks + 1) * is_silent
+        self._unchanged_ticks = (self._unchanged_ticks + 1) * is_unchanged
         if self.is_armed and not cause:
-            if now - self._last_heartbeat_at > self._heartbeat_timeout:
-                cause = _describe_dead_rank(peer, theirs)
-            elif now - self._last_progress_at > self.grace_period:
-                cause = _describe_deadlock({self.rank: ours, peer: theirs})
+            silent_seconds = self._silent_ticks * self.interval
+            if self._is_hurried and silent_seconds > max(_SILENCE_AFTER_SIGTERM, 2 * self.interval):
+                cause = _describe_dead_rank(self.successor, theirs)
+            elif self._unchanged_ticks * self.interval > self.grace_period:
+                cause = _describe_deadlock({self.rank: ours, self.successor: theirs})
+            self._warn_of_silence(f"Rank {self.successor}", silent_seconds)
         if cause:
             self.sound(cause)
             if self.is_armed:
                 self._print(self.cause)
 
     def _run(self) -> None:
-        with suppress(RuntimeError):  # the store is gone, as it also is when rank 0 has simply finished first
-            while not (self._stopped.wait(TICK_SECONDS) or self.cause):
-                self.tick()
-            # The main thread may be out of reach: in the script's own collective, or waiting for the GPU.
-            if not self._stopped.wait(self.grace_period) and self.is_armed:
-                self._print(f"The job has failed and this process is blocked, so it is being ended. {self.cause}")
-                os._exit(1)
+        has_store = True
+        while not (self._stopped.wait(self.interval) or self.cause):
+            try:
+                if has_store:
+                    self.tick()
+            except StoreTimeoutError:
+                if self.is_armed and self._is_hurried:
+                    self.sound(STORE_UNREACHABLE)
+                elif self.is_armed:
+                    self._warn_of_silence("The key-value store on rank 0's machine", self.store.silent_seconds)
+            except RuntimeError:  # the store is gone, as it also is when rank 0 has simply finished first
+                has_store = False
+        # The main thread may be out of reach: in the script's own collective, or waiting for the GPU. That includes
+        # the framework's teardown, which waits behind any collective that the GPU has not finished.
+        if not self._stopped.wait(self.grace_period) and (self.is_armed or not self._device_has_caught_up()):
+            self._print(f"The job has failed and this process is blocked, so it is being ended. {self.cause}")
+            os._exit(1)
 
-    def _diagnose(self) -> str:
-        """Why a collective failed, or "" if the store does not show it."""
+    def _warn_of_silence(self, who: str, seconds: float) -> None:
+        is_long = seconds > max(min(self.timeout / 2, _MAX_SECONDS_TO_WARNING), 2 * self.interval)
+        if is_long and not self._has_warned:
+            self._print(
+                f"{who} has not answered for {seconds:.0f} s. It may be killed, cut off, or only busy. The job ends if"
+                f" a rank has to wait for it for longer than the `timeout` of {self.timeout:g} s."
+            )
+        self._has_warned = is_long
+
+    def _disarm(self) -> None:
+        """The main thread has taken up a failure."""
+        self.is_armed = False
+        self._device_has_caught_up = _mark_device()
+
+    def _stop_waiting_for_store(self) -> None:
+        self.store.timeout = min(self.store.timeout, _STORE_SECONDS_WHEN_ENDING)
+
+    @property
+    def _diagnosis_seconds(self) -> float:
+        return max(_DIAGNOSIS_SECONDS, 2 * self.interval)
+
+    def _await_failure(self, seconds: float) -> str:
+        return next(filter(None, (self.store.read("failure") for _ in self.poll(seconds))), "")
+
+    def diagnose(self) -> str:
+        """Why a wait for the other ranks failed, or "" if the store does not show it."""
+        self._stop_waiting_for_store()
+        seconds, others = self._diagnosis_seconds, [rank for rank in range(self.size) if rank != self.rank]
         try:
-            before = self.peers()
-            for _ in self.poll(_DIAGNOSIS_SECONDS):
-                if self.store.read("failure"):
-                    break
-            if cause := self.store.read("failure"):
+            # Reading every heartbeat is costly, so the ranks leave it to the first one.
+            if self.store.add("diagnoses", 1) > 1 and (cause := self._await_failure(2 * seconds)):
                 return cause
-            after = self.peers()
+            before = self.store.read_heartbeats(others)
+            if cause := self._await_failure(seconds):
+                return cause
+            after = self.store.read_heartbeats(others)
         except RuntimeError:
             return self.cause or STORE_UNREACHABLE
         waiting = f"while rank {self.rank} waited for it in step {self.steps}"
@@ -233,6 +295,14 @@ class Watchdog:
 
     def _print(self, message: str) -> None:
         print(f"lightning-demo, rank {self.rank}: {message}", file=sys.stderr, flush=True)
+
+
+def _mark_device() -> Callable[[], bool]:
+    """Returns a test of whether the GPU has done all that is queued on it now."""
+    with suppress(RuntimeError):  # after a CUDA error, no call waits for the GPU
+        if torch.cuda.is_initialized():
+            return torch.cuda.current_stream().record_event().query
+    return lambda: True
 
 
 def _describe_dead_rank(rank: int, last: Heartbeat) -> str:

@@ -74,5 +74,5 @@ def did_you_mean(word: object, known: Iterable[object]) -> str:
     " Did you mean 'topk'?"
     """
     names = {name.lower(): name for name in known if isinstance(name, str)}
-    close = get_close_matches(str(word).lower(), names, n=1)
+    close = get_close_matches(str(word)[:100].lower(), names, n=1)
     return f" Did you mean {names[close[0]]!r}?" if close else ""

@@ -60,7 +60,7 @@ def _class_names(value: Any) -> tuple[str, ...]:
     >>> _class_names("Block, Head"), _class_names([dict, "Head"])
     (('Block', 'Head'), ('dict', 'Head'))
     """
-    items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    items = value.split(",") if isinstance(value, str) else value if isinstance(value, Sequence) else [value]
     names = tuple(item.__name__ if isinstance(item, type) else str(item).strip() for item in items)
     if not names or not all(name.isidentifier() for name in names):
         raise ValueError(f"shard must be true, false or the class names of the model's blocks, got {value!r}.")

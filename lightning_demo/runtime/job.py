@@ -1,9 +1,10 @@
 """One strategy's or one Accelerator's models and optimizers, and the points at which their ranks synchronize."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from math import inf
 from typing import Any, cast
+from weakref import WeakSet
 
 from torch import Tensor
 from torch.nn import Module
@@ -11,21 +12,24 @@ from torch.optim import Optimizer
 
 from lightning_demo.distributed import context
 from lightning_demo.distributed.stragglers import Stragglers
-from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.shards import local
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
 from lightning_demo.runtime import replicas, sharding
+from lightning_demo.runtime.agreement import copy_rank_0s_weights, weights_differ
+from lightning_demo.runtime.buffer_stream import BufferStream
 from lightning_demo.runtime.buffers import SharedBuffers
 from lightning_demo.runtime.collective_detector import CollectiveDetector
+from lightning_demo.runtime.skipped_steps import SkippedSteps
 from lightning_demo.runtime.sources import layers_of
 from lightning_demo.runtime.takeover import OPTIMIZERS, take_over
 from lightning_demo.sync.engine import Engine, engine_of, has_engine, has_own_engine
 from lightning_demo.sync.params import tensors_of
 from lightning_demo.sync.reducers import AllReduce
-from lightning_demo.torch_patches import is_dtensor
+from lightning_demo.torch_patches import call_before_zero_grad, is_dtensor, persistent_buffers
 
 _AVERAGING = "an evaluation or a save"
+_jobs: "WeakSet[Job]" = WeakSet()
 
 
 class Job:
@@ -35,16 +39,24 @@ class Job:
         self.options, self.job_options, self._scaler = options, job_options, scaler
         self.topology = context.join(local_rank, job_options, options.describe())
         self.takes_local_steps = takes_local_steps(options)
+        self.forget()
+        self._collective_detector = CollectiveDetector()
+        self._stragglers: Stragglers | None = None
+        if (ours := context.current()) is not None:
+            ours.exit_hooks.append(self._before_exit)
+            call_before_zero_grad(_before_zero_grad)
+            _jobs.add(self)
+            self._stragglers = Stragglers(ours.watchdog) if cast(Any, options).diagnostics else None
+
+    def forget(self) -> None:
+        """Hold no model and no optimizer. Local."""
         self.models: list[Module] = []
         self.optimizers: list[Optimizer] = []
         self._with_buffers: list[Module] = []
         self._sharded_units: list[Any] = []
         self._buffers, self._holds_average = SharedBuffers(), True
-        self._collective_detector = CollectiveDetector()
-        self._stragglers: Stragglers | None = None
-        if (ours := context.current()) is not None:
-            ours.exit_hooks.append(self._before_exit)
-            self._stragglers = Stragglers(ours.watchdog) if cast(Any, options).diagnostics else None
+        self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
+        self._skipped = SkippedSteps()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # it means nothing in another process
@@ -110,9 +122,40 @@ class Job:
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
         """Wrap the framework's step of an optimizer."""
-        with engine_of(optimizer).under_scaler(self._scaler()) if has_engine(optimizer) else nullcontext():
+        engine = engine_of(optimizer) if has_engine(optimizer) else None
+        with self._streaming_buffers(engine), engine.under_scaler(self._scaler()) if engine else nullcontext():
             yield
+        self._skipped.after_step()
         self._after_step(optimizer)
+
+    @contextmanager
+    def _streaming_buffers(self, engine: Engine | None) -> Iterator[None]:
+        if engine is None or [engine] != self.engines[:1] or self.topology.world.size == 1:
+            yield
+            return
+        self._stream.before_step(engine)
+        yield
+        self._stream.after_step(engine)
+
+    def after_backward(self) -> None:
+        self._restore_extras()
+        self._skipped.after_backward(self.engines)
+
+    def sit_out_skipped_steps(self, discarded: Iterable[Tensor]) -> bool:
+        """Join the other workers in a step that this rank's script has skipped. Returns whether there was one."""
+        watchdog = self.topology.world.watchdog
+        missed = self._skipped.on_discard(discarded) if watchdog is not None and watchdog.is_armed else []
+        for engine in missed:
+            with self._streaming_buffers(engine):
+                engine.sit_out()
+            self._after_step(next(each for each in self.optimizers if engine_of(each) is engine))
+        return bool(missed)
+
+    def _sit_out_if_not_finite(self) -> bool:
+        """A finite gradient may only be waiting for its step, while this rank evaluates or saves alone."""
+        unused = self._skipped.unused()
+        is_finite = all(local(cast(Tensor, param.grad)).sum().isfinite() for param in unused)
+        return not is_finite and self.sit_out_skipped_steps(unused)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._holds_average = False
@@ -133,30 +176,40 @@ class Job:
     def all_arrive(self, topic: str) -> bool:
         """Whether all ranks are at this point. It never hangs if they are not."""
         ours = context.current()
-        return self.topology.world.size == 1 or (ours is not None and ours.barrier.propose(topic))
+        return self.topology.world.size == 1 or (
+            ours is not None and ours.barrier.propose(topic, self._sit_out_if_not_finite)
+        )
+
+    def gather_if_all_arrive(self, topic: str, item: Any) -> list[Any]:
+        return self.topology.world.all_gather_object(item) if self.all_arrive(topic) else [item]
 
     def require(self, occasion: str) -> None:
         """Stop the job unless all ranks come to this point after the same step."""
         if (ours := context.current()) is not None:
-            ours.barrier.require(occasion)
+            ours.barrier.require(occasion, lambda: self.sit_out_skipped_steps(self._skipped.unused()))
 
-    def swap_in_average(self, occasion: str | None = None) -> bool:
+    def swap_in_average(self, occasion: str | None = None, verify: bool = False) -> bool:
         """Have every rank hold the same weights and buffers until :meth:`restore_local`. Returns whether they do.
 
         With an ``occasion``, all ranks must come. Without one, a rank that is here alone keeps its own model.
+        With ``verify``, the ranks compare their weights even if no step has parted them, as the script may have.
         """
         if occasion is not None:
             self.require(occasion)
-        elif self.is_synchronized:
+        elif self.is_synchronized and not verify:
             return True
         elif not self.all_arrive(_AVERAGING):
             return False
         self._reshard()
-        if self._weights_differ():
+        engines, differ = self.engines, weights_differ(self.engines, self.topology)
+        if (differ and self.weights_may_differ) or any(engine.averages_state for engine in engines):
             # A rank that ran a forward pass of its own has taken its weights back, so all start from there.
             self._restore_local_weights()
-            for engine in self.engines:
+            for engine in engines:
                 engine.swap_in_average()
+            differ = weights_differ(engines, self.topology)
+        if differ:
+            copy_rank_0s_weights(engines, self.topology)
         if self._with_buffers and self.topology.world.size > 1:
             self._buffers.swap_in_rank_0s(dict(self._named_buffers()), self.topology.world)
         self._holds_average = True
@@ -172,17 +225,14 @@ class Job:
         if self._holds_average:
             self._reshard()
         self._restore_local_weights()
-        for engine in self.engines:
-            if (extras := engine.extras_loaded) is not None:
-                self._restore(extras)
-                engine.extras_loaded = None
+        self._restore_extras()
         if self._buffers.own:
             self._buffers.restore_local(dict(self._named_buffers()))
         self._holds_average = False
 
     def begin_save(self) -> bool:
         """Call it before any ``state_dict`` is taken. Returns whether all ranks take part."""
-        is_together = self.swap_in_average() and self.all_arrive("a save")
+        is_together = self.swap_in_average(verify=True) and self.all_arrive("a save")
         watchdog = self.topology.world.watchdog
         if watchdog is not None and not is_together:
             watchdog.check_unless_raised()  # or a routine save would replace a whole checkpoint with a partial one
@@ -191,8 +241,10 @@ class Job:
                 f"Rank {self.topology.world.rank} is saving without the others, but holds only its shards of the"
                 f" weights, so nothing is written. {(watchdog and watchdog.cause) or 'Save on every rank.'}"
             )
-        scaler = self._scaler()
-        extras = {"buffers": dict(self._buffers.own), "scaler": scaler.state_dict() if scaler else {}}
+        extras: dict[str, Any] = {
+            name: part.state_dict() if part else {} for name, part in self._parts_with_state().items()
+        }
+        extras["buffers"] = dict(self._buffers.own)
         for engine in self.engines:
             engine.extras_to_save = engine.extras_loaded or extras
         return is_together
@@ -205,7 +257,7 @@ class Job:
         for engine in self.engines:
             engine.finish()
             self._holds_average &= engine.is_synchronized
-        self.swap_in_average()
+        self.swap_in_average(verify=True)
 
     def release(self) -> None:
         """The models are the user's again, and the ranks may part."""
@@ -216,14 +268,6 @@ class Job:
         if (watchdog := self.topology.world.watchdog) is not None:
             watchdog.is_armed = False
 
-    def _weights_differ(self) -> bool:
-        """Collective. They may not even in mid-period, if all ranks have just loaded the same ones."""
-        if not self.weights_may_differ or self.topology.workers == 1:
-            return False
-        sums = [checksum(local(param)).cpu() for each in self.optimizers for param in _params(each)]
-        totals = self.topology.world.all_gather_object(hash(tuple(map(int, sums))))
-        return totals != totals[: self.topology.intra_node.size] * self.topology.workers
-
     def _reshard(self) -> None:
         """After an evaluation FSDP2 keeps gathered weights, which would not follow a change to the shards."""
         for unit in self._sharded_units:
@@ -233,10 +277,28 @@ class Job:
         for engine in reversed(self.engines):
             engine.restore_local()
 
-    def _restore(self, extras: dict[str, Any]) -> None:
-        self._buffers.load(extras.get("buffers", {}))
-        if extras.get("scaler") and (scaler := self._scaler()):
-            scaler.load_state_dict(extras["scaler"])
+    def _restore_extras(self) -> None:
+        for engine in self.engines:
+            extras, engine.extras_loaded = engine.extras_loaded, None
+            if extras is not None:
+                self._buffers.load(extras.get("buffers", {}))
+                for name, part in self._parts_with_state().items():
+                    if part is not None and extras.get(name):
+                        part.load_state_dict(extras[name])
+
+    def _parts_with_state(self) -> dict[str, Any]:
+        return {"scaler": self._scaler(), "buffer_stream": self._stream, "skipped_steps": self._skipped}
+
+    def _saved_buffers(self) -> dict[str, Tensor]:
+        """Those that are in a state dict. The others are caches and constants."""
+        models = [(number, model) for number, model in enumerate(self._with_buffers) if model in self.models]
+        return {f"{number}.{name}": each for number, model in models for name, each in persistent_buffers(model)}
+
+    def _buffer(self, name: str) -> Tensor | None:
+        number, _, rest = name.partition(".")
+        with suppress(AttributeError, IndexError):
+            return self._with_buffers[int(number)].get_buffer(rest)
+        return None
 
     def _named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         """Parameters that no optimizer has count too, as a moving average follows its rank's own weights."""
@@ -251,6 +313,13 @@ class Job:
         ours, may_export = context.current(), self.weights_may_differ and not self.is_synchronized
         if may_export and ours and ours.barrier.is_wanted_before_leaving(_AVERAGING):
             self.swap_in_average()
+
+
+def _before_zero_grad(params: Iterable[Tensor]) -> None:
+    jobs = [job for job in _jobs if job._skipped.awaits_step] if context.current() else []
+    discarded = list(params) if jobs else []
+    for job in jobs:
+        job.sit_out_skipped_steps(discarded)
 
 
 def takes_local_steps(options: Options) -> bool:

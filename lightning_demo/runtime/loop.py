@@ -63,7 +63,14 @@ class LoopJob(Job):
         self._tried.add(_EXPORT)
         return super().begin_save()
 
+    @override
+    def forget(self) -> None:
+        super().forget()
+        self._awaits_backward = False
+
+    @override
     def after_backward(self) -> None:
+        super().after_backward()
         self._awaits_backward = False
 
     def before_barrier(self) -> None:
@@ -96,7 +103,8 @@ class LoopJob(Job):
                 " them every time would cost more than DDP. Do it less often to see the workers' average.",
                 stacklevel=2,
             )
-        if streak < _STEPS_IN_A_ROW and not self.swap_in_average() and self.weights_may_differ and what != _BARRIER:
+        is_alone = streak < _STEPS_IN_A_ROW and not self.swap_in_average(verify=what == _BARRIER)
+        if is_alone and self.weights_may_differ and what != _BARRIER:
             warnings.warn(
                 f"Rank {self.topology.world.rank} {what} without the others, so it sees its own weights and not the"
                 " workers' average. Put accelerator.wait_for_everyone() or fabric.barrier() before it.",

@@ -1,52 +1,36 @@
 """A checkpoint's optimizer state as one file for each rank, which needs no gather and no shared disk."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.runtime.folders import Folder
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import engine_of, has_engine
 
 Entry = Mapping[str, Any]
 
 
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """A process that is killed while writing leaves the previous file whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Several machines may write the same file to a shared disk.
-    unfinished = path.with_name(f".unfinished.{os.urandom(4).hex()}")
-    try:
-        write(unfinished)
-        with unfinished.open("rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(unfinished, path)
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
 class RankFiles:
     """The files in a folder. Their names hold the step, so a new save never overwrites what the last one needs."""
 
-    def __init__(self, folder: Path, topology: Topology) -> None:
+    def __init__(self, folder: Folder, topology: Topology) -> None:
         self._folder, self._topology, self._rank = folder, topology, topology.world.rank
 
     def write(self, entries: Sequence[Entry]) -> None:
         """This rank's entry of each optimizer."""
         for number, entry in enumerate(entries):
-            write_atomically(self._path(number, entry["step"], self._rank), partial(torch.save, entry))
+            self._folder.save(_name(number, entry["step"], self._rank), entry)
 
-    def remove_older(self, entries: Sequence[Entry]) -> None:
-        """Call it once the files that point to these entries are in place."""
-        current = {self._path(number, entry["step"], self._rank) for number, entry in enumerate(entries)}
-        for path in set(self._folder.glob(f"*_rank{self._rank}.pt")) - current:
-            path.unlink(missing_ok=True)
+    def older(self, entries: Sequence[Entry]) -> set[str]:
+        """This rank's files from other saves, and those of ranks that the job no longer has."""
+        names, size = self._folder.names(_name("*", "*", "*")), self._topology.world.size
+        ranks = {name: int(name.rpartition("_rank")[2].removesuffix(".pt")) for name in names}
+        current = {_name(number, entry["step"], self._rank) for number, entry in enumerate(entries)}
+        return {name for name, rank in ranks.items() if rank == self._rank or rank >= size} - current
 
     def complete(self, number: int, saved: Entry) -> Entry:
         """The entry from the main file, with the ranks' files that this rank needs."""
@@ -62,26 +46,29 @@ class RankFiles:
             merged["workers"].pop(rank * saved["num_workers"] // ranks, None)
         return merged
 
-    def _path(self, number: int, step: int | str, rank: int) -> Path:
-        return self._folder / f"optimizer{number}_step{step}_rank{rank}.pt"
-
     def _read(self, number: int, step: int, rank: int) -> Entry | None:
-        path = self._path(number, step, rank)
+        name = _name(number, step, rank)
         try:
-            entry: Entry = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            entry: Entry = self._folder.load(name)
             if entry["step"] == step and rank in entry["ranks"]:
                 return entry
             problem = f"holds step {entry['step']} of rank {min(entry['ranks'])}"
         except Exception as error:  # what a damaged archive raises depends on where it was cut
-            problem = f"cannot be read ({type(error).__name__})" if path.exists() else "is missing"
-        stale = sorted(other.name for other in self._folder.glob(self._path(number, "*", rank).name) if other != path)
+            problem = f"cannot be read ({type(error).__name__})" if self._folder.names(name) else "is missing"
+        stale = [other for other in self._folder.names(_name(number, "*", rank)) if other != name]
         aside = f" {stale[-1]} is from another step, and is not used." if stale else ""
-        warnings.warn(f"{path} {problem}, so rank {rank}'s optimizer state is lost.{aside}", stacklevel=2)
+        warnings.warn(
+            f"{self._folder / name} {problem}, so rank {rank}'s optimizer state is lost.{aside}", stacklevel=2
+        )
         return None
 
 
+def _name(number: int | str, step: int | str, rank: int | str) -> str:
+    return f"optimizer{number}_step{step}_rank{rank}.pt"
+
+
 @contextmanager
-def loading_rank_files(items: Iterable[Any], folder: Callable[[], Path]) -> Iterator[None]:
+def loading_rank_files(items: Iterable[Any], folder: Callable[[], Folder]) -> Iterator[None]:
     """While a framework loads the optimizers among these items, add the ranks' files to what it read."""
 
     def add_files(number: int, topology: Topology, saved: Entry) -> Entry:

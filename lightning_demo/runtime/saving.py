@@ -1,16 +1,22 @@
 """The one protocol by which every front end saves a checkpoint."""
 
+import uuid
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
 
+from lightning_demo.distributed import context
 from lightning_demo.optim.state_dicts import consolidate
+from lightning_demo.runtime.folders import Folder
 from lightning_demo.runtime.job import Job
 from lightning_demo.runtime.rank_files import RankFiles
-from lightning_demo.runtime.shard_files import remove_older_shards, write_shards
+from lightning_demo.runtime.shard_files import older_shards, write_shards
+from lightning_demo.runtime.staging import Staging
 from lightning_demo.sync.checkpoint import KEY
 from lightning_demo.sync.engine import has_engine
 
@@ -21,14 +27,22 @@ class Save:
     1. Build this before any ``state_dict`` is taken. The ranks find out whether all of them are saving.
     2. Take each optimizer's state with :meth:`gathered_state` or :meth:`state_for_rank_file`.
     3. :meth:`write_parts` writes the rank files and the shards, under new names.
-    4. The framework writes its main file, which points to them.
-    5. :meth:`finish` removes the parts of older saves.
+    4. The framework writes its main files, which point to those parts, into the folder from :meth:`stage`.
+    5. :meth:`commit` moves them into place, once every rank has got that far.
+    6. :meth:`finish` removes the parts of older saves.
     """
 
     def __init__(self, job: Job) -> None:
         self._job, self.is_together = job, job.begin_save()
+        self._world, self._context = job.topology.world, context.current()
+        self.is_after_failure = self._world.watchdog is not None and bool(self._world.watchdog.cause)
+        self.is_in_background = False  # from step 4 on
+        self._id = uuid.uuid4().hex[:8]
+        if self.is_together:
+            self._id = self._world.all_gather_object(self._id)[0]
         self._entries: list[Any] = []
-        self._pointers: list[dict[str, str]] = []
+        self._staging: Staging | None = None
+        self._remove_older_parts: Callable[[], None] = lambda: None
 
     def gathered_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """With the state of every rank that is saving."""
@@ -48,23 +62,56 @@ class Save:
         self._entries.append(state_dict[KEY])
         return {**state_dict, KEY: {**state_dict[KEY], **pointer}}
 
-    def write_parts(self, folder: Path, sharded: Sequence[Mapping[str, Any]] = ()) -> list[dict[str, str]]:
+    def write_parts(self, folder: Folder, sharded: Sequence[Mapping[str, Any]] = ()) -> list[dict[str, str]]:
         """Returns what stands for each of the ``sharded`` state dicts in the main file."""
-        folder.mkdir(parents=True, exist_ok=True)
-        self._pointers = write_shards(sharded, folder, self._job.topology)
-        RankFiles(folder, self._job.topology).write(self._entries)
-        self.wait("the end of its rank file")
-        return self._pointers
+        folder.make()
+        files, pointers = (
+            RankFiles(folder, self._job.topology),
+            write_shards(sharded, folder, self._id, self._job.topology),
+        )
+        files.write(self._entries)
+        if self.is_together:  # listed now, as a later save may have begun by the time they are removed
+            self._remove_older_parts = partial(
+                folder.remove, files.older(self._entries) | older_shards(folder, pointers)
+            )
+            self._job.require("the end of its rank file")
+        self._entries = []
+        return pointers
 
-    def finish(self, folder: Path) -> None:
-        self.wait()
-        if self.is_together:
-            RankFiles(folder, self._job.topology).remove_older(self._entries)
-            remove_older_shards(folder, self._pointers)
+    def stage(self, home: Path, target: Path) -> Path:
+        """A new folder in ``home``, whose files :meth:`commit` will move to ``target``."""
+        self._staging = Staging(home, target, self._id, self._world.rank)
+        return self._staging.path
 
-    def wait(self, occasion: str = "the end of a save") -> None:
-        if self.is_together:
+    def commit(self) -> None:
+        if self._staging is not None:
+            self._staging.flush()
+        self._wait("the end of its main file")
+        if self._staging is not None:
+            self._staging.commit()
+
+    def finish(self) -> None:
+        # In the background, the store may have ended with a rank that has nothing left to do.
+        with suppress(RuntimeError) if self.is_in_background else nullcontext():
+            self._wait("the end of a save")
+            if self._staging is not None:
+                self._staging.close()
+            self._remove_older_parts()
+
+    def beside(self, path: Any) -> str:
+        """Where a partial checkpoint goes, when the job has failed and ``path`` holds its last whole one."""
+        warnings.warn(
+            f"The job has failed, so this checkpoint is partial. It is written to {path}.partial, and the last whole"
+            " checkpoint is kept.",
+            stacklevel=2,
+        )
+        return f"{path}.partial"
+
+    def _wait(self, occasion: str) -> None:
+        if self.is_together and not self.is_in_background:
             self._job.require(occasion)
+        elif self.is_together and self._context is not None:
+            self._context.barrier.require_in_background(occasion, self._id)
 
     def warn_of_partial(self) -> None:
         warnings.warn(

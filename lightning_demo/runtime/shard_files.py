@@ -1,7 +1,5 @@
 """A sharded model's weights, as a checkpoint of ``torch.distributed.checkpoint``."""
 
-import shutil
-import uuid
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,8 @@ from typing import Any
 from torch.nn import Module
 
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.torch_patches import is_dtensor
+from lightning_demo.runtime.folders import Folder
+from lightning_demo.torch_patches import is_dtensor, names_in_distributed_checkpoint
 
 POINTER = "sharded_weights_in"  # the only key of what stands for such a model in the main file
 
@@ -18,36 +17,38 @@ def has_shards(state_dict: object) -> bool:
     return isinstance(state_dict, Mapping) and any(map(is_dtensor, state_dict.values()))
 
 
-def write_shards(state_dicts: Sequence[Mapping[str, Any]], folder: Path, topology: Topology) -> list[dict[str, str]]:
+def write_shards(
+    state_dicts: Sequence[Mapping[str, Any]], folder: Folder, save_id: str, topology: Topology
+) -> list[dict[str, str]]:
     """Write each into a new subfolder, and return the pointers. Call it on every rank, once the workers agree."""
     pointers = []
-    for state_dict in state_dicts:
+    for number, state_dict in enumerate(state_dicts):
         import torch.distributed.checkpoint as dcp  # it takes a while to load
 
         mesh = next(value.device_mesh for each in state_dicts for value in each.values() if is_dtensor(value))
-        name = f"weights_{topology.world.all_gather_object(uuid.uuid4().hex[:8])[0]}"
+        name, node = f"weights_{save_id}_{number}", topology.intra_node
         # Every worker has the whole model. On each disk, the one that makes the folder fills it.
-        if topology.intra_node.all_gather_object(topology.intra_node.rank == 0 and _make(folder / name))[0]:
+        writes = node.rank == 0 and (_make(folder.local / name) if folder.local else topology.worker == 0)
+        if node.all_gather_object(writes)[0]:
             dcp.save(dict(state_dict), checkpoint_id=folder / name, process_group=mesh.get_group())
         pointers.append({POINTER: name})
     return pointers
 
 
-def remove_older_shards(folder: Path, current: Collection[Mapping[str, str]]) -> None:
-    for path in set(folder.glob("weights_*")) - {folder / pointer[POINTER] for pointer in current}:
-        shutil.rmtree(path, ignore_errors=True)
+def older_shards(folder: Folder, current: Collection[Mapping[str, str]]) -> set[str]:
+    return set(folder.names("weights_*")) - {pointer[POINTER] for pointer in current}
 
 
-def read_shards(saved: Mapping[str, Any], folder: Path, module: Module) -> Mapping[str, Any]:
+def read_shards(saved: Mapping[str, Any], folder: Folder, module: Module) -> Mapping[str, Any]:
     """What to pass to the module's ``load_state_dict``, whether it is sharded or not. Call it on every rank."""
     if POINTER not in saved:
         return saved
     import torch.distributed.checkpoint as dcp
 
     path = folder / saved[POINTER]
-    if not (path / ".metadata").exists():
+    if not Folder(path).names(".metadata"):
         raise FileNotFoundError(f"The checkpoint's weights belong in {path}, which is missing or incomplete.")
-    names = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    names = names_in_distributed_checkpoint(path)
     own = {name: value for name, value in module.state_dict().items() if name in names}
     try:
         dcp.load(own, checkpoint_id=path)

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from lightning_demo.distributed import context
 from lightning_demo.distributed.communicator import Communicator
-from lightning_demo.distributed.topology import ranks_per_worker
+from lightning_demo.distributed.topology import group_of, ranks_per_worker
 from lightning_demo.ops.shards import local, own_rows
 from lightning_demo.options import did_you_mean
 from lightning_demo.options.job import JobOptions
@@ -23,19 +23,17 @@ from lightning_demo.torch_patches import is_dtensor
 
 _SUCCESSOR = "_demo_shard"  # on a parameter that FSDP2 has replaced
 _IS_READY = "_demo_loads_whole_weights"
-# For each default group. A mesh holds sockets and GPU memory, and a model stays on the one that it was sharded on.
-_meshes: "WeakKeyDictionary[Any, dict[tuple[str, int], DeviceMesh]]" = WeakKeyDictionary()
 
 
 def device_mesh(device: torch.device, local_rank: int, options: JobOptions) -> DeviceMesh:
     """All ranks, with the dimensions "replicate" between workers and "shard" within one. Collective."""
     if not hasattr(dist.fsdp, "fully_shard"):
         raise RuntimeError(f"shard needs FSDP2, which torch {torch.__version__} lacks. Install torch 2.6 or newer.")
-    world, meshes = Communicator(), _meshes.setdefault(dist.group.WORLD, {})
+    world, timeout = Communicator(), context.apply_timeout(options)
     size = ranks_per_worker(world.all_gather_object(local_rank), options.ranks_per_worker, whole_node=True)
-    if (key := (device.type, size)) not in meshes:
-        meshes[key] = init_device_mesh(device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))
-    return meshes[key]
+    groups = [group_of(world.size // size, size, timeout), group_of(size, 1, timeout)]
+    ranks = torch.arange(world.size, device="cpu").view(-1, size)
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -1,25 +1,28 @@
 """What the Trainer's and Fabric's strategies share."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from lightning_utilities.core.rank_zero import rank_zero_info
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.options import check_choice
 from lightning_demo.options.job import METHODS, split_options
 from lightning_demo.runtime import sharding
+from lightning_demo.runtime.folders import Folder, local_path
 from lightning_demo.runtime.job import Job
 from lightning_demo.runtime.node_replica import DDP_ARGUMENTS, NodeReplica
-from lightning_demo.runtime.rank_files import write_atomically
 from lightning_demo.runtime.saving import Save
-from lightning_demo.runtime.shard_files import has_shards
+from lightning_demo.strategies.writer import Writer, finish_interrupted_save, rank_folder
 
 # DDPStrategy's arguments that mean something without its wrapper. It would swallow any other, typos included.
 _LAUNCH_ARGUMENTS = "accelerator parallel_devices cluster_environment checkpoint_io process_group_backend start_method"
@@ -48,6 +51,7 @@ class CommonHooks:
         self._is_spawned = launch.get("start_method", "popen") != "popen"
         self._mesh: DeviceMesh | None = None
         self._save: Save | None = None
+        self._writer, self._num_nodes_asked_for = Writer(), 1
         self._skips_barrier = False
         self._loaded_path: Any = None
         super().__init__(**launch, timeout=timedelta(seconds=self._job_options.timeout))  # type: ignore[call-arg]
@@ -74,6 +78,8 @@ class CommonHooks:
                 f"The ranks did not all connect (timeout: {self._job_options.timeout:g} s). Check that every node was"
                 f" started, with the same MASTER_ADDR and MASTER_PORT, and can reach that port. torch says: {error}"
             ) from error
+        if self.num_nodes != (asked := self._num_nodes_asked_for):
+            rank_zero_info(f"torchrun started {self.num_nodes} node(s), so that replaces num_nodes={asked}.")
         if self._job_options.shard:
             self._mesh = sharding.device_mesh(self.root_device, self.local_rank, self._job_options)
 
@@ -101,36 +107,39 @@ class CommonHooks:
             optimizer
         )
 
+    @property
+    def num_nodes(self) -> int:
+        """Under torchrun the launcher decides, as an elastic job restarts with however many nodes it has."""
+        if type(self.cluster_environment).__name__ != "TorchElasticEnvironment" or "LOCAL_WORLD_SIZE" not in os.environ:
+            return self._num_nodes_asked_for
+        size, per_node = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        return size // per_node if per_node == self.num_processes else self._num_nodes_asked_for
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        self._num_nodes_asked_for = count
+
     def _write(self, save: Save, contents: dict[str, Any], path: Any, storage_options: Any) -> None:
-        is_local, io = isinstance(path, str | Path) and "://" not in str(path), self.checkpoint_io
-        if has_parts := save.is_together and self._has_rank_files:
-            if not is_local:
-                raise ValueError(
-                    f"rank_files and shard write to each node's file system, but the path is {path}. Use a local path."
-                )
-            sharded = {key: value for key, value in contents.items() if has_shards(value)}
-            contents = contents | dict(
-                zip(sharded, save.write_parts(rank_folder(path), [*sharded.values()]), strict=True)
-            )
-        if self.local_rank == 0 if has_parts else self.is_global_zero:
-            # Lightning's own writer goes through the system's temporary folder, and from another disk that is a copy.
-            if type(io).__name__ == "TorchCheckpointIO" and is_local:
-                write_atomically(Path(path).expanduser(), lambda to: io.save_checkpoint(contents, to, storage_options))
-            else:
-                io.save_checkpoint(contents, path, storage_options=storage_options)
-        if has_parts:
-            save.finish(rank_folder(path))
+        has_parts = save.is_together and self._has_rank_files
+        write = self._writer.write_with_parts if has_parts else self._writer.write_single_file
+        write(self, save, contents, path, storage_options)
         self._skips_barrier = not save.is_together  # the one that ends a save would hang if this rank saved alone
 
     def _takes_barrier(self) -> bool:
         skips, self._skips_barrier = self._skips_barrier, False
         return not skips
 
-    def _folder_to_load(self) -> Path:
+    def _begin_load(self, path: Any) -> Any:
+        """Returns the path to load."""
+        self._writer.wait()
+        if self._has_rank_files:
+            job: Job | None = self._job
+            gather = partial(job.gather_if_all_arrive, "a load") if job else Communicator().all_gather_object
+            path = finish_interrupted_save(path, gather)
+        self._loaded_path = path
+        return path
+
+    def _folder_to_load(self) -> Folder:
         """``last.ckpt`` may be a link to another checkpoint."""
-        folder = rank_folder(self._loaded_path)
-        return folder if folder.exists() else rank_folder(Path(str(self._loaded_path)).expanduser().resolve())
-
-
-def rank_folder(path: Any) -> Path:
-    return Path(f"{path}.ranks").expanduser()
+        folder, local = rank_folder(self._loaded_path), local_path(self._loaded_path)
+        return folder if local is None or folder.names("*") else rank_folder(local.resolve())

@@ -97,7 +97,7 @@ class FabricHooks(CommonHooks, _Base):
 
     @override
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self._loaded_path = path
+        path = self._begin_load(path)
         items = state.values() if isinstance(state, dict) else [state]
         with loading_rank_files(items, self._folder_to_load):
             return super().load_checkpoint(path, state, *args, **kwargs)

@@ -1,12 +1,11 @@
 """The Trainer's hooks, for either package's ``DDPStrategy``."""
 
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -19,7 +18,7 @@ from lightning_demo.runtime.job import Job
 from lightning_demo.runtime.rank_files import loading_rank_files
 from lightning_demo.runtime.saving import Save
 from lightning_demo.runtime.shard_files import read_shards
-from lightning_demo.strategies.common import CommonHooks, rank_folder
+from lightning_demo.strategies.common import CommonHooks
 from lightning_demo.strategies.stops import Stops
 from lightning_demo.strategies.sync_callback import SyncCallback
 
@@ -116,6 +115,18 @@ class TrainerHooks(CommonHooks, _Base):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        super().post_backward(closure_loss)
+        if self._job is not None:
+            self._job.after_backward()
+
+    @override
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        if self._job is not None:  # the script's own hooks have run by now, and may have written to the weights
+            self._job.swap_in_average("the end of its hooks")
+
+    @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._job is None and self._mesh is not None:
             raise RuntimeError("With shard, a Trainer saves only during or after fit(). Call fit() first.")
@@ -146,13 +157,11 @@ class TrainerHooks(CommonHooks, _Base):
         if not self._has_rank_files:
             super().remove_checkpoint(filepath)
         elif self.local_rank == 0:
-            Path(filepath).unlink(missing_ok=True)  # on a shared disk, another node may have been first
-            shutil.rmtree(rank_folder(filepath), ignore_errors=True)
+            self._writer.remove(filepath)
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self._loaded_path = checkpoint_path
-        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        return super().load_checkpoint(self._begin_load(checkpoint_path), *args, **kwargs)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -173,6 +182,7 @@ class TrainerHooks(CommonHooks, _Base):
         if self._job is not None:
             self._job.release()
         super().teardown()
+        self._writer.wait()
 
     def _scaler(self) -> Any:
         return getattr(self.precision_plugin, "scaler", None)

@@ -5,7 +5,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,13 +14,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_demo import torch_patches
+from lightning_demo.distributed.communicator import Pending
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.sync.header import LockStep
-from lightning_demo.sync.params import Group, State
+from lightning_demo.sync.params import Group, State, tensors_of
 from lightning_demo.sync.reducers import AllGather, Reducer
 from lightning_demo.sync.rule import Rule
 
+ENCLOSED_SHARE = 1 / 32
 _ATTRIBUTE = "_demo_engine"  # which the frameworks' proxies of an optimizer pass on
 
 
@@ -62,6 +64,9 @@ class Engine(ABC):
         # What a front end keeps for each rank in a checkpoint.
         self.extras_to_save: dict[str, Any] = {}
         self.extras_loaded: dict[str, Any] | None = None
+        # During a step, a front end may have some bytes travel with the exchange, and then gets the first worker's.
+        self.enclose: Callable[[], Tensor] | None = None
+        self.enclosed: Pending | None = None
         self._warn_once = partial(_warn_once, set())
         self.set_topology(topology)
 
@@ -106,6 +111,16 @@ class Engine(ABC):
         self.traffic.add(steps=1)
         torch_patches.mark_stepped(self.optimizer)
 
+    def sit_out(self) -> None:
+        """Join the other workers in a step without a gradient. The script may be between a forward and a backward."""
+        params = tensors_of(self.groups)
+        with ExitStack() as stack:
+            stack.enter_context(torch_patches.unseen_by_autograd(params))
+            for param in params:
+                stack.callback(setattr, param, "grad", param.grad)
+                param.grad = None
+            self.step()
+
     @contextmanager
     def under_scaler(self, scaler: "torch.amp.GradScaler | None") -> Iterator[None]:
         """Wrap a framework's ``scaler.step(optimizer); scaler.update()``.
@@ -130,6 +145,20 @@ class Engine(ABC):
     @abstractmethod
     def expected_bytes(self) -> tuple[float, float]:
         """What a worker will send in an average step, and what it would under DDP."""
+
+    @property
+    def period(self) -> int:
+        """The steps from one exchange to the next."""
+        return 1
+
+    @property
+    def receives_late(self) -> bool:
+        """Whether ``enclosed`` should only be called after the next step."""
+        return False
+
+    @abstractmethod
+    def room_to_enclose(self) -> int:
+        """The bytes that each rank can enclose for an exchange to grow by ``ENCLOSED_SHARE``."""
 
     def expect_steps(self, total: int) -> None:
         """Tell it the step at which the run will end."""
@@ -157,6 +186,11 @@ class Engine(ABC):
     def is_synchronized(self) -> bool:
         """Whether all workers hold the same weights. The ranks give the same answer after the same calls."""
         return True
+
+    @property
+    def averages_state(self) -> bool:
+        """Whether :meth:`swap_in_average` has work to do even when the weights are equal."""
+        return False
 
     def swap_in_average(self) -> None:
         """Hold the workers' mean weights until :meth:`restore_local`. Training goes on as without it. Collective."""

@@ -109,9 +109,9 @@ class OwnEngine(Engine):
         has_begun, self._has_begun, self._was_skipped = self._has_begun, False, overflowed
         if self.topology.workers == 1:
             return
-        if not has_begun:  # a loss scaler has skipped the optimizer's step
+        if not has_begun:  # a loss scaler or the script has skipped the optimizer's step
             self._begin_step()
-            self._is_finite = self._check_gradients(ParamSet(self.groups), overflowed=True)
+            self._is_finite = self._check_gradients(ParamSet(self.groups), overflowed)
         with self._moving_weight_copies():
             self._exchange(not self._is_finite, scaled)
 
@@ -130,6 +130,11 @@ class OwnEngine(Engine):
         A worker's own weights cannot be put back after that, so under such an optimizer an averaging is for good.
         """
         return hasattr(self.optimizer, "eval") and any(traits.weight_copies for traits in self.traits)
+
+    @property
+    @override
+    def averages_state(self) -> bool:
+        return self._evaluates_at_other_weights and not self.is_synchronized
 
     def _weight_copies(self) -> Iterator[tuple[Param, Tensor]]:
         for param in ParamSet(self.groups).trainable if any(each.weight_copies for each in self.traits) else ():

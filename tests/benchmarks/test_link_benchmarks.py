@@ -18,17 +18,6 @@ from commands import ROOT
 
 
 @pytest.fixture
-def namespaces():
-    if sys.platform != "linux":
-        pytest.skip("network namespaces need Linux")
-    try:
-        with hosts.two_hosts(hosts.Wire(100)):
-            pass
-    except hosts.Refused as error:
-        pytest.skip(str(error))
-
-
-@pytest.fixture
 def forked_ranks(namespaces, monkeypatch):
     """Fork the benchmark's ranks from a server that has imported Lightning, which takes longer than their runs."""
     popen = subprocess.Popen

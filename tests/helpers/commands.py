@@ -22,15 +22,19 @@ def plain_environment():
     return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 
 
+def start(command, log, cwd=None, env=None):
+    environment = plain_environment() | (env or {})
+    return subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, stdout=log, stderr=log)
+
+
 def run_together(*commands, cwd=None, env=None):
     """Each command's exit status and output."""
-    environment = {**plain_environment(), **(env or {})}
     with contextlib.ExitStack() as stack:
         running = []
         for command in commands:
             log = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))
-            process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=environment, stdout=log, stderr=log)
-            stack.callback(_end, process)
+            process = start(command, log, cwd, env)
+            stack.callback(end, process)
             running.append((process, log))
         results = []
         for process, log in running:
@@ -69,10 +73,10 @@ def warm_python_executable():
         try:
             yield str(executable)
         finally:
-            _end(server)
+            end(server)
 
 
-def _end(process):
+def end(process):
     if process.poll() is None:
         for child in psutil.Process(process.pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):

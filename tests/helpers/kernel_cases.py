@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from unittest import mock
 
 import mtdao_runs
@@ -11,6 +11,7 @@ import torch
 import triton
 from ranks import identical, rank, snapshot
 from recording import recorded_warnings
+from torch.utils._pytree import tree_map_only
 
 from lightning_demo.compression.compressor import Conditioning, GradInput, TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
@@ -23,7 +24,7 @@ from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import dispatch, local
 from lightning_demo.methods.mtdao.kernels import launch as local_kernels
 from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels
-from lightning_demo.optim import MTDAO
+from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
 
@@ -190,6 +191,37 @@ def local_steps_round_16_bit_weights_once(device):
         assert torch.equal(narrow, wide.to(dtype))
 
 
+class Wrapper(torch.Tensor):
+    """Like torchao's float8 weights, it has no storage of its own."""
+
+    @staticmethod
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, inner.stride(), dtype=inner.dtype, device=inner.device
+        )
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        result = function(*tree_map_only(cls, lambda each: each.inner, args), **kwargs or {})
+        keeps_class = function in (torch.ops.aten.detach.default, torch.ops.aten.view.default)
+        return cls(result) if keeps_class else result
+
+
+def tensors_with_no_address(device):
+    initial, gradient = torch.randn(2, 8, 8, device=device)
+    for build in (partial(DeMo, chunk=8, topk=7, update="sign"), MTDAO):
+        results = []
+        for wrap_weight, wrap_gradient in ((torch.clone, torch.clone), (Wrapper, torch.clone), (torch.detach, Wrapper)):
+            weight = wrap_weight(values := initial.clone()).requires_grad_()
+            weight.grad = wrap_gradient(gradient)
+            build([weight], lr=0.1).step()
+            results.append(values if type(weight) is Wrapper else weight.detach())
+        assert not torch.equal(results[0], initial)
+        torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
 def norms(device):
     flat = torch.randn(15000, device=device)
     tensors = [flat[:9000], flat[9001:14000], flat[:0], flat[:5000].bfloat16(), flat[::2], flat[:9].double()]
@@ -214,6 +246,7 @@ CASES = {
     "same bytes": same_bytes_as_the_torch_path,
     "resting": resting,
     "norms": norms,
+    "tensors with no address": tensors_with_no_address,
     "local steps": local_steps_follow_torchs_optimizers,
     "16-bit local steps": local_steps_round_16_bit_weights_once,
 }

@@ -56,6 +56,9 @@ class SimulatedJob:
             rank.steps, rank.collectives = count, started
             rank.send_heartbeat()
 
+    def suspend(self, seconds):
+        self.now, self._next_tick = self.now + seconds, self._next_tick + seconds
+
     def kill(self, rank):
         self._ticking.remove(self.ranks[rank])
 

@@ -147,3 +147,26 @@ def test_bad_file_names_the_cause(tmp_path, content, message):
 def test_refused_flag(tmp_path):
     with pytest.raises(SystemExit, match="DeepSpeed"):
         launch(tmp_path, CLEAN, "--use_deepspeed")
+
+
+ALIASES = "[&a0 [1,1,1,1,1,1,1,1,1]" + "".join(f", &a{n + 1} [{','.join([f'*a{n}'] * 9)}]" for n in range(8)) + "]"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("chunk: " + "[" * 2000 + "]" * 2000, "nested more than 16 levels"),
+        ("chunk: &a [*a]", "refers to itself"),
+        (f"chunk: {ALIASES}", "more than 2000 keys and values"),
+        ("# a comment\n" * 30_000, "larger than 256 KiB"),
+        ("update: " + "x" * 100_000, "update must be one of"),
+        ("gain: 1e300", "gain must be a number from"),
+        ("chunk: 'open", "cannot be parsed"),
+    ],
+    ids=range(7),
+)
+def test_an_absurd_file_is_refused_in_one_line(tmp_path, line, message):
+    with pytest.raises(SystemExit, match=message) as refusal:
+        launch(tmp_path, f"{CLEAN}  {line}\n")
+    assert "\n" not in str(refusal.value)
+    assert len(str(refusal.value)) < 1000

@@ -1,8 +1,11 @@
 """One rank fails or takes another path. Every process must end, and say why."""
 
 import atexit
+import ctypes
+import os
 import re
 import signal
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -55,16 +58,37 @@ def test_survivor_does_not_save_over_the_last_whole_checkpoint(processes, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("front", "method", "what", "message"),
+    ("front", "method", "what", "on_rank", "message"),
     [
-        ("trainer", "mtdao", "SIGSTOP", "Rank 1 has stopped answering"),
-        ("accelerate", "demo", "stuck", "Rank 1 is stuck after 6 steps"),
+        ("trainer", "mtdao", "SIGSTOP", 1, "Rank 1 has stopped answering"),
+        ("accelerate", "demo", "stuck", 1, "Rank 1 is stuck after 6 steps"),
+        ("trainer", "demo", "SIGSTOP", 0, "rank 0 was killed or its machine cannot be reached"),
+        ("accelerate", "mtdao", "SIGSTOP", 0, "rank 0 was killed or its machine cannot be reached"),
     ],
 )
-def test_rank_that_keeps_its_sockets_open(processes, front, method, what, message):
-    ended = processes.run(Mishap(front, method, SOON, what=what), frozen=[1] if what == "SIGSTOP" else [])
-    assert ended[0].status == 1
-    assert message in ended[0].output
+def test_rank_that_keeps_its_sockets_open(processes, front, method, what, on_rank, message):
+    run = Mishap(front, method, {"timeout": 8}, what=what, on_rank=on_rank)
+    survivor = processes.run(run, frozen=[on_rank] if what == "SIGSTOP" else [])[1 - on_rank]
+    assert survivor.status == 1
+    assert message in survivor.output
+
+
+@dataclass
+class Paused(Run):
+    how: str = ""
+
+    def after_step(self, step):
+        if step == 5 and self.how == "suspended":
+            subprocess.Popen(["sh", "-c", f"sleep {8 + rank()}; kill -CONT {os.getpid()}"])
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif (step, rank()) == (5, 0):
+            ctypes.PyDLL(None).sleep(9)  # which holds the GIL
+
+
+@pytest.mark.parametrize(("front", "method", "how"), [("trainer", "demo", "suspended"), ("accelerate", "mtdao", "GIL")])
+def test_a_pause_that_is_shorter_than_the_timeout_is_survived(processes, front, method, how):
+    ended = processes.run(Paused(front, method, SOON, how=how, evaluate_every=7))
+    assert [each.status for each in ended.values()] == [0, 0], ended
 
 
 @both

@@ -70,6 +70,30 @@ def test_onednn_multiplies_like_a_linear_layer():
     torch.testing.assert_close(torch_patches.onednn_linear(rows, weight), rows @ weight.T)
 
 
+def test_version_counters_and_buffers_that_are_not_saved():
+    weight = torch.ones(2, requires_grad=True)
+    loss = weight.square().sum()
+    with torch_patches.unseen_by_autograd([weight]), torch.no_grad():
+        weight += 1
+    loss.backward()
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(1))
+    model[0].register_buffer("cache", torch.ones(1), persistent=False)
+    assert dict(torch_patches.persistent_buffers(model)).keys() == dict(model.named_buffers()).keys() - {"0.cache"}
+
+
+def test_a_subclass_that_calls_its_parents_step_runs_the_hooks_twice():
+    class Child(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    sgd()  # the first instance of a class hooks its step
+    optimizer, nested = Child([torch.zeros(1)]), []
+    optimizer.register_step_post_hook(lambda each, *_: nested.append(torch_patches.is_nested_step(each)))
+    optimizer.step()
+    assert torch_patches.runs_step_hooks(optimizer)
+    assert nested == [True, False]
+
+
 def shard_and_reducer():
     from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
 

@@ -40,7 +40,7 @@ def test_a_required_barrier_waits_beyond_the_grace_period(job, barriers):
         (lambda job: job.exit(1), "rank 1 exited after 7 steps", 0),
         (lambda job: job.set_progress([7, 8]), "rank 1 has gone on to step 8", 0),
         (lambda job: job.set_progress([7, 7], [0, 1]), "rank 1 is waiting in a collective that the script started", 10),
-        (lambda job: None, "did not arrive within the `timeout` of 40 s", 40),
+        (lambda job: None, "did not arrive within the `timeout` of 40 s", 42),
         (lambda job: job.lose_store(), "rank 0 was killed", 0),
     ],
     ids=["exited", "ahead", "in a collective", "timeout", "no store"],

@@ -56,4 +56,4 @@ def test_a_rank_that_never_votes_fails_the_job_after_the_timeout(job):
     vote.wish("SIGTERM")
     with pytest.raises(JobFailed, match=r"asked to stop \(SIGTERM\), but not every rank answered"):
         vote.pass_point()
-    assert 40 <= job.now < 41
+    assert 40 <= job.now < 43

@@ -2,11 +2,15 @@
 
 import faulthandler
 import os
+import threading
 from unittest import mock
 
 import pytest
 from simulated_ranks import SimulatedJob
+from torch.distributed import HashStore
 
+from lightning_demo.distributed import watchdog
+from lightning_demo.distributed.store import Store, StoreTimeoutError
 from lightning_demo.distributed.stragglers import Stragglers
 from lightning_demo.distributed.watchdog import JobFailed
 
@@ -20,20 +24,56 @@ def test_a_long_step_is_no_failure():
     assert job.causes == ["", "", ""]
 
 
-@pytest.mark.parametrize(("timeout", "after_sigterm", "limit"), [(40, False, 20), (1800, False, 300), (1800, True, 5)])
-def test_a_dead_rank_is_named_on_all_others_after_the_heartbeat_timeout(timeout, after_sigterm, limit, capsys):
-    job = SimulatedJob(3, timeout)
+@pytest.mark.parametrize(("timeout", "limit"), [(40, 20), (1800, 300)])
+def test_a_silent_rank_is_named_in_a_warning_and_may_come_back(timeout, limit, capsys):
+    job = SimulatedJob(2, timeout)
+    job.kill(1)
+    job.sleep(limit)
+    assert not capsys.readouterr().err
+    job.sleep(100)
+    assert capsys.readouterr().err.count(f"Rank 1 has not answered for {limit} s") == 1
+    assert job.causes == ["", ""]
+
+
+def test_after_sigterm_a_silent_rank_is_soon_named_on_all_others(capsys):
+    job = SimulatedJob(3, timeout=1800)
     job.set_progress(steps=[7, 7, 6])
     job.kill(2)
-    if after_sigterm:
-        job.ranks[1].hurry()
-    job.sleep(limit)
+    job.ranks[1].hurry()
+    job.sleep(5)
     assert job.causes == ["", "", ""]
     job.sleep(1)
     for rank in job.ranks[:2]:
         with pytest.raises(JobFailed, match="Rank 2 has stopped answering after 6 steps"):
             rank.begin_step()
     assert capsys.readouterr().err.count("Rank 2 has stopped answering") == 2
+
+
+def test_time_during_which_the_job_was_suspended_does_not_count_towards_a_wait():
+    job = SimulatedJob(2, timeout=40)
+    job.at(1, lambda: job.suspend(1000))
+    list(job.ranks[0].poll(10))
+    assert 1008 < job.now < 1011
+
+
+def test_a_save_is_refused_once_the_store_is_gone():
+    job = SimulatedJob(2, timeout=40)
+    job.lose_store()
+    with pytest.raises(JobFailed, match="rank 0 was killed"):
+        job.ranks[1].check_unless_raised()
+
+
+def test_a_call_to_a_frozen_store_ends_and_later_ones_end_at_once():
+    store, thawed = Store("test", 0.5, HashStore()), threading.Event()
+    store._store = mock.Mock(**{"add.side_effect": lambda *_: thawed.wait() and 7})
+    for _ in range(20):
+        with pytest.raises(StoreTimeoutError):
+            store.add("key", 1)
+    assert store._store.add.call_count == 1
+    thawed.set()
+    store.timeout = 60
+    assert store.add("key", 1) == 7
+    assert store._store.add.call_count == 2
 
 
 def test_a_rank_that_has_exited_is_not_dead():
@@ -142,15 +182,17 @@ def test_a_failed_rank_keeps_the_store_up_briefly_for_the_others(monkeypatch, pe
     assert forced_exit.call_args.kwargs["exit"]
 
 
-@pytest.mark.parametrize("is_blocked", [True, False])
-def test_the_thread_ends_a_process_that_does_not_act_on_a_failure(monkeypatch, is_blocked):
+@pytest.mark.parametrize("blocked", ["in the script", "in the teardown, behind the GPU", ""])
+def test_the_thread_ends_a_process_that_does_not_act_on_a_failure(monkeypatch, blocked):
     monkeypatch.setattr(os, "_exit", forced_exit := mock.Mock())
+    monkeypatch.setattr(watchdog, "_mark_device", lambda: lambda: "GPU" not in blocked)
     first, second = SimulatedJob(2, timeout=0.04).ranks
     second.report(KeyError())
-    first.is_armed = is_blocked
+    if blocked != "in the script":
+        first.report(ValueError())
     first.start()
     first._thread.join()
-    assert forced_exit.call_args_list == [mock.call(1)] * is_blocked
+    assert forced_exit.call_args_list == [mock.call(1)] * bool(blocked)
 
 
 def test_the_straggler_is_the_rank_that_waits_least():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.ops.transfers import upload
+from lightning_demo.torch_patches import is_addressable
 
 STRIDED_KINDS = {torch.float32: 0, torch.bfloat16: 2, torch.float16: 4}
 ABSENT = -1
@@ -50,8 +51,8 @@ class TensorTable:
             if tensor is None:
                 rows += (0, ABSENT, 0)
                 continue
-            if tensor.dtype is not dtype:  # a gradient's need not be its weight's
-                tensor = tensor.float()
+            if tensor.dtype is not dtype or not is_addressable(tensor):  # a gradient need not be like its weight
+                tensor = torch.empty(tensor.shape, dtype=torch.float32, device=self._device).copy_(tensor)
                 self._in_use.append(tensor)
             address, kind = tensor.data_ptr(), STRIDED_KINDS[tensor.dtype]
             if tensor.is_contiguous():

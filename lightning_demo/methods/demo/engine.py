@@ -24,7 +24,7 @@ from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.shards import local
 from lightning_demo.ops.transfers import HostCopy
 from lightning_demo.sync.checkpoint import choose_sources, warn_of_partial
-from lightning_demo.sync.engine import Engine
+from lightning_demo.sync.engine import ENCLOSED_SHARE, Engine
 from lightning_demo.sync.header import CHECKSUM, FINITE, Header, fingerprint
 from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards, tensors_of
 from lightning_demo.sync.reducers import AllReduce, PendingExchange
@@ -81,7 +81,7 @@ class DeMoEngine(Engine):
 
         # Every worker gets every Q.
         with self._putting_back_on_failure(packet, step):
-            self._sent = _Sent(self.reducer.start(packet, plan.worker_bytes, shared=plan.own_at), step, scaled)
+            self._sent = _Sent(self._send(packet), step, scaled)
         self.traffic.add(
             ddp_bytes=self.expected_bytes()[1], packet_bytes=plan.worker_bytes, bf16_bytes=2 * plan.elements
         )
@@ -110,6 +110,15 @@ class DeMoEngine(Engine):
     def expected_bytes(self) -> tuple[float, float]:
         plan, workers = self._plan, self.topology.workers
         return self.reducer.cost(plan.worker_bytes, workers)[0], AllReduce.cost(plan.gradient_bytes, workers)[0]
+
+    @property
+    @override
+    def receives_late(self) -> bool:
+        return self.rule.options.overlap
+
+    @override
+    def room_to_enclose(self) -> int:
+        return int(ENCLOSED_SHARE * self._plan.worker_bytes / self.topology.intra_node.size)
 
     @override
     def connect(self, broadcast: bool = True) -> None:
@@ -289,11 +298,21 @@ class DeMoEngine(Engine):
                 compressor.put_back(body, self._flat_state().buffers, step)
             raise
 
+    def _send(self, packet: Tensor) -> PendingExchange:
+        plan = self._plan
+        if self.enclose is None:
+            return self.reducer.start(packet, plan.worker_bytes, shared=plan.own_at)
+        size = len(enclosure := self.enclose().to(plan.device))
+        nbytes = plan.worker_bytes + size * self.topology.intra_node.size
+        exchange = self.reducer.start(torch.cat([packet, enclosure]), nbytes, shared=plan.own_at)
+        self.enclosed = lambda: exchange.received()[0, -size:]
+        return exchange
+
     def _receive(self, exchange: PendingExchange) -> tuple[Tensor, Bodies]:
         """Every rank's header, in rank order, and the bodies that this rank applies."""
         plan, (own, shares, _) = self._plan, self.reducer.wait(exchange)
         headers, shared = shares[..., : plan.format.size], plan.shares.join(shares[..., plan.format.size :])
-        return headers.transpose(0, 1).flatten(0, 1), Bodies(shared, own[:, plan.own_at :])
+        return headers.transpose(0, 1).flatten(0, 1), Bodies(shared, own[:, plan.own_at : plan.packet_bytes])
 
     @torch.no_grad()
     def _update(self, plan: Plan, bodies: Bodies, rates: Tensor, step: int) -> None:
@@ -329,7 +348,7 @@ class DeMoEngine(Engine):
 
         def send() -> PendingExchange:
             self._true_across_node(torch.zeros((), dtype=torch.bool, device=plan.device))
-            return self.reducer.start(plan.new_packet(Header(fingerprint(description))), plan.worker_bytes, plan.own_at)
+            return self._send(plan.new_packet(Header(fingerprint(description))))
 
         if len({header.fingerprint for header in plan.format.read(self._receive(send())[0])}) > 1:
             # Go through what the others do before they read these headers.

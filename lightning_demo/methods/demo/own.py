@@ -159,10 +159,13 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
     def finish(self) -> None:
         if self._sent is None and self._loaded_packets is None:
             return
-        self._begin_step()
+        self.restore_local()
         with torch.no_grad(), self._moving_weight_copies():
+            # Weights that the script has loaded since the last step, such as its best ones, stay as they are.
+            params = ParamSet(self.groups, self.state, keep_empty=False).trainable
+            kept = [p for p in params if torch.equal(self._weights_of(p).to(p.weights.dtype), p.weights)]
             super().finish()
-            self._write_weights(self._plan.params.trainable)
+            self._write_weights(kept)
 
     @override
     def start_up_note(self) -> str:

@@ -32,7 +32,7 @@ from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.transfers import HostCopy
 from lightning_demo.sync import stash
 from lightning_demo.sync.checkpoint import choose_sources
-from lightning_demo.sync.engine import Engine
+from lightning_demo.sync.engine import ENCLOSED_SHARE, Engine
 from lightning_demo.sync.header import Header, HeaderFormat, fingerprint
 from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards
 from lightning_demo.sync.reducers import AllGather, AllReduce
@@ -122,6 +122,15 @@ class MTDAOEngine(Engine):
             rule.wire(n, p).cost(p.tensor.shape, workers)[0] / every for n, p, every in periods if every != "never"
         )
         return ours, self._ddp_bytes(params)
+
+    @property
+    @override
+    def period(self) -> int:
+        return self.rule.weights_every
+
+    @override
+    def room_to_enclose(self) -> int:
+        return int(ENCLOSED_SHARE * self.expected_bytes()[0] * self.period / self.topology.world.size)
 
     @override
     def expect_steps(self, total: int) -> None:
@@ -334,9 +343,12 @@ class MTDAOEngine(Engine):
         description = self._describe(describe(params, topology))
 
         def exchange(own: Header) -> list[Header]:
+            payload = torch.cat([self._format.pack(own), *([self.enclose().cpu()] if self.enclose else [])])
             with self.traffic.timing("wait_seconds", torch.device("cpu")):
-                headers = self._format.read(topology.world.all_gather(self._format.pack(own)))
-            moved = AllGather.cost(self._format.size, len(headers)).sent_bytes * (topology.workers > 1)
+                headers = self._format.read(received := topology.world.all_gather(payload))
+            if self.enclose:
+                self.enclosed = received[0, self._format.size :].clone
+            moved = AllGather.cost(len(payload), len(headers)).sent_bytes * (topology.workers > 1)
             self.traffic.add(sent_bytes=moved, received_bytes=moved, packet_bytes=self._format.size)
             self._lock_step.require_in_step(headers, description)
             return headers

@@ -16,6 +16,7 @@ from lightning_demo.ops import reductions
 from lightning_demo.ops.transfers import upload
 from lightning_demo.ops.triton_support import mark_changed, on_device, require_close
 from lightning_demo.sync.params import Group, Param
+from lightning_demo.torch_patches import is_addressable
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _FORMATS = (torch.channels_last, torch.channels_last_3d)
@@ -40,7 +41,7 @@ def norm_in_kernels(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     launches: dict[torch.dtype, _Launch] = defaultdict(_Launch)
     others, block = [], SQUARES_BLOCK.value
     for tensor in tensors:
-        if tensor.dtype in _DTYPES and tensor.numel() and (tensor.is_contiguous() or _are_dense_and_alike([tensor])):
+        if tensor.dtype in _DTYPES and tensor.numel() and _are_dense_and_alike([tensor]):
             launches[tensor.dtype].add(tensor, block, tensor.data_ptr())
         else:
             others.append(tensor)
@@ -87,6 +88,8 @@ def step_in_kernels(
 
 
 def _are_dense_and_alike(tensors: Sequence[Tensor]) -> bool:
+    if not all(map(is_addressable, tensors)):
+        return False
     if all(map(Tensor.is_contiguous, tensors)):
         return True
     return any(all(tensor.is_contiguous(memory_format=layout) for tensor in tensors) for layout in _FORMATS)
