@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -51,7 +51,7 @@ class CommonHooks:
         self._is_spawned = launch.get("start_method", "popen") != "popen"
         self._mesh: DeviceMesh | None = None
         self._save: Save | None = None
-        self._writer, self._num_nodes_asked_for = Writer(), 1
+        self._writer = Writer()
         self._skips_barrier = False
         self._loaded_path: Any = None
         super().__init__(**launch, timeout=timedelta(seconds=self._job_options.timeout))  # type: ignore[call-arg]
@@ -110,14 +110,18 @@ class CommonHooks:
     @property
     def num_nodes(self) -> int:
         """Under torchrun the launcher decides, as an elastic job restarts with however many nodes it has."""
-        if type(self.cluster_environment).__name__ != "TorchElasticEnvironment" or "LOCAL_WORLD_SIZE" not in os.environ:
-            return self._num_nodes_asked_for
-        size, per_node = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        return size // per_node if per_node == self.num_processes else self._num_nodes_asked_for
+        is_torchrun = type(self.cluster_environment).__name__ == "TorchElasticEnvironment"
+        if is_torchrun and os.environ.get("LOCAL_WORLD_SIZE") == str(self.num_processes):
+            return int(os.environ["WORLD_SIZE"]) // self.num_processes
+        return self._num_nodes_asked_for
 
     @num_nodes.setter
     def num_nodes(self, count: int) -> None:
-        self._num_nodes_asked_for = count
+        cast(Any, super(CommonHooks, type(self))).num_nodes.fset(self, count)
+
+    @property
+    def _num_nodes_asked_for(self) -> int:
+        return cast(Any, super()).num_nodes
 
     def _write(self, save: Save, contents: dict[str, Any], path: Any, storage_options: Any) -> None:
         has_parts = save.is_together and self._has_rank_files

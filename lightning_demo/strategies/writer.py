@@ -88,13 +88,13 @@ class Writer:
 
 
 def finish_interrupted_save(path: Any, gather: Callable[[Any], Sequence[Any]]) -> Any:
-    """Returns the path to load. It is another rank's, if that rank has found a newer checkpoint that was cut short."""
+    """Returns the path to load. It has another rank's file name, if that rank found a newer save that was cut short."""
     if (own := local_path(path)) is None:
         return path
-    for found, committed in gather((own, committed_saves(Path(f"{own}.ranks")))):
-        for each in (own, found) if committed else ():
+    for name, committed in gather((own.name, committed_saves(Path(f"{own}.ranks")))):
+        for each in (own, own.with_name(name)):
             finish_saves(Path(f"{each}.ranks"), each.parent, committed)
-        path = found if committed and found.exists() else path
+        path = own.with_name(name) if committed and own.with_name(name).exists() else path
     return path
 
 

@@ -204,7 +204,7 @@ def forget_accelerate():
 
 
 def become_nodes(per_node=2):
-    place, node = rank() % per_node, rank() // per_node
+    node, place = divmod(dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"]), per_node)
     os.environ.update(LOCAL_RANK=str(place), LOCAL_WORLD_SIZE=str(per_node), NODE_RANK=str(node))
 
 

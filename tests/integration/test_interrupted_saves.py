@@ -32,7 +32,7 @@ FILES = {"rank_files": True, "timeout": 12}
 
 def on_own_disk(folder, run):
     become_nodes(1)
-    (disk := folder / f"node{rank()}").mkdir(exist_ok=True)
+    (disk := folder / f"node{os.environ['NODE_RANK']}").mkdir(exist_ok=True)
     before = os.getcwd()
     os.chdir(disk)
     try:

@@ -97,7 +97,7 @@ def discard_a_gradient_before_every_step():
             host.backward(loss_of(model, batch))
             if is_real:
                 optimizer.step()
-    return engine_of(optimizer).steps
+    return engine_of(optimizer.optimizer).steps
 
 
 def test_a_discard_that_comes_before_every_step_soon_costs_no_exchange(ranks):
@@ -199,7 +199,8 @@ def write_to_the_weights(method, how, folder):
 def test_weights_that_the_script_wrote_are_made_equal_at_a_barrier_or_a_save(ranks, tmp_path, method, how, saves):
     results = ranks(2).run(warnings_of, partial(write_to_the_weights, method, how, saves and tmp_path))
     assert identical(*(weights for weights, _ in results))
-    assert all(("has written different values" in warned) == (how == "prune differently") for _, warned in results)
+    is_copied = (method, how) == ("demo", "prune differently")  # MT-DAO averages instead
+    assert all(("has written different values" in warned) == is_copied for _, warned in results)
 
 
 class WritesAtTheEnd(Toy):

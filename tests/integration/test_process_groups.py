@@ -1,6 +1,5 @@
 """What is assumed of torch's process groups."""
 
-import gc
 import time
 from datetime import timedelta
 
@@ -22,8 +21,7 @@ def print_timeouts(options, seconds_in_script):
     handlers = [InitProcessGroupKwargs(backend="gloo", timeout=timedelta(seconds=seconds_in_script))]
     host, model = accelerator("demo", options, kwargs_handlers=handlers), network()
     host.prepare(model, adamw(model.parameters()))
-    gc.collect()
-    groups = [each for each in gc.get_objects() if type(each) is dist.ProcessGroup]
+    groups = dist.distributed_c10d._world.pg_map
     print("timeouts:", [timeout_of(group).total_seconds() for group in groups])
     host.end_training()
 
