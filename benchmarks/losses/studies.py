@@ -24,7 +24,7 @@ _PRETRAINED = Run(steps=100, batch=4, context=16)
 
 TRANSFORMER = Study("Transformer", Run(), (3e-3, 6e-3, 12e-3, 24e-3))
 CONVNET = Study("ConvNet, SGD", Run("convnet", steps=400, batch=32, optimizer="sgd"), (0.03, 0.06, 0.12))
-DENOISING = Study("Diffusion", Run("denoising", steps=400, batch=32), (3e-3, 6e-3, 12e-3))
+DENOISING = Study("Diffusion", Run("denoising", steps=400, batch=32), (6e-3, 12e-3, 24e-3))
 REGRESSION = Study("Regression", Run("regression", steps=320, batch=32), (5e-5, 1e-4, 2e-4, 4e-4))
 CHOSEN_ON = (TRANSFORMER, CONVNET, DENOISING, REGRESSION)
 HELD_OUT = (
