@@ -3,7 +3,8 @@
     export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
     torchrun --standalone --nproc-per-node 2 --max-restarts 3 train_restartable.py --kill-at 120
 
-On several nodes, replace `--standalone` with `--nnodes N --rdzv-backend c10d --rdzv-endpoint HOST:PORT`.
+On several nodes, replace `--standalone` with `--nnodes MIN:MAX --rdzv-backend c10d --rdzv-endpoint HOST:PORT`. The job
+then goes on with however many nodes it has.
 The variable gives each attempt a new store. In a shared one, a rank may find its peers' old addresses.
 """
 
@@ -39,13 +40,11 @@ def main() -> None:
         if trainer.global_step:
             trainer.print(f"resuming after step {trainer.global_step}")
 
-    per_node = int(os.environ["LOCAL_WORLD_SIZE"])
     saver = ModelCheckpoint(args.folder, "latest", every_n_train_steps=args.save_every, enable_version_counter=False)
     trainer = L.Trainer(
         strategy=args.strategy,
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
-        devices=per_node,
-        num_nodes=int(os.environ["WORLD_SIZE"]) // per_node,
+        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
         max_steps=args.steps,
         gradient_clip_val=1.0,
         limit_val_batches=0,

@@ -11,6 +11,6 @@ checksum=$({ pwd; cat pyproject.toml _lightning_demo_hook.py lightning_demo_hook
 if [ "$checksum" != "$(cat "$VENV/.installed" 2>/dev/null)" ]; then
     # The torch that the figures come from, unless the environment already has one.
     pip show --quiet torch 2>/dev/null || pip install --quiet --no-compile torch==2.13.0
-    pip install --quiet --no-compile --editable ".[${EXTRAS:-test}]"
+    pip install --quiet --no-compile --editable ".[${EXTRAS:-test,optimizers}]"
     echo "$checksum" >"$VENV/.installed"
 fi

@@ -1,7 +1,9 @@
 """Under ``torchrun --nnodes 2:3``, a job goes on without a lost node, and takes it back."""
 
+import os
+import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import groupby, pairwise
 
 import pytest
@@ -14,14 +16,20 @@ def test_three_nodes_then_two_then_three_with_no_jump_in_loss(warm_python, tmp_p
     rendezvous = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"
     torchrun = warm_python, "-m", "torch.distributed.run", "--nnodes=2:3", "--max-restarts=3", *rendezvous
     (losses := tmp_path / "losses").touch()
+    agents = {}
 
-    def start_node(name, is_host=False):
-        soon = f"--rdzv-conf=last_call_timeout=3,keep_alive_interval=1,is_host={is_host}"
+    def start_node(name):
+        soon = f"--rdzv-conf=last_call_timeout=3,keep_alive_interval=1,is_host={name == 'first'}"
         log = stack.enter_context((tmp_path / f"{name}.log").open("w"))
-        new_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        node = start((*torchrun, soon, SCRIPTS / "elastic.py", front), log, tmp_path, new_store)
-        stack.callback(end, node)
-        return node
+        variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "NODE": name}
+        agents[name] = start((*torchrun, soon, SCRIPTS / "elastic.py", front), log, tmp_path, variables)
+        stack.callback(kill_node, name)
+
+    def kill_node(name):
+        if (agent := agents[name]).poll() is None:
+            end(agent)
+            with suppress(FileNotFoundError, ProcessLookupError):
+                os.kill(int((tmp_path / f"{name}.pid").read_text()), signal.SIGKILL)
 
     def stages():
         rows = (line.split() for line in losses.read_text().split("\n")[:-1])
@@ -37,9 +45,10 @@ def test_three_nodes_then_two_then_three_with_no_jump_in_loss(warm_python, tmp_p
             time.sleep(0.2)
 
     with ExitStack() as stack:
-        *_, third = start_node("first", is_host=True), start_node("second"), start_node("third")
+        for name in ("first", "second", "third"):
+            start_node(name)
         wait_for(3)
-        end(third)
+        kill_node("third")
         wait_for(3, 2)
         start_node("third again")
         wait_for(3, 2, 3)

@@ -1,5 +1,6 @@
 """An ordinary script for three nodes that resumes from its last checkpoint. It never ends by itself."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -42,6 +43,7 @@ class Module(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), 2e-3)
 
 
+Path(f"{os.environ['NODE']}.pid").write_text(str(os.getpid()))
 model, resumes = Module(), Path("latest.ckpt").exists()
 if sys.argv[1] == "trainer":
     saver = L.pytorch.callbacks.ModelCheckpoint(".", "latest", every_n_train_steps=5, enable_version_counter=False)
