@@ -57,7 +57,7 @@ def main() -> None:
     relay = Relay(server.port, args.round_trip)
     client, others = dist.TCPStore("127.0.0.1", relay.port), Store("00000000", 60, server)
     for rank in range(args.ranks):
-        others.write_heartbeat(rank, Heartbeat(100_000, 50_000, 1000))
+        others.write_heartbeat(rank, Heartbeat(100_000, 50_000))
 
     def measure(title: str, action: Callable[[], object]) -> None:
         began, relay.bytes_to_store = time.monotonic(), 0

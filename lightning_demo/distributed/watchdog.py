@@ -18,7 +18,7 @@ from lightning_demo.distributed.store import Heartbeat, Store, StoreTimeoutError
 from lightning_demo.torch_patches import collectives_begun
 
 TICK_SECONDS = 0.25
-_TICKS_A_SECOND = 80  # of all ranks together, as the store is on the slow link
+_TICKS_A_SECOND = 50  # of all ranks together, as the store is on the slow link
 _MAX_SECONDS_TO_WARNING = 300
 _SILENCE_AFTER_SIGTERM = _STORE_SECONDS_WHEN_ENDING = 5
 _MAX_GRACE_PERIOD = 60
