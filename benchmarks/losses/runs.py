@@ -59,7 +59,7 @@ class Run:
 def record(path: Path, run: Run, scores: Scores) -> None:
     """Append a line in one write, so that processes may share the file. A run that diverged has a loss of null."""
     shown = {
-        name: (round(value, 5) if math.isfinite(value) else None) if isinstance(value, float) else value
+        name: (float(f"{value:.6g}") if math.isfinite(value) else None) if isinstance(value, float) else value
         for name, value in scores.items()
     }
     with path.open("a") as file:

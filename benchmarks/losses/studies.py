@@ -25,7 +25,7 @@ _PRETRAINED = Run(steps=100, batch=4, context=16)
 TRANSFORMER = Study("Transformer", Run(), (3e-3, 6e-3, 12e-3, 24e-3))
 CONVNET = Study("ConvNet, SGD", Run("convnet", steps=400, batch=32, optimizer="sgd"), (0.03, 0.06, 0.12))
 DENOISING = Study("Diffusion", Run("denoising", steps=400, batch=32), (6e-3, 12e-3, 24e-3))
-REGRESSION = Study("Regression", Run("regression", steps=320, batch=32), (5e-5, 1e-4, 2e-4, 4e-4))
+REGRESSION = Study("Regression", Run("regression", steps=320, batch=32), (1e-5,))  # too low, on purpose
 CHOSEN_ON = (TRANSFORMER, CONVNET, DENOISING, REGRESSION)
 HELD_OUT = (
     Study("Full fine-tune", _PRETRAINED.but(task="full"), (3e-5, 1e-4, 3e-4), is_cheap=False),
