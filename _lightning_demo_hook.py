@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from types import CodeType, ModuleType
     from typing import Any
 
-_LAUNCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH"  # as in lightning_demo.options.job, which most programs need not load
+# As in lightning_demo.options.job, which most programs need not load.
+_LAUNCH_VARIABLE, _SWITCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH", "LIGHTNING_DEMO"
 _LAUNCHER = "accelerate.commands.launch"
 _METHODS = {"demo": "DeMo", "mtdao": "MT-DAO"}
 # The endings that "ddp" takes.
@@ -47,7 +48,7 @@ def _extend_launcher(module: "ModuleType") -> None:
 
 
 def _start_worker(module: "ModuleType") -> None:
-    if _LAUNCH_VARIABLE in os.environ:
+    if _LAUNCH_VARIABLE in os.environ or os.environ.get(_SWITCH_VARIABLE):
         from accelerate_plugin.worker import start_worker
 
         start_worker()
@@ -61,6 +62,13 @@ def _extend_trainer(module: "ModuleType") -> None:
         extend_trainer(module)
 
 
+def _extend_models(module: "ModuleType") -> None:
+    if "accelerate_plugin.worker" in sys.modules:
+        from accelerate_plugin.worker import extend_models
+
+        extend_models(module)
+
+
 _ACTIONS: "dict[str, Callable[[ModuleType], None]]" = {
     "lightning.pytorch.strategies": _register_strategies,
     "lightning.fabric.strategies": _register_strategies,
@@ -69,6 +77,7 @@ _ACTIONS: "dict[str, Callable[[ModuleType], None]]" = {
     _LAUNCHER: _extend_launcher,
     "accelerate": _start_worker,
     "transformers.trainer": _extend_trainer,
+    "transformers.modeling_utils": _extend_models,
 }
 
 
@@ -76,7 +85,7 @@ def _act(name: str, module: "ModuleType") -> None:
     try:
         _ACTIONS[name](module)
     except Exception as error:
-        if _ACTIONS[name] in (_start_worker, _extend_trainer):
+        if _ACTIONS[name] in (_start_worker, _extend_trainer, _extend_models):
             raise  # this program asked for DeMo, and must not go on without it
         # Not warnings.warn, which `-W error` would turn into a failure of somebody else's import.
         print(f"lightning-demo could not extend {name}: {error!r}", file=sys.stderr)

@@ -12,7 +12,7 @@ from accelerate.local_sgd import LocalSGD
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from accelerate_plugin import checkpoints, patches
+from accelerate_plugin import checkpoints, environment, patches
 from accelerate_plugin.contract import refusal
 from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import job_of, require_session, session_of
@@ -113,7 +113,9 @@ def _prepare_optimizer(original: Original, accelerator: Any, optimizer: Optimize
     session = require_session(accelerator)
     if optimizer.state and not has_engine(optimizer) and not session.shards:
         optimizer.load_state_dict(optimizer.state_dict())  # which moves the state to its parameters' device
-    accelerator.print(session.job.take_over(optimizer))
+    line, setting = session.job.take_over(optimizer), environment.requested()
+    source = "turned it on" if session.is_from_environment else "is not used, as the script or its config file chose"
+    accelerator.print(f"{line} {setting} {source}." if setting else line)
     # Our state follows the parameters by itself, and placing it would take a round trip through state_dict.
     prepared = original(accelerator, optimizer, device_placement=False)
     patches.change_class(prepared, PreparedOptimizer)

@@ -22,11 +22,16 @@ _FLAGS = ("use_cpu", "debug", "same_network", "enable_cpu_affinity")
 _FSDP_KEYS = (
     "fsdp_version",
     "fsdp_transformer_layer_cls_to_wrap",
+    "fsdp_cpu_ram_efficient_loading",
     "fsdp_state_dict_type",
     "fsdp_sync_module_states",
     "fsdp_use_orig_params",
 )
-_FSDP_DEFAULTS = {"fsdp_auto_wrap_policy": (None, "transformer_based_wrap"), "fsdp_reshard_after_forward": (None, True)}
+_FSDP_DEFAULTS = {
+    "fsdp_auto_wrap_policy": (None, "transformer_based_wrap"),
+    "fsdp_reshard_after_forward": (None, True),
+    "fsdp_backward_prefetch": (None, "backward_pre"),  # which is what FSDP2 does
+}
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None, "": None}
 _TOO_DEEP = f"It refers to itself, or is nested more than {_MOST_LEVELS} levels deep"
 
@@ -50,13 +55,20 @@ class _Loader(yaml.SafeLoader):
 def read_if_ours(path: str, known: Collection[str]) -> dict[str, Any] | None:
     """The file's contents if it has our block. Any other file, even a broken one, is left to Accelerate."""
     try:
-        data = Path(path).read_bytes()
+        text = read_text(Path(path))
     except OSError:
         return None
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    is_json = path.endswith(".json")
+    return parse_if_ours(text, known, is_json=path.endswith(".json"))
+
+
+def read_text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def parse_if_ours(text: str, known: Collection[str], is_json: bool = False) -> dict[str, Any] | None:
     try:
-        if len(data) > _MOST_BYTES:
+        if len(text) > _MOST_BYTES:
             raise _TooLargeError(f"It is larger than {_MOST_BYTES >> 10} KiB")
         _check_size(json.loads(text) if is_json else yaml.compose(text, yaml.SafeLoader))
         config = json.loads(text) if is_json else yaml.safe_load(text)
@@ -76,6 +88,11 @@ def read_if_ours(path: str, known: Collection[str]) -> dict[str, Any] | None:
         _refuse_near_miss(config, known)
         return None
     return config if is_json else yaml.load(text, _Loader)
+
+
+def shortened(message: str) -> str:
+    """It may quote a value of any length."""
+    return message if len(message) < 800 else f"{message[:400]} ... {message[-200:]}"
 
 
 def _check_size(root: Any) -> None:
@@ -140,6 +157,12 @@ def fsdp_as_shard(config: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(block, dict):
         block = {"shard": fsdp.get("fsdp_transformer_layer_cls_to_wrap") or True, **block}
     return {**config, "distributed_type": "MULTI_GPU", "fsdp_config": {}, BLOCK: block}
+
+
+def loads_once_a_node(config: Mapping[str, Any]) -> bool:
+    """Call it once :func:`fsdp_as_shard` has accepted the file."""
+    is_fsdp = str(config.get("distributed_type")).strip().upper() == "FSDP"
+    return is_fsdp and _as_meant(config["fsdp_config"].get("fsdp_cpu_ram_efficient_loading")) is True
 
 
 def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:

@@ -8,6 +8,9 @@ from typing import Any
 GUARD_VARIABLE = "ACCELERATE_TORCH_DEVICE"
 GUARD_MESSAGE = "demo_config is set, but lightning-demo is not installed for the Python that runs this worker"
 
+# Set when the config has fsdp_cpu_ram_efficient_loading, to the path of a lock that a node's ranks share.
+LOADS_ONCE_VARIABLE = "LIGHTNING_DEMO_LOADS_ONCE"
+
 # distributed_type, its command-line flag, and its name.
 REFUSED = (
     ("DEEPSPEED", "use_deepspeed", "DeepSpeed"),

@@ -8,7 +8,7 @@ import torch
 
 from accelerate_plugin import checkpoints
 from accelerate_plugin.patches import Original, wrap
-from accelerate_plugin.session import job_of, session_of
+from accelerate_plugin.session import Session, job_of, session_of
 from lightning_demo.runtime import sharding
 from lightning_demo.runtime.job import takes_local_steps
 
@@ -16,6 +16,15 @@ from lightning_demo.runtime.job import takes_local_steps
 def extend_trainer(module: ModuleType) -> None:
     wrap(module.Trainer, save_optimizer_and_scheduler=_save, load_optimizer_and_scheduler=_load, save_model=_save_model)
     wrap(module.Trainer, move_model_to_device=_move, evaluate=_average_first, log=_log, train=_train)
+    wrap(module.Trainer, create_accelerator_and_postprocess=_keep_plugin)
+
+
+def _keep_plugin(original: Original, trainer: Any) -> None:
+    """``hyperparameter_search`` makes a new Accelerator for each trial."""
+    old = session_of(getattr(trainer, "accelerator", None))
+    original(trainer)
+    if old is not None and not old.is_from_environment:
+        Session(trainer.accelerator, old.options, old.job_options)
 
 
 def _save(original: Original, trainer: Any, output_dir: str) -> None:

@@ -3,10 +3,11 @@
 import argparse
 import json
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -18,7 +19,7 @@ from accelerate.commands.config import config_args
 from accelerate.utils import DistributedType, patch_environment
 
 from accelerate_plugin import config as config_file
-from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, REFUSED, Launch, refusal
+from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, LOADS_ONCE_VARIABLE, REFUSED, Launch, refusal
 from accelerate_plugin.patches import wrap
 from lightning_demo.options import check_choice
 from lightning_demo.options.job import LAUNCH_VARIABLE
@@ -39,15 +40,15 @@ def _add_config_flag(original: Callable[..., argparse.ArgumentParser], *args: An
 def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namespace) -> Any:
     path = str(args.config_file or config_args.default_config_file)
     try:
-        config = config_file.read_if_ours(path, _accelerate_keys())
-        if config is not None:
-            config = config_file.fsdp_as_shard(config)
+        config = written = config_file.read_if_ours(path, _accelerate_keys())
+        if written is not None:
+            config = config_file.fsdp_as_shard(written)
             options, job_options = config_file.parse_block(config[config_file.BLOCK])
             config = config_file.tidy_accelerate_keys(config, _accelerate_keys())
             processes, on_cpu = _plan(config, args)
     except (TypeError, ValueError) as error:
-        raise SystemExit(f"accelerate launch: {path}: {_shortened(str(error))}") from None
-    if config is None:
+        raise SystemExit(f"accelerate launch: {path}: {config_file.shortened(str(error))}") from None
+    if config is None or written is None:
         return original(args)
 
     launch = Launch(
@@ -57,7 +58,9 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
     if on_cpu:
         environment["ACCELERATE_USE_CPU"] = "true"
     # Accelerate refuses keys that it does not know, so it gets a copy of the file without ours.
-    with TemporaryDirectory() as folder, patch_environment(**environment):
+    with TemporaryDirectory() as folder, patch_environment(**environment), ExitStack() as stack:
+        if config_file.loads_once_a_node(written) and job_options.shard:
+            stack.enter_context(patch_environment(**{LOADS_ONCE_VARIABLE: Path(folder, "loading.lock")}))
         args.config_file = str(Path(folder, "config.yaml"))
         Path(args.config_file).write_text(yaml.safe_dump(config), encoding="utf-8")
         if "timeout" not in args.rdzv_conf:
@@ -72,11 +75,6 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
             ) from None
 
 
-def _shortened(message: str) -> str:
-    """It may quote a value of any length."""
-    return message if len(message) < 800 else f"{message[:400]} ... {message[-200:]}"
-
-
 def _accelerate_keys() -> list[str]:
     return [*require(config_args, "ClusterConfig").__dataclass_fields__, "fp16", "dynamo_backend"]
 
@@ -86,7 +84,16 @@ def _plan(config: dict[str, Any], args: argparse.Namespace) -> tuple[int, bool]:
 
     Returns their number, and whether they run on CPUs.
     """
+    if not config:  # the file has only our block, so the flags say the rest
+        count = args.num_processes or max(torch.cuda.device_count(), 1) * (args.num_machines or 1)
+        config.update(distributed_type="MULTI_GPU" if count > 1 else "NO", num_processes=count)
     kind = config.get("distributed_type")
+    sizes = (config.get("parallelism_config") or {}) | (vars(args) if vars(args).get("use_parallelism_config") else {})
+    for name, size in sizes.items():
+        if re.fullmatch("parallelism_config_(?!dp_replicate).*_size", name) and str(size) not in ("1", "None"):
+            raise ValueError(
+                f"{refusal(f'`{name}: {size}`')} Remove it. To shard within a node, put `shard: true` in demo_config."
+            )
     for refused_kind, flag, name in REFUSED:
         if kind == refused_kind or getattr(args, flag, False):
             raise ValueError(f"{refusal(name)} Use `distributed_type: MULTI_GPU`, or remove demo_config.")

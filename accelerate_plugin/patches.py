@@ -4,6 +4,7 @@ They offer no hook for what we change. test_private_hooks.py fails when one of t
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -27,12 +28,13 @@ WRAPPED = {
         "log": "",  # a decorator hides its parameters
         "join_uneven_inputs": "self joinables even_batches",
     },
+    "transformers.modeling_utils.PreTrainedModel": {"from_pretrained": ""},
     "transformers.trainer.Trainer": {
         # The first two run on every rank and get the checkpoint's folder, which no public hook does.
         "_save_optimizer_and_scheduler": "self output_dir",
         "_load_optimizer_and_scheduler": "self checkpoint",
         "_move_model_to_device": "self",
-        **dict.fromkeys(("save_model", "evaluate", "train"), "self"),
+        **dict.fromkeys(("save_model", "evaluate", "train", "create_accelerator_and_postprocess"), "self"),
         "log": "self logs",
     },
 }
@@ -47,7 +49,11 @@ def wrap(owner: Any, **wrappers: Callable[..., Any]) -> None:
     names = {name.strip("_"): name for name in listed}
     for keyword, wrapper in wrappers.items():
         original = require(owner, names[keyword])
-        if getattr(original, "_demo_wrapper", None) is not wrapper:
+        if getattr(original, "_demo_wrapper", None) is wrapper:
+            continue
+        if inspect.ismethod(original):  # a class method, which must get the subclass that it is called on
+            setattr(owner, names[keyword], classmethod(_wrapped(original.__func__, wrapper)))
+        else:
             setattr(owner, names[keyword], _wrapped(original, wrapper))
 
 

@@ -43,7 +43,7 @@ class Plugin:
 
         For a transformers ``Trainer``, attach to ``trainer.accelerator``.
         """
-        if (session := session_of(accelerator)) is not None:
+        if (session := session_of(accelerator)) is not None and not session.is_from_environment:
             if (session.options, session.job_options) != (self._options, self._job_options):
                 raise ValueError(
                     f"This Accelerator already has {session.options.title} with other options, from a demo_config"
@@ -101,11 +101,12 @@ def _check_usable(accelerator: Accelerator) -> None:
     parallelism = getattr(accelerator, "parallelism_config", None)
     if parallelism is not None and parallelism.total_size != parallelism.dp_replicate_size:
         raise ValueError(f"{refusal('tensor, context or sharded parallelism')} Remove parallelism_config.")
-    launched = int(os.environ.get("WORLD_SIZE", 1))
+    launched = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
     if accelerator.num_processes < launched:
         raise RuntimeError(
             f"{launched} processes were launched, but Accelerate did not connect them, and each would train alone."
-            " On a machine without GPUs, use Accelerator(cpu=True) or set ACCELERATE_USE_CPU=true."
+            " On a machine without GPUs, use Accelerator(cpu=True) or set ACCELERATE_USE_CPU=true. Under"
+            " srun, export RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or have it start torchrun."
         )
     if has_prepared(accelerator):
         raise RuntimeError("This Accelerator has already prepared a model or an optimizer. Attach the plugin first.")

@@ -1,19 +1,23 @@
-"""A worker of ``accelerate launch``: every ``Accelerator`` that its script makes gets the plugin."""
+"""A worker of ``accelerate launch``, or a process with ``LIGHTNING_DEMO``: each ``Accelerator`` gets the plugin."""
 
 import atexit
 import json
 import os
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
 
 # Imported after the process group is made, this module keeps gloo's threads alive, and they abort the exit.
-import torch.distributed.nn.functional  # noqa: F401
+import torch.distributed.nn.functional
 from accelerate import Accelerator, PartialState
+from filelock import FileLock
 
-from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, Launch
+from accelerate_plugin import environment
+from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, LOADS_ONCE_VARIABLE, Launch
 from accelerate_plugin.handshake import handshake_at_launch
 from accelerate_plugin.patches import wrap
 from accelerate_plugin.plugin import Plugin
@@ -26,13 +30,64 @@ if TYPE_CHECKING:
 
 
 def start_worker() -> None:
+    if LAUNCH_VARIABLE in os.environ:
+        _follow_launcher()
+    elif environment.requested():
+        _follow_environment()
+
+
+def _follow_environment() -> None:
+    options, job_options = environment.read_options()
+    plugin = Plugin(options.method, vars(options) | vars(job_options))
+    savings: list[Savings] = []
+    # Without a GPU, Accelerate would leave the launcher's processes unconnected.
+    on_cpu = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not (torch.cuda.device_count() or torch.xpu.device_count())
+    if on_cpu:
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+
+    def make_accelerator(original: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        original(accelerator, *args, **kwargs)
+        session = require_session(plugin.attach(accelerator))
+        session.is_from_environment = True
+        savings.append(session.savings)
+
+    _wrap_constructors(make_accelerator, on_cpu)
+    if "RANK" in os.environ:  # rather than a launcher, which imports Accelerate too
+        atexit.register(_finish, savings, f"{environment.requested()} is set")
+
+
+def _wrap_constructors(make_accelerator: Callable[..., None], on_cpu: bool) -> None:
+    def make_state(original: Callable[..., None], state: Any, cpu: bool = False, **kwargs: Any) -> None:
+        # A bare PartialState() ignores ACCELERATE_USE_CPU, and would leave the processes unconnected.
+        original(state, cpu or on_cpu, **kwargs)
+
+    wrap(PartialState, init=make_state)
+    wrap(Accelerator, init=make_accelerator)
+
+
+def extend_models(module: ModuleType) -> None:
+    """With ``fsdp_cpu_ram_efficient_loading``, the other ranks of a node get the weights when the model is sharded."""
+
+    def keep_once_a_node(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_placed_by_script = any(kwargs.get(name) is not None for name in ("device_map", "quantization_config"))
+        if is_placed_by_script or os.environ.get("LOCAL_RANK", "0") == "0":
+            return original(*args, **kwargs)
+        # transformers cannot load to the meta device, so these ranks take turns, and each drops its copy at once.
+        with FileLock(os.environ[LOADS_ONCE_VARIABLE]), torch.no_grad():
+            loaded = original(*args, **kwargs)
+            for param in (loaded[0] if isinstance(loaded, tuple) else loaded).parameters():
+                # Swapping leaves tied weights tied.
+                torch.utils.swap_tensors(param, torch.nn.Parameter(param.to("meta"), param.requires_grad))
+        return loaded
+
+    if LOADS_ONCE_VARIABLE in os.environ:
+        wrap(module.PreTrainedModel, from_pretrained=keep_once_a_node)
+
+
+def _follow_launcher() -> None:
     launch = Launch(**json.loads(os.environ[LAUNCH_VARIABLE]))
     plugin = Plugin(launch.method, launch.options)
     savings: list[Savings] = []
-
-    def make_state(original: Callable[..., None], state: Any, cpu: bool = False, **kwargs: Any) -> None:
-        # A bare PartialState() ignores ACCELERATE_USE_CPU, and would leave the processes unconnected.
-        original(state, cpu or launch.on_cpu, **kwargs)
 
     def make_accelerator(original: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
         original(accelerator, *args, **kwargs)
@@ -44,8 +99,7 @@ def start_worker() -> None:
         plugin.attach(accelerator)
         savings.append(require_session(accelerator).savings)
 
-    wrap(PartialState, init=make_state)
-    wrap(Accelerator, init=make_accelerator)
+    _wrap_constructors(make_accelerator, launch.on_cpu)
 
     # The worker's own children inherit its environment, by then without the guard.
     if os.environ.get(GUARD_VARIABLE) == GUARD_MESSAGE:
@@ -53,14 +107,14 @@ def start_worker() -> None:
         if launch.device is not None:
             os.environ[GUARD_VARIABLE] = launch.device
         handshake_at_launch(plugin._options, launch.on_cpu)
-        atexit.register(_finish, savings)
+        atexit.register(_finish, savings, "the config has a demo_config block")
 
 
-def _finish(savings: "list[Savings]") -> None:
+def _finish(savings: "list[Savings]", request: str) -> None:
     has_stepped, has_crashed = any(each.totals()["steps"] for each in savings), hasattr(sys, "last_value")
     if not (has_stepped or has_crashed) and os.environ.get("RANK", "0") == "0":
         print(
-            "lightning-demo: the config has a demo_config block, but no step was taken with it. It takes over the"
+            f"lightning-demo: {request}, but no step was taken with it. It takes over the"
             " optimizers that pass through accelerator.prepare().",
             file=sys.stderr,
         )

@@ -7,10 +7,11 @@ source "$VENV/bin/activate"
 unset PYTHONDONTWRITEBYTECODE
 
 # An editable install only goes stale when the checkout moves or one of these files changes.
+EXTRAS=${EXTRAS-test,optimizers}
 checksum=$({ pwd; cat pyproject.toml _lightning_demo_hook.py lightning_demo_hook.pth; } | cksum)
-if [ "$checksum" != "$(cat "$VENV/.installed" 2>/dev/null)" ]; then
+if ! grep -qs "^$checksum $EXTRAS" "$VENV/.installed"; then
     # The torch that the figures come from, unless the environment already has one.
     pip show --quiet torch 2>/dev/null || pip install --quiet --no-compile torch==2.13.0
-    pip install --quiet --no-compile --editable ".[${EXTRAS:-test,optimizers}]"
-    echo "$checksum" >"$VENV/.installed"
+    pip install --quiet --no-compile --editable ".${EXTRAS:+[$EXTRAS]}"
+    echo "$checksum $EXTRAS" >"$VENV/.installed"
 fi

@@ -83,8 +83,8 @@ def overlap(cells: Cells) -> Rows:
     yield "Task", "DeMo", "MT-DAO"
     for study in CHOSEN_ON:
         ddp = study.tuned(cells)
-        gaps = (cells.gap(under(ddp, name, overlap=True), under(ddp, name)) for name in ("demo", "mtdao"))
-        yield study.title, *gaps
+        demo, mtdao = ((under(ddp, name, overlap=True), under(ddp, name)) for name in ("demo", "mtdao"))
+        yield study.title, cells.gap(*demo, SEEDS), cells.gap(*mtdao)
 
 
 def other_optimizers(cells: Cells) -> Rows:

@@ -35,8 +35,12 @@ def from_count(count: int) -> list[Tensor]:
 def from_checkpoint(path: Path) -> list[Tensor]:
     """Every floating-point tensor of the weights, and a tied one once. No code in the file is run."""
     if path.is_dir():
-        if not (files := sorted(path.glob("*.safetensors"))):
-            raise BadInput(f"The folder {path} has no .safetensors file. Name the checkpoint's file itself.")
+        if not (files := sorted(path.glob("*.safetensors"))) and (path / "config.json").exists():
+            return from_config(str(path))
+        if not files:
+            raise BadInput(
+                f"The folder {path} has no .safetensors file and no config.json. Name the checkpoint's file itself."
+            )
     elif path.exists():
         files = [path]
     else:
@@ -51,6 +55,26 @@ def from_checkpoint(path: Path) -> list[Tensor]:
         keys = ", ".join(_WEIGHTS_KEYS)
         raise BadInput(f"{path} has no floating-point weights, at its top or under one of {keys}. {_INSTEAD}")
     return params
+
+
+def from_config(name: str) -> list[Tensor]:
+    """Of a Hugging Face model. Only its config is read, and no code that comes with it is run."""
+    try:
+        import transformers
+    except ImportError:
+        raise BadInput(f"Reading a model's config needs `pip install transformers`. {_INSTEAD}") from None
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        build = (
+            getattr(transformers, config.architectures[0])
+            if config.architectures
+            else transformers.AutoModel.from_config
+        )
+        with torch.device("meta"):
+            return [_empty(param.shape, torch.float32) for param in build(config).parameters() if param.numel()]
+    except Exception as error:  # a name can be wrong in many ways
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise BadInput(f"Cannot build {name} from its config: {reason} {_INSTEAD}") from None
 
 
 def cast(params: list[Tensor], dtype: str) -> list[Tensor]:

@@ -9,12 +9,10 @@ _NUMBER_AND_UNIT = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _MOST_PARAMETERS = 10**13
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "min": 60}
-# "Gb" and "GB" are left out on purpose: they are mixed up too often.
-_BITS_A_SECOND = {
-    prefix + unit: size
-    for prefix, size in (("k", 1e3), ("m", 1e6), ("g", 1e9), ("t", 1e12))
-    for unit in ("bit", "bit/s", "bps")
-}
+_PREFIXES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_BITS_A_SECOND = {p + unit: size for p, size in _PREFIXES.items() for unit in ("bit", "bit/s", "bps", "b/s", "be")}
+_BYTES = {"mb": 1e6, "gb": 1e9, "mib": 2**20, "gib": 2**30}
+_DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
 class BadInput(ArgumentTypeError):
@@ -45,10 +43,11 @@ def parameters(text: str) -> int:
 def bandwidth(text: str) -> float:
     """In bits a second.
 
-    >>> bandwidth("100Mbit/s"), bandwidth("2.5 Gbps")
-    (100000000.0, 2500000000.0)
+    >>> bandwidth("100Mbit/s"), bandwidth("25GbE"), bandwidth("1Gb/s"), bandwidth("1GB/s")
+    (100000000.0, 25000000000.0, 1000000000.0, 8000000000.0)
     """
-    bits = _parse(text, _BITS_A_SECOND, "bits a second, such as 100Mbit/s or 10Gbit/s (1 MB/s is 8Mbit/s)")
+    bits = _parse(text, _BITS_A_SECOND, "bits a second, such as 100Mbit/s or 25GbE, or bytes, such as 1.2GB/s")
+    bits *= 8 if text.rstrip().endswith("B/s") else 1
     if not 1e3 <= bits <= 1e14:
         raise BadInput(f"expected a rate above 0, from 1kbit/s to 100Tbit/s, got {reprlib.repr(text)}")
     return bits
@@ -59,6 +58,27 @@ def seconds(text: str) -> float:
     if number and not 1e-6 <= number <= 86400:
         raise BadInput(f"expected a time from a microsecond to a day, got {reprlib.repr(text)}")
     return number
+
+
+def memory(text: str) -> float:
+    if not 1e6 <= (number := _parse(text, _BYTES, "a size with its unit, such as 80GB")) <= 1e13:
+        raise BadInput(f"expected a size from 1MB to 10,000GB, got {reprlib.repr(text)}")
+    return number
+
+
+def price(text: str) -> float:
+    if not (number := _parse(text.strip().lstrip("$€£"), {"": 1}, "a number, such as 24.5")) <= 1e9:
+        raise BadInput(f"expected a price of at most a billion, got {reprlib.repr(text)}")
+    return number
+
+
+def dtype(text: str) -> str:
+    """
+    >>> dtype("torch.bfloat16"), dtype("FP32")
+    ('bf16', 'fp32')
+    """
+    name = text.strip().lower().removeprefix("torch.")
+    return _DTYPES.get(name, name)
 
 
 def _parse(text: str, units: Mapping[str, float], expected: str) -> float:

@@ -10,6 +10,8 @@ from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
 
 # Set by `accelerate launch` for its workers, when the config file has a `demo_config` block.
 LAUNCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH"
+# Set by the user, under any launcher.
+SWITCH_VARIABLE = "LIGHTNING_DEMO"
 
 METHODS: dict[str, type[Options]] = {"demo": DeMoOptions, "mtdao": MTDAOOptions}
 

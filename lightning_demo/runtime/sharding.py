@@ -49,10 +49,13 @@ def shard(module: nn.Module, mesh: DeviceMesh, options: JobOptions, methods: Ite
     """Cut up rank 0's weights, unless the script has sharded the model itself. ``methods`` act like ``forward``."""
     if not is_sharded(module):
         blocks = _blocks(module, options.shard)
-        replicas.copy_from_rank_0(module, Communicator())
+        if (loaders := _ranks_around_a_loader(module, mesh)) is None:
+            replicas.copy_from_rank_0(module, Communicator())
         names = {param: name for name, param in module.named_parameters()}
         for unit in (*blocks, module):
             whole = [param for param in unit.parameters() if not is_dtensor(param)]
+            if loaders is not None:
+                _fill([*whole, *(module.buffers() if unit is module else ())], loaders, mesh.device_type)
             dist.fsdp.fully_shard(unit, mesh=mesh["shard"])
             # An optimizer may still hold the whole weights, which are on the device by now.
             for param in whole:
@@ -65,6 +68,25 @@ def shard(module: nn.Module, mesh: DeviceMesh, options: JobOptions, methods: Ite
     if not hasattr(module, _IS_READY):
         setattr(module, _IS_READY, True)
         module.register_load_state_dict_pre_hook(_cut_whole_weights)
+
+
+def _ranks_around_a_loader(module: nn.Module, mesh: DeviceMesh) -> Communicator | None:
+    """If some ranks have left the weights on the meta device: the smallest group whose first rank has them."""
+    is_empty = Communicator().all_gather_object(any(param.is_meta for param in module.parameters()))
+    if is_empty[0] or not any(is_empty):
+        return None
+    return Communicator() if any(is_empty[:: mesh["shard"].size()]) else Communicator(mesh["shard"].get_group())
+
+
+def _fill(tensors: Sequence[Tensor], ranks: Communicator, device: str) -> None:
+    """From the first rank. Each stays the same object, so tied weights stay tied."""
+    for tensor in tensors:
+        if tensor.is_meta:
+            empty = torch.empty_like(tensor, device=device)
+            torch.utils.swap_tensors(
+                tensor, nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+            )
+    ranks.broadcast(tensors)
 
 
 def point_at_shards(optimizer: Optimizer) -> None:

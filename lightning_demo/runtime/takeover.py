@@ -44,6 +44,8 @@ def take_over(optimizer: Optimizer, options: Options, topology: Topology | None 
     if wrappers:
         extend_state_dicts(optimizer, _load_under_saved_rule)
     engine.is_managed = True
+    if topology.workers > 1 and topology.world.rank == 0 and (shortfall := engine.known_shortfall()):
+        warnings.warn(f"{shortfall} Compare a short run with DDP before a long one.", stacklevel=2)
     return _start_up_line(name, engine)
 
 

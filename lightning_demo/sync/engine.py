@@ -173,6 +173,10 @@ class Engine(ABC):
         """Whether the last step moved no weight anywhere. Schedulers follow this, so all ranks must agree."""
         return False
 
+    def known_shortfall(self) -> str:
+        """A warning, if runs like this one have learned worse than under DDP."""
+        return ""
+
     def start_up_note(self) -> str:
         """What the start-up line says beside the settings and the bytes."""
         return ""

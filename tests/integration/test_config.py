@@ -8,6 +8,7 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from accelerate.commands.launch import launch_command_parser
 
+from accelerate_plugin import environment
 from accelerate_plugin.launcher import _launch
 
 CLEAN = """\
@@ -170,3 +171,34 @@ def test_an_absurd_file_is_refused_in_one_line(tmp_path, line, message):
         launch(tmp_path, f"{CLEAN}  {line}\n")
     assert "\n" not in str(refusal.value)
     assert len(str(refusal.value)) < 1000
+
+
+def test_a_file_with_only_the_block_takes_the_rest_from_the_flags(tmp_path):
+    config, told, _ = launch(tmp_path, "demo_config:\n  method: mtdao\n", "--num_processes=2", "--cpu")
+    assert (config["distributed_type"], told["processes"], told["method"]) == ("MULTI_GPU", 2, "mtdao")
+
+
+def test_parallelism_is_refused_at_launch(tmp_path):
+    with pytest.raises(SystemExit, match="cannot be combined with `parallelism_config_tp_size: 2`"):
+        launch(
+            tmp_path, f"{CLEAN}parallelism_config:\n  parallelism_config_cp_size: 1\n  parallelism_config_tp_size: 2\n"
+        )
+
+
+@pytest.mark.parametrize(
+    ("value", "content", "expected"),
+    [("MT-DAO", "", ("mtdao", 512)), ("a.yaml", CLEAN, ("demo", 32)), ("a.yaml", "topk: 8\n", ("demo", 8))],
+    ids=["name", "config", "options"],
+)
+def test_the_environment_variable_names_a_method_or_a_file(tmp_path, monkeypatch, value, content, expected):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LIGHTNING_DEMO", value)
+    (tmp_path / "a.yaml").write_text(content)
+    options, _ = environment.read_options()
+    assert (options.method, options.topk) == expected
+
+
+def test_a_bad_environment_variable_is_named(monkeypatch):
+    monkeypatch.setenv("LIGHTNING_DEMO", "dmeo")
+    with pytest.raises(SystemExit, match="LIGHTNING_DEMO=dmeo: Set it to .* Did you mean 'demo'"):
+        environment.read_options()

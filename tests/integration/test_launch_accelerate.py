@@ -8,6 +8,7 @@ import tiny_gpt2
 from commands import ACCELERATE, EXAMPLES, SCRIPTS, run_together, succeed
 from ranks import free_port, identical
 from safetensors.torch import load_file
+from transformers import GPT2Config, GPT2LMHeadModel
 
 SCRIPT = SCRIPTS / "started_by_accelerate.py"
 DEMO, TWO_NODES = EXAMPLES / "demo.yaml", EXAMPLES / "demo_two_nodes.yaml"
@@ -145,3 +146,30 @@ def test_transformers_example_resumes_bit_exactly(launch, tmp_path):
     succeed(*command, "--output=resumed", "--resume=whole/checkpoint-10", cwd=tmp_path)
     whole, resumed = (load_file(tmp_path / run / "checkpoint-20" / "model.safetensors") for run in ("whole", "resumed"))
     assert identical(whole.values(), resumed.values())
+
+
+def test_the_environment_variable_under_torchrun(warm_python):
+    torchrun = (
+        warm_python,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
+    output = succeed(*torchrun, SCRIPT, env={"LIGHTNING_DEMO": "demo"})
+    assert len(set(weights_in(output).values())) == 1
+    assert "Each of 2 workers" in output
+    assert "LIGHTNING_DEMO=demo turned it on" in output
+
+
+def test_an_fsdp2_config_keeps_a_pretrained_model_once_a_node(launch, tmp_path):
+    pytest.importorskip("torch", minversion="2.6")
+    config = GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    (tmp_path / "fsdp.yaml").write_text(
+        "distributed_type: FSDP\nnum_processes: 2\nmain_process_port: 0\ndemo_config:\n"
+        "fsdp_config:\n  fsdp_version: 2\n  fsdp_cpu_ram_efficient_loading: true\n"
+    )
+    output = succeed(*launch, "--config", "fsdp.yaml", SCRIPTS / "loads_pretrained.py", cwd=tmp_path)
+    assert sorted(re.findall(r"rank (\d) has the weights: (\w+)", output)) == [("0", "True"), ("1", "False")]

@@ -1,6 +1,7 @@
 """`lightning-demo plan`."""
 
 import argparse
+import json
 import re
 import sys
 
@@ -50,12 +51,14 @@ def test_a_mistake_ends_the_process_without_a_traceback():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "one of the arguments --params --checkpoint is required"),
+        ("", "one of the arguments --params --checkpoint --model is required"),
         ("--params=7", "Write billions as in 7B"),
         ("--params=1e30", "from 100 to 10T"),
         ("--params=1M --checkpoint=x", "not allowed with"),
         ("--params=1M --bandwidth=100", "bits a second"),
-        ("--params=1M --bandwidth=12MB/s", "1 MB/s is 8Mbit/s"),
+        ("--params=1M --bandwidth=12MB", "or bytes, such as 1.2GB/s"),
+        ("--params=1M --gpu-memory=80", "such as 80GB"),
+        ("--model=folder", "Cannot build folder from its config"),
         ("--params=1M --bandwidth=0Gbit", "above 0"),
         ("--params=1M --latency=50", "with its unit"),
         ("--params=1M --latency=-1ms", "with its unit"),
@@ -149,7 +152,7 @@ def test_the_times_follow_from_the_link():
         ("--params=100M --bandwidth=400Gbit", None),
         ("--params=100M --topk=32", DeMoOptions(topk=32)),
         ("--params=100M --latency=900ms", DeMoOptions(overlap=True)),
-        ("--params=100M --nodes=64 --bandwidth=100Mbit --sync-every=256", MTDAOOptions(sync_every=256, overlap=True)),
+        ("--params=100M --nodes=64 --bandwidth=100Mbit --sync-every=256", MTDAOOptions(sync_every=256)),
     ],
 )
 def test_the_printed_settings_work(arguments, expected, capsys):
@@ -171,3 +174,25 @@ def test_mtdao_on_many_nodes_comes_with_a_caution(nodes, is_cautioned, capsys):
     output = plan(capsys, "--params=1M", "--latency=200ms", "--step-time=50ms", f"--nodes={nodes}")
     assert "Use MT-DAO" in output
     assert ("can learn far worse" in output) == is_cautioned
+
+
+def test_a_model_that_needs_shards_gets_them_and_one_that_cannot_fit_is_told(capsys):
+    cluster = "--nodes=32", "--gpus-per-node=8", "--dtype=bfloat16", "--bandwidth=25GbE", "--step-time=20s"
+    assert "shard" not in plan(capsys, "--params=7B", *cluster)
+    assert "shard: true" in plan(capsys, "--params=30B", *cluster)
+    output = plan(capsys, "--params=70B", *cluster)
+    assert "does not fit" in output
+    assert "demo_config" not in output
+    assert "shard: true" in plan(capsys, "--params=70B", "--gpu-memory=141GB", *cluster)
+
+
+def test_json_from_a_folder_with_only_a_config(tmp_path, capsys):
+    from transformers import GPT2Config
+
+    GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path)
+    for flag in ("--model", "--checkpoint"):
+        found = json.loads(plan(capsys, flag, tmp_path, "--json", "--price=$36", "--bandwidth=0.125GB/s"))
+        assert (found["parameters"], found["cluster"]["bandwidth"]) == (124_439_808, 1e9)
+    assert found["advice"] == {"method": "demo", "options": {"topk": 64}}
+    for each in found["predictions"]:
+        assert each["cost_of_1000_steps"] == pytest.approx(20 * each["step_seconds"])

@@ -21,7 +21,7 @@ import _lightning_demo_hook
 from accelerate_plugin import hf_trainer, patches
 from lightning_demo import DeMoStrategy, torch_patches
 from lightning_demo.lightning_patches import TrainerPatches, evaluate_without_inference_mode, state_dicts
-from lightning_demo.options.job import LAUNCH_VARIABLE
+from lightning_demo.options.job import LAUNCH_VARIABLE, SWITCH_VARIABLE
 from lightning_demo.versions import SUPPORTED
 
 
@@ -217,6 +217,7 @@ def test_the_oldest_versions_named_are_the_ones_admitted():
 
 def test_the_hook_reads_the_launchers_variable():
     assert _lightning_demo_hook._LAUNCH_VARIABLE == LAUNCH_VARIABLE
+    assert _lightning_demo_hook._SWITCH_VARIABLE == SWITCH_VARIABLE
 
 
 def private_touches(tree, ours):

@@ -53,3 +53,14 @@ def count_collectives(folder, steps):
 def test_local_steps_add_no_collective(ranks, tmp_path):
     ranks(2).run(count_collectives, tmp_path, 1)  # the first job also makes the groups
     assert ranks(2).run(count_collectives, tmp_path, 3) == ranks(2).run(count_collectives, tmp_path, 9)
+
+
+def train_with_a_new_accelerator(folder):
+    trainer = with_plugin("mtdao", lambda: tiny_trainer(folder, use_cpu=True, save_strategy="no"))
+    trainer.create_accelerator_and_postprocess()  # as hyperparameter_search does for each trial
+    trainer.train()
+    return type(trainer.optimizer.optimizer).__name__
+
+
+def test_a_plugin_in_code_stays_on_when_the_trainer_makes_a_new_accelerator(ranks, tmp_path):
+    assert ranks(2).run(train_with_a_new_accelerator, tmp_path) == ["MTDAO"] * 2

@@ -1,3 +1,5 @@
+from collections import UserList
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from accelerate_plugin import DeMoPlugin
 from lightning_demo import DeMoStrategy
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoKeywords, DeMoOptions
+from lightning_demo.options.job import JobOptions
 
 
 def optimizer(**options):
@@ -60,3 +63,8 @@ def test_none_is_the_default():
 def test_numpy_numbers_become_plain_ones():
     options = DeMoOptions.from_keywords({"topk": np.int64(8), "beta": np.float32(0.5), "value_bits": np.int8(32)})
     assert (type(options.topk), type(options.beta), type(options.value_bits)) == (int, float, int)
+
+
+def test_any_sequence_is_a_list():
+    """As Hydra's and OmegaConf's are."""
+    assert JobOptions(shard=UserList(["Block"])).shard == ("Block",)

@@ -13,7 +13,7 @@ from typing_extensions import override
 from lightning_demo.compression.compressor import GradInput
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.methods.demo import checkpoint
+from lightning_demo.methods.demo import checkpoint, shortfalls
 from lightning_demo.methods.demo.gain import gain_of, sample_signs, smoothed
 from lightning_demo.methods.demo.headers import ReceivedHeaders
 from lightning_demo.methods.demo.moments import absorb_aliases, add_aliases
@@ -115,6 +115,10 @@ class DeMoEngine(Engine):
     @override
     def receives_late(self) -> bool:
         return self.rule.options.overlap
+
+    @override
+    def known_shortfall(self) -> str:
+        return shortfalls.for_adam(self.groups) if self.rule.update == "adam" else ""
 
     @override
     def room_to_enclose(self) -> int:

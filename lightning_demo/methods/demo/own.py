@@ -14,6 +14,7 @@ from typing_extensions import override
 
 from lightning_demo.compression.compressor import GradInput
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.methods.demo import shortfalls
 from lightning_demo.methods.demo.engine import DeMoEngine
 from lightning_demo.methods.demo.plan import Bodies, Plan
 from lightning_demo.ops import shards
@@ -166,6 +167,10 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
             kept = [p for p in params if torch.equal(self._weights_of(p).to(p.weights.dtype), p.weights)]
             super().finish()
             self._write_weights(kept)
+
+    @override
+    def known_shortfall(self) -> str:
+        return shortfalls.for_own(self.groups, self.traits, self.topology.workers)
 
     @override
     def start_up_note(self) -> str:

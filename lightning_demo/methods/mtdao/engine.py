@@ -39,6 +39,7 @@ from lightning_demo.sync.reducers import AllGather, AllReduce
 
 # Devices on which a gradient that is not finite is masked, so that the host need not wait to learn of it.
 MASKING_DEVICES = ("cuda",)
+_MANY_WORKERS = 8
 _MOST_HALF_LIVES = 10  # in a period
 
 
@@ -131,6 +132,12 @@ class MTDAOEngine(Engine):
     @override
     def room_to_enclose(self) -> int:
         return int(ENCLOSED_SHARE * self.expected_bytes()[0] * self.period / self.topology.world.size)
+
+    @override
+    def known_shortfall(self) -> str:
+        if self.topology.workers < _MANY_WORKERS or self.rule.base == "muon":
+            return ""
+        return "On 16 workers with small batches, MT-DAO's loss was far above DDP's in our tests. DeMo loses less."
 
     @override
     def expect_steps(self, total: int) -> None:

@@ -1,0 +1,34 @@
+"""``LIGHTNING_DEMO``, which turns a method on under any launcher."""
+
+import os
+from pathlib import Path
+from textwrap import indent
+
+from accelerate_plugin import config
+from lightning_demo.options import Options, did_you_mean
+from lightning_demo.options.job import METHODS, SWITCH_VARIABLE, JobOptions
+
+_OFF = ("", "ddp")
+
+
+def requested() -> str:
+    """The setting as the user wrote it, or "" if it asks for no method."""
+    value = os.environ.get(SWITCH_VARIABLE, "").strip()
+    return "" if value.lower() in _OFF else f"{SWITCH_VARIABLE}={value}"
+
+
+def read_options() -> tuple[Options, JobOptions]:
+    value = os.environ[SWITCH_VARIABLE].strip()
+    try:
+        if value.lower().replace("-", "").replace("_", "") in METHODS:
+            return config.parse_block({"method": value})
+        if not (path := Path(value).expanduser()).is_file():
+            raise ValueError(f"Set it to demo, to mtdao, or to the path of a YAML file.{did_you_mean(value, METHODS)}")
+        text = config.read_text(path)
+        # Without the block's name, the whole file is its contents.
+        found = config.parse_if_ours(text if config.BLOCK in text else f"{config.BLOCK}:\n{indent(text, '  ')}", ())
+        if found is None:
+            raise ValueError(f"The file has no {config.BLOCK} block at its top level.")
+        return config.parse_block(config.fsdp_as_shard(found)[config.BLOCK])
+    except (OSError, TypeError, ValueError) as error:
+        raise SystemExit(config.shortened(f"{requested()}: {error}")) from None
