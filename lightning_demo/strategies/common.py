@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
-from lightning_utilities.core.rank_zero import rank_zero_info
+from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -79,7 +79,8 @@ class CommonHooks:
                 f" started, with the same MASTER_ADDR and MASTER_PORT, and can reach that port. torch says: {error}"
             ) from error
         if self.num_nodes != (asked := self._num_nodes_asked_for):
-            rank_zero_info(f"torchrun started {self.num_nodes} node(s), so that replaces num_nodes={asked}.")
+            report = rank_zero_warn if self.num_nodes < asked else rank_zero_info
+            report(f"torchrun started {self.num_nodes} node(s), so that replaces num_nodes={asked}.")
         if self._job_options.shard:
             self._mesh = sharding.device_mesh(self.root_device, self.local_rank, self._job_options)
 

@@ -11,8 +11,8 @@ from losses.runs import Results, Run, record
 from losses.tables import NOT_RUN, Cells, markdown
 from torch.nn.utils import parameters_to_vector
 
-SMALL = Run(steps=7, workers=2, batch=2, width=32, layers=1, lr=0.02)
-IMAGES = Run("digits", steps=5, workers=2, batch=4, optimizer="sgd", lr=0.03)
+SMALL = Run("shakespeare", steps=7, workers=2, batch=2, width=32, layers=1, lr=0.02)
+IMAGES = Run("convnet", steps=5, workers=2, batch=4, optimizer="sgd", lr=0.03)
 MUON = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch.optim.Muon")
 
 PAIRS = [
@@ -39,14 +39,14 @@ PAIRS = [
 ]
 
 
-def random_digits():
-    """Any images show the equality, and these need no scikit-learn."""
+def random_images(part):
+    """Any images show the equality, and these need no data set."""
     generator = torch.Generator().manual_seed(0)
-    return torch.column_stack([16 * torch.rand(1250, 64, generator=generator), torch.arange(1250) % 10])
+    return torch.column_stack([torch.rand(500, 196, generator=generator), torch.arange(500) % 10])
 
 
 def net_with_dropout(run):
-    """Beside BatchNorm's statistics, each worker then has random numbers of its own."""
+    """Each worker then has random numbers of its own."""
     model = tasks.ConvNet()
     model.layers.insert(3, torch.nn.Dropout(0.3))
     return model
@@ -57,8 +57,8 @@ def trained(train, run):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as on a rank, since the number of threads changes the rounding
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tasks.TASKS["digits"], "_build", net_with_dropout)
-        patch.setattr(tasks, "_digits", random_digits)
+        patch.setattr(tasks.TASKS["convnet"], "_build", net_with_dropout)
+        patch.setattr(tasks, "_labelled", random_images)
         initial, (model, scores) = tasks.TASKS[run.task].model(run), train(run)
     torch.set_num_threads(threads)
     return (parameters_to_vector(model.parameters()) - parameters_to_vector(initial.parameters())).detach(), scores
@@ -106,12 +106,12 @@ def test_results_are_kept_and_a_tuned_run_waits_for_its_whole_grid(tmp_path):
 def test_the_docs_show_the_kept_results():
     cells = Cells(Results(BENCHMARKS / "results" / "loss.jsonl"))
     pages = "".join(page.read_text(encoding="utf-8") for page in loss.PAGES)
-    drawn = {name: markdown(table(cells)) for name, table in loss.TABLES.items()}
+    drawn = {name: markdown(table(cells)) for name, table in loss.TABLES.items() if name in loss.BY_DEFAULT}
     shown = dict(re.findall(r"<!-- table: (\w+) -->\n((?:\|.*\n)*)", pages))
     assert shown == {name: table for name, table in drawn.items() if table.count("\n") > 2}
 
 
 def test_quick_mode_fills_tables_from_real_and_simulated_runs():
     output = run_benchmark("loss", "--quick", "--cores", 4)
-    assert re.findall(r"^\| ([\w-]+) \|.*\d% \|", output, re.MULTILINE) == ["DeMo", "MT-DAO", "600"]
+    assert re.findall(r"^\| ([\w-]+) \|.*\d% \|", output, re.MULTILINE) == ["DeMo", "MT-DAO", "Transformer", "Diffusion", "Regression"]
     assert NOT_RUN not in output

@@ -35,5 +35,5 @@ def for_own(groups: Sequence[Group], traits: Sequence[Traits], workers: int) -> 
             " optimizer may be alike. Use AdamW, or give each worker a large batch."
         )
     if workers >= _MANY_WORKERS:
-        return "On 16 workers, DeMo's loss under SGD was up to 4% above DDP's in our tests. AdamW loses less."
+        return "On 16 workers, DeMo's loss under SGD was 4 to 7% above DDP's in our tests. AdamW loses less."
     return ""
