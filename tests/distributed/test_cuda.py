@@ -60,6 +60,11 @@ def test_matches_the_equations_with_tf32_on(update, transform, fused, value_bits
     (assert_matches_reference_in_bf16 if update == "muon" else assert_matches_reference)(first, settings)
 
 
+def test_the_defaults_match_the_equations():
+    defaults = {"topk": 64, "chunk": 64, "beta": 1, "alpha": 1, "update": "adam", "transform": "identity"}
+    assert_matches_reference(train({"eps": 0.3}, "cuda")[-1], {**defaults, "value_bits": 1, "eps": 0.3})
+
+
 def new_gradients(params):
     for param in params:
         param.grad = torch.randn_like(param)
@@ -72,10 +77,10 @@ def train_with_kernels(function, *args):
 
 
 def test_two_gloo_ranks_on_one_gpu_match_the_equations(ranks):
-    histories = ranks(2).run(train_with_kernels, train, SETTINGS, "cuda")
+    histories = ranks(2).run(train_with_kernels, train, settings := {**SETTINGS, "gain": 1.5}, "cuda")
     for after_step in zip(*histories, strict=True):
         assert identical(*after_step)
-    assert_matches_reference(histories[0][-1], SETTINGS, workers=2)
+    assert_matches_reference(histories[0][-1], settings, workers=2)
 
 
 @pytest.mark.parametrize(("trouble", "reason"), TROUBLES)
@@ -252,9 +257,9 @@ def train_on_nodes(ranks_per_worker, **options):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(("workers", "each"), [(2, 1), (2, 2)])
 def test_nccl_ranks_match_the_equations_across_a_checkpoint(on_nccl, workers, each, overlap):
-    weights = on_nccl(workers * each, train_on_nodes, each, overlap=overlap)
+    weights = on_nccl(workers * each, train_on_nodes, each, overlap=overlap, gain=1.5)
     assert identical(*weights)
-    assert_matches_reference(weights[0], SETTINGS, workers)
+    assert_matches_reference(weights[0], {**SETTINGS, "gain": 1.5, "overlap": overlap}, workers)
 
 
 @pytest.mark.parametrize("name", ["adam", "overlap"])
