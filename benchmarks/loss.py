@@ -29,7 +29,7 @@ def shrunk(run: Run) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "tables", nargs="*", metavar="table", help=f"Of {', '.join(TABLES)}. By default, all but the last two."
+        "tables", nargs="*", metavar="table", help=f"Of {', '.join(TABLES)}. By default, all but the last three."
     )
     parser.add_argument("--device", default="cpu", help="With cuda, the default is the table of the large model.")
     parser.add_argument("--only", choices=["real", "simulated", "draw"], help="Leave the other runs out.")

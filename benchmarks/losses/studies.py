@@ -127,6 +127,7 @@ def mtdao_settings(cells: Cells) -> Rows:
 
 
 def example(cells: Cells) -> Rows:
+    """On real ranks, under Fabric."""
     yield "Method", "Loss", "Against DDP", "Saving"
     ddp = EXAMPLE.but(real=True)
     yield "DDP", cells.value(ddp), "", ""
@@ -139,5 +140,5 @@ def large(cells: Cells) -> Rows:
     return _demo_against_ddp(cells, [LARGE._replace(run=LARGE.run.but(device="cuda"))])
 
 
-TABLES = (chosen_on, held_out, overlap, other_optimizers, mtdao, mtdao_settings, example)
-ON_REQUEST = (tuning, large)
+TABLES = (chosen_on, held_out, overlap, other_optimizers, mtdao, mtdao_settings)
+ON_REQUEST = (tuning, large, example)
