@@ -61,10 +61,10 @@ def test_resume_is_bit_exact_with_overlap_and_after_an_overflow(ranks, tmp_path,
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("front", ["trainer", "accelerate"])
+@pytest.mark.parametrize(("front", "overlap"), [("trainer", False), ("accelerate", True)])
 @pytest.mark.parametrize("shard", [False, pytest.param(True, marks=needs_fsdp2)])
-def test_nodes_and_shards(ranks, tmp_path, front, method, shard):
-    arguments = {"options": {"shard": shard}, "path": tmp_path / "saved"}
+def test_nodes_and_shards(ranks, tmp_path, front, overlap, method, shard):
+    arguments = {"options": {"shard": shard, "overlap": overlap}, "path": tmp_path / "saved"}
     whole = assert_resumes_exactly(lambda run: ranks(4).run(on_nodes, run), front, method, **arguments)
     assert identical(whole[0]["history"][-1], whole[1]["history"][-1])
     assert not identical(whole[0]["history"][-1], whole[2]["history"][-1])

@@ -145,7 +145,7 @@ def save_packets(packets: Tensor, step: int, plan: Plan, node: Communicator) -> 
         "num_workers": len(packets),
         "settings": {name: plan.rule.settings()[name] for name in _DECODED_WITH},
         "skipped": all(header.scaled and not header.finite for header in plan.format.read(packets)),
-        "agreement": list(agreement_of(packets[:, plan.format.spare].unsqueeze(1))),
+        "agreement": list(agreement_of(packets[:, plan.format.spare])),
         "rates": dict(zip(plan.by_index, rates, strict=True)),
         "tiles": tiles,
     }

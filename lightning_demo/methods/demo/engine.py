@@ -343,7 +343,9 @@ class DeMoEngine(Engine):
         rule, self._loaded_packets = checkpoint.rule_for_packets(saved, self.rule), None
         plan = self._plan if rule is self.rule else self._new_plan(self._plan.params, rule)
         self._update(plan, *checkpoint.unpack_packets(saved, plan, self.topology.intra_node), saved["step"])
-        agreement = smoothed(self._headers.agreement(), saved["agreement"])
+        latest = torch.tensor(saved["agreement"], dtype=torch.float64, device=plan.device)
+        self.topology.intra_node.broadcast([latest])
+        agreement = smoothed(self._headers.agreement(), (latest[0].item(), latest[1].item()))
         self._headers = ReceivedHeaders(self.rule.options.overlap, saved["skipped"], agreement)
 
     def _announce(self, description: dict[str, Any]) -> None:

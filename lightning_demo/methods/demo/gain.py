@@ -39,7 +39,7 @@ def sample_signs(params: Sequence[Param], step: int) -> Tensor:
 
 
 def agreement_of(samples: Tensor) -> Agreement:
-    """``samples`` is on the CPU, with a row of bytes for each worker and, within that, for each of its ranks."""
+    """``samples`` is on the CPU, with a row of bytes for each worker."""
     codes = samples.numpy()[..., None] >> np.arange(0, 8, 2) & 3
     signs, workers = (codes & 1) - (codes >> 1), len(samples)
     squares = int((signs**2).sum())

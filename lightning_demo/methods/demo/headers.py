@@ -48,7 +48,8 @@ class ReceivedHeaders:
             return
         (on_host, layout, workers, step, _), self._unread = self._unread, None
         headers = layout.read(on_host.wait())
-        samples = on_host.wait()[:, layout.spare].unflatten(0, (workers, -1))
+        # Of each worker's first rank only: a checkpoint of packets in flight is made without the others' headers.
+        samples = on_host.wait()[:: len(headers) // workers, layout.spare]
         self._agreement = smoothed(self._agreement, agreement_of(samples))
         ranks = frozenset(range(len(headers)))
         overflowed = frozenset(rank for rank in ranks if headers[rank].scaled and not headers[rank].finite)
