@@ -11,21 +11,22 @@ Each worker has a thread, and its collectives pass through memory::
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from typing_extensions import Self, override
 
+from lightning_demo.distributed.all_to_all import Exchanges
 from lightning_demo.distributed.communicator import Communicator, Pending
 from lightning_demo.distributed.topology import Topology
 
 _Result = TypeVar("_Result")
-_Combine = Callable[[list[Tensor]], Tensor]
+_Combine = Callable[[list[Any]], Any]
 
 
 class Workers:
@@ -88,9 +89,10 @@ class _Network:
         self._started = [0] * size
         self._incomplete: dict[int, _Collective] = {}
 
-    def start(self, rank: int, name: str, tensor: Tensor, combine: _Combine) -> Pending:
+    def start(self, rank: int, name: str, tensor: Any, combine: _Combine) -> Callable[[], Any]:
         """Add a rank's tensor to its next collective. All ranks share the result, so copy it before writing to it."""
-        number, signature = self._started[rank], f"{name} of {list(tensor.shape)} {tensor.dtype}"
+        number = self._started[rank]
+        signature = f"{name} of {list(tensor.shape)} {tensor.dtype}" if isinstance(tensor, Tensor) else name
         self._started[rank] += 1
         collective = self._incomplete.setdefault(number, _Collective(signature))
         if signature != collective.signature:
@@ -135,6 +137,15 @@ class _MemoryCommunicator(Communicator):
     def start_sum_(self, tensor: Tensor) -> Pending:
         total = self._network.start(self.rank, "a sum", tensor, _sum)
         return lambda: tensor.copy_(total())
+
+    @override
+    def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+        def all_to_all(data: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:
+            sent = self._network.start(self.rank, "an all-to-all", data.split(list(to_each)), list)
+            return torch.cat([parts[self.rank] for parts in sent()])
+
+        results = exchanges(all_to_all)
+        return lambda: results
 
     @override
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:

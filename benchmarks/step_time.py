@@ -10,17 +10,19 @@ out. The network is left out. On a GPU a step is timed in two ways:
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from models import MODELS, with_gradients
 from torch import Tensor
 
+from lightning_demo.distributed.all_to_all import Exchanges
 from lightning_demo.distributed.communicator import Communicator, Pending
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import DeMo
 from lightning_demo.sync.engine import engine_of
+from lightning_demo.sync.two_hops import ROWS
 
 Builder = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -37,6 +39,20 @@ class Echo(Communicator):
 
     def start_all_gather(self, tensor: Tensor) -> Pending:
         return lambda: tensor.expand(self.size, *tensor.shape).contiguous()
+
+    def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+        first_hop: list[Tensor] = []
+
+        def all_to_all(data: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:
+            if not first_hop:
+                first_hop.extend(data.split(list(to_each)))
+                return first_hop[0].repeat(self.size)
+            # Every owner answers with the tiles that it was sent, in each of its rows.
+            tiles = [sent[len(sent) - size // ROWS :] for sent, size in zip(first_hop, from_each, strict=True)]
+            return torch.cat(tiles).repeat_interleave(ROWS)
+
+        results = exchanges(all_to_all)
+        return lambda: results
 
     def broadcast(self, tensors: Any, source: int = 0) -> None:
         pass
@@ -124,6 +140,7 @@ CPU_VARIANTS = {
     "defaults, 1 worker": demo(1),
     "defaults, 2 workers": demo(2),
     "defaults, 8 workers": demo(8),
+    "defaults, 80 workers": demo(80),
     "topk=8, 2 workers": demo(2, topk=8),
     "preset='paper', 2 workers": demo(2, preset="paper"),
     "transform='random', 2 workers": demo(2, transform="random"),

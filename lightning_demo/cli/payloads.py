@@ -12,6 +12,7 @@ from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.sync.params import ParamSet
 from lightning_demo.sync.reducers import AllGather, AllReduce
+from lightning_demo.sync.two_hops import TwoHops
 from lightning_demo.sync.wires import BUCKET_ELEMENTS
 
 
@@ -29,8 +30,9 @@ def ddp(params: Sequence[Tensor], nodes: int) -> Exchange:
 
 
 def demo(params: Sequence[Tensor], nodes: int, ranks: int, options: DeMoOptions) -> Exchange:
-    layout = PacketLayout(ParamSet([{"params": params}]), DeMoRule(options), ranks)
-    return Exchange(*AllGather.cost(layout.worker_bytes, nodes))
+    layout = PacketLayout(ParamSet([{"params": params}]), rule := DeMoRule(options), ranks)
+    reducer = TwoHops if rule.takes_two_hops(nodes) else AllGather
+    return Exchange(*reducer.cost(layout.worker_bytes, nodes, layout.header_bytes))
 
 
 def mtdao(params: Sequence[Tensor], nodes: int, options: MTDAOOptions) -> list[Exchange]:

@@ -1,7 +1,7 @@
 """The tile compressor in plain torch: from gradients to a packet, and from all workers' packets to new weights."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import groupby
 from math import sqrt
@@ -141,7 +141,9 @@ class TileCompressor:
     def _working(self, step: int) -> Iterator[tuple[Callable[[Bucket], Basis], Tensor, Tensor]]:
         """Each bucket's basis for this step, and scratch space."""
         transform, device = self.settings.transform, self.layout.device
-        with exact_matmul(device):
+        # The precision is global, and an owner of tiles sums them in a thread beside the script's forward pass.
+        multiplies = transform != "identity" or self.settings.normalizes or self.settings.phi == "muon"
+        with exact_matmul(device) if multiplies else nullcontext():
             yield cache(lambda b: Basis.of(transform, b.height, b.width, step, device)), *self.layout.new_scratch()
 
     def _cut(

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_demo.differences import describe_differences
+from lightning_demo.distributed.all_to_all import Exchanges, InThread, on_side_stream
 from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.ops.reductions import checksum
 
@@ -99,6 +100,19 @@ class Communicator:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         return self.start_sum_(tensor)()
+
+    def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+        """Run a function of tensors on ``device`` that makes all-to-all exchanges. Other collectives may overtake it."""
+        group: Any = self.group or dist.group.WORLD
+        if (sending := sending_device(backends_of(group), device)).type == "cuda":
+            return on_side_stream(exchanges, group, sending)
+        work = InThread(exchanges, group)
+
+        def result() -> tuple[Tensor, ...]:
+            self._wait(work, torch.empty(0, device="cpu"))
+            return work.result()
+
+        return result
 
     def all_gather_object(self, item: Any) -> list[Any]:
         if self.size == 1:

@@ -4,13 +4,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from typing_extensions import Self
 
 from lightning_demo.versions import VERSION
 
 GAIN_RANGE = (1e-6, 1e6)  # beyond it, a step would overflow or vanish in fp32
+
+Exchange = Literal["auto", "all_gather", "two_hops"]
 
 
 @dataclass(frozen=True)

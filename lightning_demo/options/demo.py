@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypedDict, get_args
 
-from lightning_demo.options.base import GAIN_RANGE, Options, check_choice
+from lightning_demo.options.base import GAIN_RANGE, Exchange, Options, check_choice
 
 Update = Literal["auto", "adam", "own", "sign", "identity", "muon"]
 Transform = Literal["auto", "dct", "random", "identity"]
@@ -26,6 +26,7 @@ class DeMoKeywords(TypedDict, total=False):
     diagnostics: bool | None
     preset: Literal["paper"] | None
     gain: float | None
+    exchange: Exchange | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class DeMoOptions(Options):
         diagnostics: Also log the share of the momentum that is sent, and which rank the others wait for.
         preset: ``"paper"`` starts from the paper's settings instead of ours.
         gain: A factor on each worker's update under ``"adam"`` and ``"own"``. ``None`` measures it as the run goes.
+        exchange: How the packets travel. ``"auto"`` takes whichever sends fewer bytes.
 
     >>> options = DeMoOptions.from_keywords({"preset": "paper", "topk": 16})
     >>> options.topk, options.alpha
@@ -67,6 +69,7 @@ class DeMoOptions(Options):
     diagnostics: bool = False
     preset: Literal["paper"] | None = None
     gain: float | None = None
+    exchange: Exchange = "auto"
 
     def __post_init__(self) -> None:
         self._check_number("chunk", int, 2, MAX_CHUNK)
@@ -83,6 +86,7 @@ class DeMoOptions(Options):
         self._check_flag("overlap")
         self._check_flag("diagnostics")
         check_choice("update", self.update, get_args(Update))
+        check_choice("exchange", self.exchange, get_args(Exchange))
         check_choice("transform", self.transform, get_args(Transform))
         if self.preset is not None:
             check_choice("preset", self.preset, tuple(self.presets))

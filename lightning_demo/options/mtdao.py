@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import fsum, inf
 from typing import Any, Literal, TypedDict, get_args
 
-from lightning_demo.options.base import GAIN_RANGE, Options, check_choice, checked_number
+from lightning_demo.options.base import GAIN_RANGE, Exchange, Options, check_choice, checked_number
 
 Base = Literal["auto", "own", "adam", "adopt", "sgdm", "muon"]
 Outer = Literal["average", "nesterov"]
@@ -44,6 +44,7 @@ class MTDAOKeywords(TypedDict, total=False):
     overlap: bool | None
     diagnostics: bool | None
     preset: Preset | None
+    exchange: Exchange | None
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class MTDAOOptions(Options):
         overlap: Average in the background, and apply the result a few steps later.
         diagnostics: Measure the paper's diagnostics whenever the parameters are averaged.
         preset: Start from the paper's settings, or from one of its baselines.
+        exchange: How the ``"compressed"`` wire's tiles travel. ``"auto"`` takes whichever sends fewer bytes.
 
     >>> options = MTDAOOptions.from_keywords({"preset": "paper", "momenta_every": 128})
     >>> options.betas, options.momenta_every
@@ -108,9 +110,10 @@ class MTDAOOptions(Options):
     overlap: bool = False
     diagnostics: bool = False
     preset: Preset | None = None
+    exchange: Exchange = "auto"
 
     def __post_init__(self) -> None:
-        for name, choices in (("base", Base), ("outer", Outer), ("wire", Wire)):
+        for name, choices in (("base", Base), ("outer", Outer), ("wire", Wire), ("exchange", Exchange)):
             check_choice(name, getattr(self, name), get_args(choices))
         if self.preset is not None:
             check_choice("preset", self.preset, tuple(self.presets))
@@ -135,6 +138,11 @@ class MTDAOOptions(Options):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, check(name, value))
         self._check_momenta()
+        if self.exchange != "auto" and self.wire != "compressed":
+            raise ValueError(
+                f"exchange={self.exchange!r} is for wire='compressed', but the wire is {self.wire!r}, which uses an"
+                " all-reduce. Remove exchange, or set wire='compressed'."
+            )
 
     def _check_momenta(self) -> None:
         count = 1 if self.betas is None else len(self.betas)

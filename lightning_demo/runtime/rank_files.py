@@ -9,7 +9,7 @@ from typing import Any
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.runtime.folders import Folder
 from lightning_demo.sync import checkpoint
-from lightning_demo.sync.engine import engine_of, has_engine
+from lightning_demo.sync.engine import Engine, engine_of, has_engine
 
 Entry = Mapping[str, Any]
 
@@ -32,13 +32,13 @@ class RankFiles:
         current = {_name(number, entry["step"], self._rank) for number, entry in enumerate(entries)}
         return {name for name, rank in ranks.items() if rank == self._rank or rank >= size} - current
 
-    def complete(self, number: int, saved: Entry) -> Entry:
+    def complete(self, number: int, saved: Entry, needs_all: bool = False) -> Entry:
         """The entry from the main file, with the ranks' files that this rank needs."""
         if saved.get("partial", True):  # any file here is from another save
             return saved
         ranks, topology = saved["num_ranks"], self._topology
-        is_resized = (ranks, saved["num_workers"]) != (topology.world.size, topology.workers)
-        wanted = [rank for rank in (range(ranks) if is_resized else [self._rank]) if rank not in saved["ranks"]]
+        needs_all |= (ranks, saved["num_workers"]) != (topology.world.size, topology.workers)
+        wanted = [rank for rank in (range(ranks) if needs_all else [self._rank]) if rank not in saved["ranks"]]
         found = {rank: entry for rank in wanted if (entry := self._read(number, saved["step"], rank))}
         merged = checkpoint.merge([*found.values(), saved])
         # A worker that lacks one of its ranks' files is left out whole.
@@ -71,11 +71,13 @@ def _name(number: int | str, step: int | str, rank: int | str) -> str:
 def loading_rank_files(items: Iterable[Any], folder: Callable[[], Folder]) -> Iterator[None]:
     """While a framework loads the optimizers among these items, add the ranks' files to what it read."""
 
-    def add_files(number: int, topology: Topology, saved: Entry) -> Entry:
-        return RankFiles(folder(), topology).complete(saved.get("number", number), saved)
+    def add_files(number: int, engine: Engine, saved: Entry) -> Entry:
+        # Without two hops, the workers take on what each tile's owner had kept.
+        changes_exchange = saved.get("settings", {}).get("exchange", "auto") != engine.rule.settings()["exchange"]
+        return RankFiles(folder(), engine.topology).complete(saved.get("number", number), saved, changes_exchange)
 
     with ExitStack() as stack:
         for number, engine in enumerate(map(engine_of, filter(has_engine, items))):
-            engine.add_rank_files = partial(add_files, number, engine.topology)
+            engine.add_rank_files = partial(add_files, number, engine)
             stack.callback(setattr, engine, "add_rank_files", None)
         yield

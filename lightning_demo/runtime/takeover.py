@@ -115,5 +115,6 @@ def _start_up_line(source: str, engine: Engine) -> str:
     if workers == 1:
         return f"{opening} There is 1 worker, so nothing crosses a network and nothing is saved."
     (ours, ddp), who = engine.expected_bytes(), f"{workers} workers" + f" ({ranks} ranks each)" * (ranks > 1)
-    saving = f"Each of {who} sends {ours:,.0f} bytes a step: a saving of {ddp / max(ours, 1):.1f}x over DDP."
+    how = ", in two hops" * engine.takes_two_hops
+    saving = f"Each of {who} sends {ours:,.0f} bytes a step{how}: a saving of {ddp / max(ours, 1):.1f}x over DDP."
     return " ".join(filter(None, (opening, engine.start_up_note(), saving)))

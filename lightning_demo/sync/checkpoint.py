@@ -17,6 +17,7 @@ MARK = "saved_by_demo"
 
 def save(engine: Engine) -> dict[str, Any]:
     """The entry with this rank's state alone. As in torch's own state dicts, the tensors are not copies."""
+    of_method = engine.save()  # which waits for any exchange that the reducer's state depends on
     rank, reducer = engine.topology.world.rank, engine.reducer.state_dict()
     return {
         "version": VERSION,
@@ -26,8 +27,8 @@ def save(engine: Engine) -> dict[str, Any]:
         "num_workers": engine.topology.workers,
         "num_ranks": engine.topology.world.size,
         "ranks": {rank: engine.extras_to_save},
-        **({"reducers": {rank: reducer}} if reducer else {}),
-        **engine.save(),
+        **({"reducer": reducer} if reducer else {}),
+        **of_method,
     }
 
 

@@ -177,6 +177,10 @@ class Engine(ABC):
         """A warning, if runs like this one have learned worse than under DDP."""
         return ""
 
+    @property
+    def takes_two_hops(self) -> bool:
+        return False
+
     def start_up_note(self) -> str:
         """What the start-up line says beside the settings and the bytes."""
         return ""
@@ -231,7 +235,8 @@ class Engine(ABC):
         self._lock_step.dropped_in_a_row = {}
         world = self.topology.world
         self.extras_loaded = saved["ranks"].get(world.rank) if saved and saved.get("num_ranks") == world.size else None
-        self.reducer.load_state_dict(saved.get("reducers", {}).get(world.rank, {}) if saved else {})
+        is_same_size = saved is not None and saved["num_workers"] == self.topology.workers
+        self.reducer.load_state_dict(saved.get("reducer", {}) if saved and is_same_size else {})
 
     def _describe(self, params: Mapping[str, str]) -> dict[str, Any]:
         """What must be the same on every rank."""

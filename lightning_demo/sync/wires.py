@@ -12,12 +12,15 @@ from lightning_demo.compression.compressor import GradInput, TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
 from lightning_demo.compression.layout import GPU_SLAB, Compression, Layout
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.compression.transforms import Basis, exact_matmul
 from lightning_demo.ops import triton_support
 from lightning_demo.ops.transfers import upload
+from lightning_demo.options import Exchange
 from lightning_demo.sync.engine import Engine
 from lightning_demo.sync.params import Param
 from lightning_demo.sync.reducers import AllGather, AllReduce, Cost, PendingExchange, Reducer
 from lightning_demo.sync.shares import NodeShares
+from lightning_demo.sync.two_hops import ROWS, TileRun, TwoHops, takes_two_hops
 
 BUCKET_ELEMENTS = 1 << 24
 
@@ -90,12 +93,13 @@ class DenseWire(Wire):
 class CompressedWire(Wire):
     """The largest DCT coefficients of each tile, by DeMo's compressor."""
 
-    def __init__(self, settings: Compression) -> None:
-        self._settings = settings
+    def __init__(self, settings: Compression, exchange: Exchange = "auto") -> None:
+        self._settings, self._exchange = settings, exchange
         self._classes: dict[object, type[TileCompressor]] = {}
 
     def cost(self, shape: torch.Size, workers: int) -> Cost:
-        return AllGather.cost(self._settings.nbytes(shape), workers)
+        reducer = TwoHops if takes_two_hops(self._exchange, workers) else AllGather
+        return reducer.cost(self._settings.nbytes(shape), workers)
 
     def start(self, engine: Engine, segments: Sequence[Segment], terms: Iterable[Tensor]) -> Transfer:
         tilings = [Tiling.of(segment.weights.shape, self._settings.chunk) for segment in segments]
@@ -115,12 +119,35 @@ class CompressedWire(Wire):
                 )
                 return total
 
-        def sums(packets: Tensor, workers: Sequence[int]) -> Iterator[Sum]:
-            own = workers.index(engine.topology.worker)
-            for segment, bodies in zip(segments, packets.split(sizes, dim=1), strict=True):
-                yield Sum(segment, decode(segment, bodies), decode(segment, bodies[own, None]), len(workers))
+        shares, reducer = NodeShares(runs, _senders(engine, segments)), engine.reducer
+        if takes_two_hops(self._exchange, engine.topology.workers):
+            held = _held_runs(segments, tilings, runs, shares, engine.topology.intra_node.rank % len(shares.sizes))
+            reducer = TwoHops(engine.topology, engine.traffic, held, self._settings, device, 0, max(shares.sizes))
 
-        return _send(engine, engine.reducer, packet, NodeShares(runs, _senders(engine, segments)), sums)
+        def sums(packets: Tensor, workers: Sequence[int]) -> Iterator[Sum]:
+            sums_of = reducer.by_run(reducer.sums) if isinstance(reducer, TwoHops) else {}
+            for number, (segment, bodies) in enumerate(zip(segments, packets.split(sizes, dim=1), strict=True)):
+                total, own = decode(segment, bodies[reducer.terms]), decode(segment, bodies[reducer.sent_row, None])
+                if isinstance(reducer, TwoHops):
+                    # What an owner has left out of the sum counts as not sent by it.
+                    left_out = self._as_matrix(engine, held[number], sums_of[held[number]], len(shares.sizes) > 1)
+                    own.sub_(left_out.reshape(own.shape), alpha=len(workers) / reducer.scale)
+                    total *= len(workers) / ROWS
+                yield Sum(segment, total, own, len(workers))
+
+        return _send(engine, reducer, packet, shares, sums)
+
+    def _as_matrix(self, engine: Engine, run: TileRun, owned: Tensor, is_divided: bool) -> Tensor:
+        """From the coefficients of the tiles that this worker owns. The other tiles are zero."""
+        tiling, topology = run.tiling, engine.topology
+        tiles, at = owned.new_zeros(tiling.tiles, *owned.shape[1:]), run.owned(topology.worker, topology.workers)
+        tiles[at.start : at.stop : at.step] = owned
+        if is_divided:
+            topology.intra_node.sum_(tiles)
+        scratch = tiles.new_empty(tiles.numel())
+        with exact_matmul(tiles.device):
+            basis = Basis.of(self._settings.transform, tiling.height, tiling.width, 0, tiles.device)
+            return tiling.join(basis.inverse_(tiles, scratch), tiling.rows, scratch)
 
     def _compressor(self, engine: Engine, segment: Segment, tensor: Tensor) -> TileCompressor:
         layout = Layout.of([tensor], self._settings, GPU_SLAB)
@@ -163,6 +190,18 @@ def row_runs(weights: Tensor, size: int) -> list[slice]:
         return [slice(None)] if elements else []
     rows = max(size * len(weights) // elements, 1)
     return [slice(start, start + rows) for start in range(0, len(weights), rows)]
+
+
+def _held_runs(
+    segments: Sequence[Segment], tilings: Sequence[Tiling], runs: Sequence[tuple[int, int]], shares: NodeShares, place: int
+) -> list[TileRun]:
+    """The tiles in this rank's share of a packet."""
+    held, start = [], 0
+    for segment, tiling, (_, tile_bytes), cuts in zip(segments, tilings, runs, shares.cuts, strict=True):
+        first_owner = segment.param.index + (segment.rows.start or 0)
+        held.append(TileRun(start, tiling, first_owner, range(cuts[place], cuts[place + 1])))
+        start += len(held[-1].tiles) * tile_bytes
+    return held
 
 
 def _senders(engine: Engine, segments: Sequence[Segment]) -> int:

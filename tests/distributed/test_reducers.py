@@ -20,7 +20,7 @@ from lightning_demo.sync.reducers import AllGather, AllReduce
 
 def reduce(cls):
     reducer = cls(topology_of(2), traffic := Traffic())
-    own, shares, workers = reducer.wait(reducer.start(torch.tensor([1.0, 10.0]) * rank(), worker_bytes=16, shared=1))
+    own, shares, workers, _ = reducer.wait(reducer.start(torch.tensor([1.0, 10.0]) * rank(), worker_bytes=16, shared=1))
     return own.tolist(), shares.tolist(), list(workers), traffic.take()["sent_bytes"]
 
 
@@ -43,7 +43,7 @@ class Counting(AllGather):
     count = 0
 
     @staticmethod
-    def cost(nbytes, workers):
+    def cost(nbytes, workers, header=0):
         return AllGather.cost(nbytes, workers)._replace(sent_bytes=7)
 
     def wait(self, exchange):
@@ -51,10 +51,10 @@ class Counting(AllGather):
         return super().wait(exchange)
 
     def state_dict(self):
-        return {"count": self.count}
+        return {rank(): self.count}
 
     def load_state_dict(self, state_dict):
-        self.count = state_dict.get("count", 0)
+        self.count = state_dict.get(rank(), 0)
 
 
 def with_another_reducer():

@@ -16,15 +16,18 @@ from lightning_demo.methods.demo.plan import Bodies, Plan
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.ops.shards import local, shard_number, shard_shapes
 from lightning_demo.sync.params import Group, ParamSet, State
+from lightning_demo.sync.reducers import PendingExchange, Reducer
 from lightning_demo.torch_patches import is_dtensor
 
 Cuts = tuple[int, ...]  # the rank in place p of a worker has a parameter's tiles from cuts[p] up to cuts[p + 1]
 SavedPackets = dict[str, Any]
+Runs = dict[int, dict[int, Tensor]]  # by parameter and first tile
+Errors = Runs  # a run has every W-th tile from its first, which are those of one owner
 
 _DECODED_WITH = ("topk", "value_bits", "preset", "update")  # of the options that may change on a load
 
 
-def _held_tiles(param: Tensor, cuts: Cuts | None, chunk: int, node: Communicator) -> range:
+def held_tiles(param: Tensor, cuts: Cuts | None, chunk: int, node: Communicator) -> range:
     """This rank's tiles, as a checkpoint numbers them. Each shard is tiled alone, and follows the one before."""
     if cuts is not None:
         return range(cuts[node.rank], cuts[node.rank + 1])
@@ -36,7 +39,7 @@ def save(rule: DeMoRule, topology: Topology, params: Sequence[Tensor], state: St
     entries = {index: state[param] for index, param in enumerate(params) if state.get(param)}
     own = {}
     for index, entry in entries.items():
-        tiles = _held_tiles(params[index], entry.get("cuts"), rule.options.chunk, topology.intra_node)
+        tiles = held_tiles(params[index], entry.get("cuts"), rule.options.chunk, topology.intra_node)
         runs = {tiles.start: {name: entry[name] for name in rule.compression.buffer_names}} if tiles else {}
         own[index] = {"step": entry["step"], "tiles": runs}
     return {
@@ -51,15 +54,15 @@ def load(
     saved: Mapping[str, Any],
     sources: Sequence[Mapping[int, Any]],
     rule: DeMoRule,
-    node: Communicator,
+    topology: Topology,
     params: Sequence[Tensor],
 ) -> tuple[State, bool]:
     """The mean of the sources' state for this rank's tiles, and whether every source had all of them."""
-    state, is_whole, chunk = {}, True, rule.options.chunk
+    state, is_whole, chunk, node = {}, True, rule.options.chunk, topology.intra_node
     for index in saved["shapes"]:
         param = params[index]
         cuts = _cuts_to_load(saved, index, param, chunk, node)
-        tiles = _held_tiles(param, cuts, chunk, node)
+        tiles = held_tiles(param, cuts, chunk, node)
         entries = [source[index] for source in sources if index in source]
         covering = [entry for entry in entries if _covers(entry["tiles"], tiles)]
         if len(covering) < len(entries) and not (saved.get("cuts") or saved.get("shards")):
@@ -78,7 +81,27 @@ def load(
             for entry in covering:
                 _add_runs_(total, tiles, {first: run[name] for first, run in entry["tiles"].items()})
             own[name] = total.div_(max(len(covering), 1))
+    for index, runs in orphaned_errors(saved, rule, topology.workers).items():
+        if "momentum" in (entry := state.get(param := params[index], {})):
+            tiles, tiling = held_tiles(param, entry.get("cuts"), chunk, node), Tiling.of(local(param).shape, chunk)
+            entry["momentum"] += spread_errors(runs, saved["num_workers"], tiles, tiling)
     return state, is_whole
+
+
+def spread_errors(runs: Mapping[int, Tensor], workers: int, tiles: range, tiling: Tiling) -> Tensor:
+    """A parameter's errors for these tiles, with zeros where the runs have none."""
+    spread = torch.zeros(len(tiles), tiling.height, tiling.width, dtype=torch.float32, device="cpu")
+    for first, run in runs.items():
+        places = first - tiles.start + workers * torch.arange(len(run), device="cpu")
+        is_held = (places >= 0) & (places < len(tiles))
+        spread[places[is_held]] = run.cpu()[is_held]
+    return spread
+
+
+def orphaned_errors(saved: Mapping[str, Any], rule: DeMoRule, workers: int) -> Errors:
+    """The owners' errors, unless the same owners go on with them. Every worker adds them to its momentum instead."""
+    keeps_owners = saved["num_workers"] == workers and rule.takes_two_hops(workers)
+    return {} if keeps_owners else saved.get("reducer", {}).get("errors", {})
 
 
 def _add_runs_(total: Tensor, tiles: range, runs: Mapping[int, Tensor]) -> Tensor:
@@ -130,41 +153,54 @@ def check_compatible(saved: Mapping[str, Any], rule: DeMoRule, params: Sequence[
             )
 
 
-def save_packets(packets: Tensor, step: int, plan: Plan, node: Communicator) -> SavedPackets:
+def save_packets(
+    exchange: PendingExchange, reducer: Reducer, step: int, plan: Plan, topology: Topology
+) -> SavedPackets:
     """What this rank has received from the workers under ``overlap``, and not yet applied."""
-    rates, packets, tiles = plan.rates_to_apply(packets).tolist(), packets.cpu(), {}
-    for layout, start in plan.sent:
-        for slot, span in layout.spans.items():
-            held = _held_tiles(
-                plan.by_index[slot.index].tensor, plan.cuts.get(slot.index), plan.rule.options.chunk, node
-            )
-            data = packets[:, start:][:, span].unflatten(1, (slot.tiling.tiles, -1))
-            tiles[slot.index] = {held.start: data.transpose(0, 1).clone(memory_format=torch.contiguous_format)}
+
+    def by_tile(rows: Tensor) -> Runs:
+        runs = {}
+        for layout, start in plan.sent:
+            for slot, span in layout.spans.items():
+                param, chunk = plan.by_index[slot.index].tensor, plan.rule.options.chunk
+                first = held_tiles(param, plan.cuts.get(slot.index), chunk, topology.intra_node).start
+                data = rows[:, start:][:, span].unflatten(1, (slot.tiling.tiles, -1))
+                runs[slot.index] = {first: data.transpose(0, 1).clone(memory_format=torch.contiguous_format)}
+        return runs
+
+    rows, headers = exchange.received()[reducer.terms].cpu(), exchange.headers()
     return {
         "step": step,
-        "num_workers": len(packets),
+        "num_workers": len(rows),
         "settings": {name: plan.rule.settings()[name] for name in _DECODED_WITH},
-        "skipped": all(header.scaled and not header.finite for header in plan.format.read(packets)),
-        "agreement": list(agreement_of(packets[:, plan.format.spare])),
-        "rates": dict(zip(plan.by_index, rates, strict=True)),
-        "tiles": tiles,
+        "skipped": all(header.scaled and not header.finite for header in plan.format.read(headers)),
+        "agreement": list(agreement_of(headers[:, plan.format.spare].cpu())),
+        "rates": dict(zip(plan.by_index, plan.rates_to_apply(headers).tolist(), strict=True)),
+        "tiles": by_tile(rows),
+        **({"sent": {topology.worker: by_tile(exchange.payload.cpu().unsqueeze(0))}} if plan.rule.is_own else {}),
     }
 
 
 def load_packets(
-    saved: SavedPackets, params: Sequence[Tensor], state: State, chunk: int, node: Communicator
+    saved: Mapping[str, Any], params: Sequence[Tensor], state: State, chunk: int, topology: Topology
 ) -> SavedPackets:
     """Keep the tiles whose momentum this rank has loaded, so that a worker's ranks have each tile once."""
-    kept, first_index = {}, {param: index for index, param in reversed(list(enumerate(params)))}  # of a tied weight
-    for index, runs in saved["tiles"].items():
-        tiles = _held_tiles(params[index], state[params[index]].get("cuts"), chunk, node)
-        if own := [run for first, run in runs.items() if max(first, tiles.start) < min(first + len(run), tiles.stop)]:
-            shape = (len(tiles), *own[0].shape[1:])
-            kept[first_index[params[index]]] = {
-                tiles.start: _add_runs_(torch.zeros(shape, dtype=torch.uint8, device="cpu"), tiles, runs)
-            }
-    rates = {first_index[params[index]]: pair for index, pair in saved["rates"].items()}
-    return {**saved, "tiles": kept, "rates": rates}
+    first_index = {param: index for index, param in reversed(list(enumerate(params)))}  # of a tied weight
+
+    def held(all_runs: Runs) -> Runs:
+        kept = {}
+        for index, runs in all_runs.items():
+            tiles = held_tiles(params[index], state[params[index]].get("cuts"), chunk, topology.intra_node)
+            if own := [run for at, run in runs.items() if max(at, tiles.start) < min(at + len(run), tiles.stop)]:
+                empty = torch.zeros(len(tiles), *own[0].shape[1:], dtype=torch.uint8, device="cpu")
+                kept[first_index[params[index]]] = {tiles.start: _add_runs_(empty, tiles, runs)}
+        return kept
+
+    packets = dict(saved["in_flight"])
+    if (sent := packets.pop("sent", None)) is not None and saved["num_workers"] == topology.workers:
+        packets["sent"] = {topology.worker: held(sent.get(topology.worker, {}))}
+    rates = {first_index[params[index]]: pair for index, pair in packets["rates"].items()}
+    return {**packets, "tiles": held(packets["tiles"]), "rates": rates}
 
 
 def rule_for_packets(saved: SavedPackets, rule: DeMoRule) -> DeMoRule:
@@ -193,18 +229,26 @@ def upgrade_format_1(saved: Mapping[str, Any], rule: DeMoRule, groups: Sequence[
     return upgraded
 
 
-def unpack_packets(saved: SavedPackets, plan: Plan, node: Communicator) -> tuple[Bodies, Tensor]:
-    """The bodies and the rates to apply, from what each of the node's ranks has loaded. Collective."""
-    bodies, runs_of = [], saved["tiles"]
-    for layout in (plan.shared, plan.own):
-        body = torch.zeros(saved["num_workers"], layout.body_bytes, dtype=torch.uint8, device=plan.device)
-        for slot, span in layout.spans.items():
-            by_tile = body[:, span].unflatten(1, (slot.tiling.tiles, -1)).transpose(0, 1)
-            held = _held_tiles(plan.by_index[slot.index].tensor, None, plan.rule.options.chunk, node)
-            _add_runs_(by_tile, held, runs_of.get(slot.index, {}))
-        bodies.append(body)
-    shared, own = bodies
+def unpack_packets(saved: SavedPackets, plan: Plan, topology: Topology) -> tuple[Bodies, Bodies, Tensor]:
+    """The bodies to apply, this worker's own, and the rates, from what each of the node's ranks has loaded. Collective.
+
+    On another number of workers, each has the mean momentum, and so counts the mean of the packets as its own.
+    """
+    node = topology.intra_node
+
+    def unpack(runs: Runs, rows: int) -> Bodies:
+        bodies = []
+        for layout in (plan.shared, plan.own):
+            bodies.append(body := torch.zeros(rows, layout.body_bytes, dtype=torch.uint8, device=plan.device))
+            for slot, span in layout.spans.items():
+                by_tile = body[:, span].unflatten(1, (slot.tiling.tiles, -1)).transpose(0, 1)
+                held = held_tiles(plan.by_index[slot.index].tensor, None, plan.rule.options.chunk, node)
+                _add_runs_(by_tile, held, runs.get(slot.index, {}))
+        shared, own = bodies
+        return Bodies(node.sum_(shared) if shared.numel() else shared, own)
+
     pairs = [saved["rates"].get(index, [0.0, 0.0]) for index in plan.by_index]
     rates = torch.tensor(pairs, dtype=torch.float32, device=plan.device).view(-1, 2)
     node.broadcast([rates])
-    return Bodies(node.sum_(shared) if shared.numel() else shared, own), rates
+    bodies = unpack(saved["tiles"], saved["num_workers"])
+    return bodies, unpack(saved["sent"][topology.worker], 1) if "sent" in saved else bodies, rates

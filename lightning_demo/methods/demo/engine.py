@@ -20,14 +20,15 @@ from lightning_demo.methods.demo.moments import absorb_aliases, add_aliases
 from lightning_demo.methods.demo.plan import Bodies, Plan, weights_in_model
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.demo.state import FlatState, adopt
+from lightning_demo.methods.demo.two_hops import PacketTwoHops
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.shards import local
 from lightning_demo.ops.transfers import HostCopy
-from lightning_demo.sync.checkpoint import choose_sources, warn_of_partial
+from lightning_demo.sync.checkpoint import choose_sources, merge, warn_of_partial
 from lightning_demo.sync.engine import ENCLOSED_SHARE, Engine
 from lightning_demo.sync.header import CHECKSUM, FINITE, Header, fingerprint
 from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards, tensors_of
-from lightning_demo.sync.reducers import AllReduce, PendingExchange
+from lightning_demo.sync.reducers import AllGather, AllReduce, PendingExchange
 
 # On these devices a step's headers are read at the start of the next, so that the host can run ahead.
 READS_LATE = ("cuda",)
@@ -45,9 +46,9 @@ class DeMoEngine(Engine):
     rule_class = DeMoRule
 
     def __init__(self, optimizer: Optimizer, rule: DeMoRule, topology: Topology) -> None:
+        self._connected_sizes = (1, 1)  # the workers, and the ranks in each
         super().__init__(optimizer, rule, topology)
         self._plan = self._new_plan(ParamSet([]), self.rule)
-        self._connected_sizes = (1, 1)  # the workers, and the ranks in each
         self._description: dict[str, Any] = {}
         self._fingerprint = 0
         self._checksummed: list[Param] = []  # they take turns to be compared between ranks
@@ -79,7 +80,7 @@ class DeMoEngine(Engine):
                 compressor.compress(body, flat.buffers, inputs[compressor.layout], finite, step)
             self._complete_header(packet, finite, gradients, flat)
 
-        # Every worker gets every Q.
+        # Every worker gets every Q, or in two hops their mean, compressed once more.
         with self._putting_back_on_failure(packet, step):
             self._sent = _Sent(self._send(packet), step, scaled)
         self.traffic.add(
@@ -95,9 +96,9 @@ class DeMoEngine(Engine):
             return
         plan, self._sent = self._plan, None
         with self._putting_back_on_failure(sent.exchange.payload, sent.step):
-            headers, bodies = self._receive(sent.exchange)
+            headers, bodies, own = self._receive(sent.exchange)
         self._headers.add(headers, plan.format, self.topology.workers, sent.step, sent.scaled)
-        self._update(plan, bodies, plan.rates_to_apply(headers), sent.step)
+        self._update(plan, bodies, own, plan.rates_to_apply(headers), sent.step)
         if check and plan.device.type not in READS_LATE:
             self._check_headers()
 
@@ -109,7 +110,13 @@ class DeMoEngine(Engine):
     @override
     def expected_bytes(self) -> tuple[float, float]:
         plan, workers = self._plan, self.topology.workers
-        return self.reducer.cost(plan.worker_bytes, workers)[0], AllReduce.cost(plan.gradient_bytes, workers)[0]
+        ours = self.reducer.cost(plan.worker_bytes, workers, plan.header_bytes)
+        return ours.sent_bytes, AllReduce.cost(plan.gradient_bytes, workers).sent_bytes
+
+    @property
+    @override
+    def takes_two_hops(self) -> bool:
+        return self.rule.takes_two_hops(self.topology.workers)
 
     @property
     @override
@@ -122,7 +129,8 @@ class DeMoEngine(Engine):
 
     @override
     def room_to_enclose(self) -> int:
-        return int(ENCLOSED_SHARE * self._plan.worker_bytes / self.topology.intra_node.size)
+        to_each_worker = self.expected_bytes()[0] / max(self.topology.workers - 1, 1) or self._plan.worker_bytes
+        return int(ENCLOSED_SHARE * to_each_worker / self.topology.intra_node.size)
 
     @override
     def connect(self, broadcast: bool = True) -> None:
@@ -154,6 +162,26 @@ class DeMoEngine(Engine):
         self._description, self._fingerprint = description, fingerprint(description)
         self._connected_sizes, self._checksummed = sizes, list(filter(self._is_checksummed, params.trainable + frozen))
         self._plan, self._flat = self._new_plan(params, self.rule), None
+        self._replace_reducer({} if is_new else self.reducer.state_dict())
+
+    @override
+    def set_topology(self, topology: Topology) -> None:
+        is_connected = topology.workers > 1 and (topology.workers, topology.intra_node.size) == self._connected_sizes
+        kept = self.reducer.state_dict() if is_connected else {}
+        super().set_topology(topology)
+        if is_connected:
+            self._replace_reducer(kept)
+
+    def _replace_reducer(self, kept: Mapping[str, Any]) -> None:
+        """Collective within the worker, whose ranks may now divide the tiles in another way."""
+        topology = self.topology
+        if not self.takes_two_hops:
+            self.reducer = AllGather(topology, self.traffic)
+            return
+        self.reducer = PacketTwoHops(topology, self.traffic, self._plan)
+        if kept and self.steps:
+            on_host = {index: {at: run.cpu() for at, run in runs.items()} for index, runs in kept["errors"].items()}
+            self.reducer.load_state_dict({"errors": merge(topology.intra_node.all_gather_object(on_host))})
 
     @override
     def finish(self) -> None:
@@ -194,7 +222,7 @@ class DeMoEngine(Engine):
         return self._load_state(saved, choose_sources(saved, self) if saved["shapes"] else [])
 
     def _load_state(self, saved: Mapping[str, Any], sources: Sequence[Mapping[int, Any]]) -> State:
-        state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology.intra_node, tensors_of(self.groups))
+        state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology, tensors_of(self.groups))
         if not is_whole:
             warn_of_partial(self)
         return state
@@ -205,9 +233,9 @@ class DeMoEngine(Engine):
 
     @override
     def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
-        super().install(state, saved)
         if self._sent is not None:
             self._sent.exchange.received()
+        super().install(state, saved)
         self._forget_past_steps()
         add_aliases(self.state, self.rule, self.topology.intra_node)
         if saved is None:
@@ -216,8 +244,8 @@ class DeMoEngine(Engine):
             saved = checkpoint.upgrade_format_1(saved, self.rule, self.groups, self.state)
         self._headers = ReceivedHeaders(self.rule.options.overlap, agreement=tuple(saved["agreement"]))
         if "in_flight" in saved:
-            params, chunk, node = tensors_of(self.groups), self.rule.options.chunk, self.topology.intra_node
-            self._loaded_packets = checkpoint.load_packets(saved["in_flight"], params, self.state, chunk, node)
+            params, chunk = tensors_of(self.groups), self.rule.options.chunk
+            self._loaded_packets = checkpoint.load_packets(saved, params, self.state, chunk, self.topology)
 
     def _gain(self) -> float:
         """From the headers that arrived before this step, so that it is the same on every device and after a load."""
@@ -312,14 +340,16 @@ class DeMoEngine(Engine):
         self.enclosed = lambda: exchange.received()[0, -size:]
         return exchange
 
-    def _receive(self, exchange: PendingExchange) -> tuple[Tensor, Bodies]:
-        """Every rank's header, in rank order, and the bodies that this rank applies."""
-        plan, (own, shares, _) = self._plan, self.reducer.wait(exchange)
-        headers, shared = shares[..., : plan.format.size], plan.shares.join(shares[..., plan.format.size :])
-        return headers.transpose(0, 1).flatten(0, 1), Bodies(shared, own[:, plan.own_at : plan.packet_bytes])
+    def _receive(self, exchange: PendingExchange) -> tuple[Tensor, Bodies, Bodies]:
+        """Every rank's header, in rank order, the bodies that this rank applies, and those that its worker sent."""
+        plan, reducer = self._plan, self.reducer
+        own, shares, _, headers = reducer.wait(exchange)
+        rows = Bodies(plan.shares.join(shares[..., plan.format.size :]), own[:, plan.own_at : plan.packet_bytes])
+        sent = rows.rows(slice(reducer.sent_row, reducer.sent_row + 1))
+        return headers[..., : plan.format.size].transpose(0, 1).flatten(0, 1), rows.rows(reducer.terms), sent
 
     @torch.no_grad()
-    def _update(self, plan: Plan, bodies: Bodies, rates: Tensor, step: int) -> None:
+    def _update(self, plan: Plan, bodies: Bodies, sent: Bodies, rates: Tensor, step: int) -> None:
         with self.traffic.timing("compress_seconds", plan.device):
             plan.update(bodies, rates, self.groups, step)
         self._broadcast_matrices(plan)
@@ -335,14 +365,14 @@ class DeMoEngine(Engine):
     def _save_pending(self) -> checkpoint.SavedPackets | None:
         if (sent := self._sent) is None:
             return self._loaded_packets
-        return checkpoint.save_packets(sent.exchange.received(), sent.step, self._plan, self.topology.intra_node)
+        return checkpoint.save_packets(sent.exchange, self.reducer, sent.step, self._plan, self.topology)
 
     def _apply_loaded_packets(self) -> None:
         if (saved := self._loaded_packets) is None:
             return
         rule, self._loaded_packets = checkpoint.rule_for_packets(saved, self.rule), None
         plan = self._plan if rule is self.rule else self._new_plan(self._plan.params, rule)
-        self._update(plan, *checkpoint.unpack_packets(saved, plan, self.topology.intra_node), saved["step"])
+        self._update(plan, *checkpoint.unpack_packets(saved, plan, self.topology), saved["step"])
         latest = torch.tensor(saved["agreement"], dtype=torch.float64, device=plan.device)
         self.topology.intra_node.broadcast([latest])
         agreement = smoothed(self._headers.agreement(), (latest[0].item(), latest[1].item()))

@@ -14,7 +14,7 @@ from typing_extensions import override
 
 from lightning_demo.compression.compressor import GradInput
 from lightning_demo.compression.tiling import Tiling
-from lightning_demo.methods.demo import shortfalls
+from lightning_demo.methods.demo import checkpoint, shortfalls
 from lightning_demo.methods.demo.engine import DeMoEngine
 from lightning_demo.methods.demo.plan import Bodies, Plan
 from lightning_demo.ops import shards
@@ -81,13 +81,11 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
         return changes
 
     @override
-    def _update(self, plan: Plan, bodies: Bodies, rates: Tensor, step: int) -> None:
-        super()._update(plan, bodies, rates, step)
+    def _update(self, plan: Plan, bodies: Bodies, sent: Bodies, rates: Tensor, step: int) -> None:
+        super()._update(plan, bodies, sent, rates, step)
         if self.weights_may_differ:  # what this worker sent has left its M
             factors = [(-self._keep(param.group_index), 0.0) for param in plan.params.trainable]
-            is_resized, own = len(bodies.own) != self.topology.workers, slice(self.topology.worker, None)
-            sent = bodies if is_resized else Bodies(bodies.shared[own][:1], bodies.own[own][:1])
-            super()._update(plan, sent, rates * upload(factors, torch.float32, plan.device).view(-1, 2), step)
+            super()._update(plan, sent, sent, rates * upload(factors, torch.float32, plan.device).view(-1, 2), step)
 
     def _keep(self, group_index: int) -> float:
         traits = self.traits[group_index]
@@ -235,11 +233,19 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
     def _load_state(self, saved: Mapping[str, Any], sources: Sequence[Mapping[int, Any]]) -> State:
         """An entry holds the master weights too, until :meth:`install`."""
         state, params = super()._load_state(saved, sources), tensors_of(self.groups)
+        errors = checkpoint.orphaned_errors(saved, self.rule, self.topology.workers)
+        keeps = {param.index: self._keep(param.group_index) for param in ParamSet(self.groups).all if errors}
         for index in saved["shapes"]:
             row = shards.first_row(params[index])
             runs = [run for each in sources if (run := each.get(index, {}).get(MASTER, {}).get(row))]
             if runs and shards.local(params[index]).numel():
                 mean = sum(run["weights"].cpu() for run in runs) / len(runs)
+                if index in errors:  # they have joined M
+                    chunk, node = self.rule.options.chunk, self.topology.intra_node
+                    tiles, tiling = checkpoint.held_tiles(params[index], None, chunk, node), Tiling.of(mean.shape, chunk)
+                    spread = checkpoint.spread_errors(errors[index], saved["num_workers"], tiles, tiling)
+                    joined = tiling.join(spread, tiling.rows, spread.new_empty(spread.numel()))
+                    mean -= keeps[index] * joined.reshape(mean.shape)
                 state[params[index]][MASTER] = mean, frozenset(run["checksum"] for run in runs)
         return state
 

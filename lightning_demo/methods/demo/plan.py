@@ -32,6 +32,9 @@ class Bodies(NamedTuple):
     shared: Tensor
     own: Tensor
 
+    def rows(self, which: slice) -> "Bodies":
+        return Bodies(self.shared[which], self.own[which])
+
 
 class PacketLayout:
     """A packet is a header, this rank's ``share`` padded to the largest one, and its ``own``.
@@ -82,6 +85,7 @@ class PacketLayout:
         self.gradient_bytes = sum(tensor.numel() * tensor.element_size() for tensor in held)
         shards = (shape for p in params.trainable if p.is_sharded for shape in shard_shapes(p.tensor) if shape[0])
         self.worker_bytes = ranks * self.own_at + sum(map(settings.nbytes, shards)) if ranks > 1 else self.packet_bytes
+        self.header_bytes = ranks * self.format.size
 
 
 class Plan(PacketLayout):

@@ -13,6 +13,7 @@ from lightning_demo.ops import muon
 from lightning_demo.options import DeMoOptions, Transform, Update
 from lightning_demo.sync.params import Group
 from lightning_demo.sync.rule import Family, Rule, Source
+from lightning_demo.sync.two_hops import takes_two_hops
 
 _UPDATES: dict[Family, Update] = {"sgd": "identity", "sign": "sign", "muon": "muon"}
 # A coefficient is sent this much too far, so that the weights lead and lag in turn rather than always lagging.
@@ -24,6 +25,13 @@ _MOST_MUON_GAIN = 2.0
 class DeMoRule(Rule):
     options: DeMoOptions
     clamps: bool = False  # as "adam" did in checkpoint format 1
+
+    def __post_init__(self) -> None:
+        if self.options.exchange == "two_hops" and not (self._can_be_summed or self.clamps):
+            raise ValueError(
+                f"exchange='two_hops' keeps part of the workers' sum for a later step, which update={self.update!r} with"
+                f" transform={self.transform!r} does not allow. Remove exchange, or use the default update and transform."
+            )
 
     @classmethod
     def following(cls, source: Source, options: DeMoOptions) -> "DeMoRule":
@@ -52,6 +60,13 @@ class DeMoRule(Rule):
     def sends_steps(self) -> bool:
         """Whether the momentum holds whole steps, learning rate included, rather than gradients."""
         return self.update in ("adam", "own") and not self.clamps
+
+    @property
+    def _can_be_summed(self) -> bool:
+        return self.sends_steps and self.transform != "random"
+
+    def takes_two_hops(self, workers: int) -> bool:
+        return self._can_be_summed and takes_two_hops(self.options.exchange, workers)
 
     @property
     def is_lossy(self) -> bool:

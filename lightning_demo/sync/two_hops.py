@@ -1,0 +1,159 @@
+"""An exchange whose bytes do not grow with the workers: each tile's owner sums it, and compresses the sum again."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import chain, groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_demo.compression.compressor import GradInput
+from lightning_demo.compression.dispatch import choose_compressor
+from lightning_demo.compression.layout import Compression, Layout, Slot
+from lightning_demo.compression.tiling import Tiling
+from lightning_demo.distributed.all_to_all import AllToAll
+from lightning_demo.distributed.communicator import Pending
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic
+from lightning_demo.ops.transfers import upload
+from lightning_demo.options import Exchange
+from lightning_demo.sync.reducers import Cost, Reducer
+
+ROWS = 3  # an owner compresses its sum this many times over, each time what the last has left
+
+
+def takes_two_hops(exchange: Exchange, workers: int) -> bool:
+    """
+    >>> [workers for workers in range(1, 8) if takes_two_hops("auto", workers)]
+    [5, 6, 7]
+    """
+    return workers > {"auto": 1 + ROWS, "two_hops": 1, "all_gather": workers}[exchange]
+
+
+class TileRun(NamedTuple):
+    """Consecutive tiles of one parameter in a payload. Its tile t belongs to worker (t + index) mod W."""
+
+    start: int  # in bytes
+    tiling: Tiling
+    index: int
+    tiles: range
+
+    def owned(self, worker: int, workers: int) -> range:
+        return self.tiles[(worker - self.index - self.tiles.start) % workers :: workers]
+
+
+class TwoHops(Reducer):
+    """The result has ``ROWS`` payloads whose mean stands for the workers' mean, and then this worker's own payload.
+
+    A payload starts with ``header`` bytes, and has an enclosure from byte ``end`` on. Those go to every worker as
+    they are. Afterwards, ``sums`` has ``scale`` times what this worker has left out of the mean, for the tiles that it
+    owns. It sends ``overshoot`` times what it takes out. tests/helpers/reference_two_hops.py is the plain twin.
+    """
+
+    terms = slice(ROWS)
+
+    def __init__(
+        self,
+        topology: Topology,
+        traffic: Traffic,
+        runs: Sequence[TileRun],
+        settings: Compression,
+        device: torch.device,
+        header: int,
+        end: int,
+        overshoot: float = 1.0,
+    ) -> None:
+        super().__init__(topology, traffic)
+        self._header, self._end, workers = header, end, topology.workers
+        # The sums stay in the payload's basis. With beta=0, a tensor can be both the momentum and the input.
+        settings = Compression(
+            *(settings.chunk, settings.topk, settings.vector_density, settings.value_bits, "identity"),
+            alpha=overshoot,
+            fused=settings.fused,
+        )
+        self.scale = ROWS * overshoot
+        self.sums: list[Tensor] = []  # one for each shape of tile
+        self._counts: list[dict[TileRun, int]] = []
+        slots, places, owners = [], [torch.arange(0, device="cpu")], [torch.arange(0, device="cpu")]
+        for (height, width), group in groupby(sorted(runs, key=_shape), key=_shape):
+            self._counts.append(counts := {run: len(run.owned(topology.worker, workers)) for run in group})
+            sums = torch.zeros(sum(counts.values()), height, width, dtype=torch.float32, device=device)
+            self.sums.append(sums)
+            if len(sums):
+                slots.append(Slot(sums.view(-1, width), Tiling(len(sums) * height, width, height, width, row_dims=1)))
+            for run in counts:
+                nbytes = settings.codec(run.tiling).tile_bytes
+                tiles = torch.arange(run.tiles.start, run.tiles.stop, device="cpu")
+                places.append(torch.arange(run.start, run.start + len(tiles) * nbytes, device="cpu"))
+                owners.append(((tiles + run.index) % workers).repeat_interleave(nbytes))
+        by_owner, order = torch.cat(owners).sort(stable=True)
+        self._places = torch.cat(places)[order].to(device)  # of the payload's bytes, in the order of their owners
+        self._sizes: list[int] = by_owner.bincount(minlength=workers).tolist()
+
+        self._layout = layout = Layout(slots, settings)
+        self._compressor = choose_compressor(layout, lambda verdict: [verdict])(layout)  # no other rank repeats it
+        self._buffers = {
+            (each, "momentum"): each.slots[0].tensor.view(-1, each.height, each.width) for each in layout.buckets
+        }
+        self._rates = upload([[-self.scale / workers, 0]] * len(slots), torch.float32, device)
+        self._always = upload([True], torch.bool, device)
+
+    @property
+    @override
+    def sent_row(self) -> int:
+        return ROWS
+
+    @staticmethod
+    @override
+    def cost(nbytes: float, workers: int, header: float = 0) -> Cost:
+        return Cost((workers - 1) * (header + (1 + ROWS) * (nbytes - header) / workers), 2)
+
+    def by_run(self, tensors: Sequence[Tensor]) -> dict[TileRun, Tensor]:
+        """Each run's part of tensors that are shaped like ``sums``."""
+        parts = (tensor.split(list(counts.values())) for tensor, counts in zip(tensors, self._counts, strict=True))
+        return dict(zip(chain(*self._counts), chain(*parts), strict=True))
+
+    @override
+    def _header_bytes(self, payload: Tensor) -> int:
+        return (self._header + len(payload) - self._end) * self._topology.intra_node.size
+
+    @override
+    def _start(self, payload: Tensor) -> tuple[Pending, Pending]:
+        results = cache(self._topology.replicate.start_exchanges(partial(self._exchange, payload), payload.device))
+        return lambda: results()[0], lambda: results()[1]
+
+    def _exchange(self, payload: Tensor, all_to_all: AllToAll) -> tuple[Tensor, Tensor]:
+        workers, owned = self._topology.workers, self._layout.body_bytes
+
+        # Each worker sends each tile's Q to its owner.
+        for_all = torch.cat([payload[: self._header], payload[self._end :]])
+        messages = [each for tiles in payload[self._places].split(self._sizes) for each in (for_all, tiles)]
+        to_each, from_each = [len(for_all) + size for size in self._sizes], [len(for_all) + owned] * workers
+        received = all_to_all(torch.cat(messages), to_each, from_each).view(workers, -1)
+        headers, bodies = received[:, : self._header], received[:, len(for_all) :]
+
+        # E <- E + mean(Q). Then, ROWS times: Q' = topk(E);  E <- E - Q'
+        self._begin_sums(headers)
+        own_rows = payload.new_zeros(ROWS, owned)
+        if owned:
+            self._compressor.update(bodies, self._rates, step=0)
+            inputs = [GradInput(slot.tensor) for slot in self._layout.slots]
+            for row in own_rows:
+                self._compressor.compress(row, self._buffers, inputs, self._always, step=0)
+
+        # Each owner sends its Q' to every worker.
+        from_each = [ROWS * size for size in self._sizes]
+        tiles = all_to_all(own_rows.T.flatten().repeat(workers), [ROWS * owned] * workers, from_each)
+        rows = payload.new_zeros(ROWS + 1, len(payload))
+        rows[:ROWS, self._places], rows[ROWS] = tiles.view(-1, ROWS).T, payload
+        rows[0, self._end :] = received[0, self._header : len(for_all)]
+        return rows, headers
+
+    def _begin_sums(self, headers: Tensor) -> None:
+        """Put into ``sums`` whatever is to be sent with this exchange's mean."""
+
+
+def _shape(run: TileRun) -> tuple[int, int]:
+    return run.tiling.height, run.tiling.width
