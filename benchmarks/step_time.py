@@ -10,7 +10,9 @@ out. The network is left out. On a GPU a step is timed in two ways:
 import argparse
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ from lightning_demo.sync.two_hops import ROWS
 
 Builder = Callable[[list[Tensor]], torch.optim.Optimizer]
 
-SETTLING_ROUNDS = {"cpu": 1, "cuda": 10}  # the first allocates the state; the kernels' search depends on the momentum
+SETTLING_ROUNDS = {"cpu": 5, "cuda": 10}  # the search for the largest coefficients depends on the momentum
 BACKWARD_CYCLES = 20_000_000
 
 
@@ -36,20 +38,25 @@ class Echo(Communicator):
     def __init__(self, workers: int) -> None:
         super().__init__()
         self._place = (0, workers)
+        self._past: deque[Tensor] = deque(maxlen=workers)
 
     def start_all_gather(self, tensor: Tensor) -> Pending:
         return lambda: tensor.expand(self.size, *tensor.shape).contiguous()
 
     def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
-        first_hop: list[Tensor] = []
+        """Each peer sends the tiles of another of the last steps, as the sum of equal ones would be all ties."""
+        sent: list[Tensor] = []
 
         def all_to_all(data: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:
-            if not first_hop:
-                first_hop.extend(data.split(list(to_each)))
-                return first_hop[0].repeat(self.size)
-            # Every owner answers with the tiles that it was sent, in each of its rows.
-            tiles = [sent[len(sent) - size // ROWS :] for sent, size in zip(first_hop, from_each, strict=True)]
-            return torch.cat(tiles).repeat_interleave(ROWS)
+            if sent:  # every owner answers with the tiles that it was sent, in each of its rows
+                tiles = [each[len(each) - size // ROWS :] for each, size in zip(sent, from_each, strict=True)]
+                self._past.append(tiles[0])
+                return torch.cat(tiles).repeat_interleave(ROWS)
+            sent.extend(data.split(list(to_each)))
+            received = sent[0].repeat(self.size, 1)
+            for row, tiles in zip(received[1:], cycle(self._past), strict=False):
+                row[len(row) - len(tiles) :] = tiles
+            return received.flatten()
 
         results = exchanges(all_to_all)
         return lambda: results

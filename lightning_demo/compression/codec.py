@@ -6,9 +6,6 @@ from functools import cached_property, lru_cache
 import torch
 from torch import Tensor
 
-# Multiplying by this moves the lowest bit of each of a word's eight bytes into its top byte.
-_GATHER_BITS = 0x0102040810204080
-
 
 @dataclass(frozen=True)
 class TileCodec:
@@ -56,17 +53,18 @@ class TileCodec:
 
     def encode(self, positions: Tensor, values: Tensor, out: Tensor) -> None:
         """Fill ``out``, a row of bytes a tile. One-bit values must already be pulses: see ``to_pulses``."""
-        tiles, device = len(positions), positions.device
-        bits = torch.zeros(tiles, 8 * self.bit_bytes, dtype=torch.uint8, device=device)
-        bits.scatter_(1, (positions >> self.low_bits) + torch.arange(self.k, device=device), 1)
-        fields = bits.narrow(1, self.unary_bits, self.k * self.field_bits).unflatten(1, (self.k, self.field_bits))
-        shifts = torch.arange(self.low_bits, dtype=torch.int32, device=device).unsqueeze(1)
-        fields[:, :, : self.low_bits] = ((positions.int().unsqueeze(1) >> shifts) & 1).mT
-        floats = values
+        device, fields, floats = positions.device, positions & (1 << self.low_bits) - 1, values
         if self.value_bits == 1:
-            fields[:, :, -1] = values.signbit()
+            fields.add_(values.signbit(), alpha=1 << self.low_bits)
             floats = values[:, 0].abs().bfloat16().unsqueeze(1)
-        out[:, : self.bit_bytes] = (bits.view(torch.int64) * _GATHER_BITS) >> 56
+        # Words of 32 bits, each with room above it for the end of a field that belongs to the next.
+        words = positions.new_zeros(len(positions), self.bit_bytes // 4 + 1)
+        ones = (positions >> self.low_bits) + _bit_places(0, 1, self.k, device)[0]
+        words.scatter_add_(1, ones >> 5, 1 << (ones & 31))
+        at = _bit_places(self.unary_bits, self.field_bits, self.k, device)[0]
+        words.scatter_add_(1, (at >> 5).expand_as(fields), fields << (at & 31))
+        words[:, 1:] |= words[:, :-1] >> 32
+        out[:, : self.bit_bytes] = words.int().view(torch.uint8)[:, : self.bit_bytes]
         out[:, self.bit_bytes :] = floats.view(torch.uint8)
 
     def decode(self, data: Tensor) -> tuple[Tensor, Tensor]:

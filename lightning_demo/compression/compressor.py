@@ -72,8 +72,9 @@ class TileCompressor:
 
                 if settings.normalizes:  # V <- beta2 V + (1 - beta2) G^2, and G <- scale * damp(G / sqrt(V))
                     beta2, (floor, gain) = first.conditioning.beta2, first.conditioning.corrections(first.number)
-                    second = buffers[bucket, "second_moment"][at].mul_(beta2).addcmul_(tiles, tiles, value=1 - beta2)
-                    tiles.mul_(torch.add(second, floor, out=spare[: tiles.numel()].view_as(tiles)).rsqrt_())
+                    squares = torch.square(tiles, out=spare[: tiles.numel()].view_as(tiles))
+                    second = buffers[bucket, "second_moment"][at].lerp_(squares, 1 - beta2)
+                    tiles.mul_(torch.add(second, floor, out=squares).rsqrt_())
                     if bucket.height > 1:
                         damp_top_direction_(tiles, spare[: tiles.numel()].view_as(tiles))
 
@@ -116,6 +117,8 @@ class TileCompressor:
 
                 for piece in pieces:
                     rows, tiling = piece.rows, piece.slot.tiling
+                    if not is_muon and _descend_by_tiles_(piece, tiles[piece.tiles], *rates_of[piece.slot]):
+                        continue
                     direction = tiling.join(tiles[piece.tiles], rows.stop - rows.start, spare)
                     if is_muon:  # it needs a matrix whole, which may span several slabs
                         if rows.start == 0:
@@ -201,6 +204,19 @@ def _sum_packets(bucket: Bucket, data: Tensor, work: Tensor) -> Tensor:
         for where, what in zip(*(each.view(tiles, -1).split(at_once, 1) for each in (positions, values)), strict=True):
             total.scatter_add_(1, where, what)
     return total.view(tiles, bucket.height, bucket.width)
+
+
+def _descend_by_tiles_(piece: Piece, tiles: Tensor, step_size: float, decay: float) -> bool:
+    """Spares joining the tiles, if they have no padding. Returns whether it could."""
+    if not piece.slot.tensor.is_contiguous():
+        return False
+    tiling = piece.slot.tiling
+    part = piece.slot.tensor.view(tiling.rows, tiling.cols)[piece.rows]
+    if fits := part.numel() == tiles.numel():
+        (part.mul_(1 - decay) if decay else part).view(-1, tiling.height, tiling.tiles_per_band, tiling.width).add_(
+            tiles.view(-1, tiling.tiles_per_band, tiling.height, tiling.width).transpose(1, 2), alpha=-step_size
+        )
+    return fits
 
 
 def _descend_(slot: Slot, rows: slice, direction: Tensor, step_size: float, decay: float) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_GROUP = 8
+
 
 def largest(values: Tensor, k: int, scratch: Tensor) -> Tensor:
     """The positions of each row's ``k`` largest magnitudes, ascending. NaN counts as the largest.
@@ -70,13 +72,32 @@ def _largest_by_threshold(magnitudes: Tensor, k: int) -> Tensor:
     # Non-negative floats order like their bits, and integers partition faster.
     keys = magnitudes.view(torch.int32).numpy()
     rows, size = keys.shape
-    threshold = np.partition(keys, size - k, axis=1)[:, size - k, None]
+    if size % _GROUP == 0 and size >= 4 * _GROUP * k:
+        # k groups reach the k-th largest of the groups' maxima, so few elements do, and the k largest are among them.
+        bound = _kth_largest(keys.reshape(rows, _GROUP, -1).max(axis=1), k)
+        flat = np.flatnonzero(keys >= bound)
+        starts = flat.searchsorted(np.arange(rows + 1) * size)
+        if (most := (counts := np.diff(starts)).max()) <= size // _GROUP:
+            places = np.arange(most)
+            candidates = flat.take(starts[:-1, None] + places, mode="clip")
+            chosen = _first_largest(np.where(places < counts[:, None], keys.take(candidates), -1), k)
+            return torch.from_numpy(candidates.take(chosen).reshape(rows, k) - np.arange(0, rows * size, size)[:, None])
+    return torch.from_numpy(_first_largest(keys, k).reshape(rows, k) - np.arange(0, rows * size, size)[:, None])
+
+
+def _first_largest(keys: np.ndarray, k: int) -> np.ndarray:
+    """The flat indices of each row's ``k`` largest keys, ascending. Of those that tie, the first ones win."""
+    (rows, size), threshold = keys.shape, _kth_largest(keys, k)
     chosen = keys >= threshold
     flat = np.flatnonzero(chosen)
-    if len(flat) > rows * k:  # ties at the threshold: the first ones win
+    if len(flat) > rows * k:
         tied_rows = np.flatnonzero(np.bincount(flat // size, minlength=rows) > k)
         above, level = keys[tied_rows] > threshold[tied_rows], keys[tied_rows] == threshold[tied_rows]
         room = k - np.count_nonzero(above, axis=1, keepdims=True)
         chosen[tied_rows] = above | (level & (level.cumsum(axis=1, dtype=np.int32) <= room))
         flat = np.flatnonzero(chosen)
-    return torch.from_numpy(flat.reshape(rows, k) - np.arange(0, rows * size, size)[:, None])
+    return flat
+
+
+def _kth_largest(keys: np.ndarray, k: int) -> np.ndarray:
+    return np.partition(keys, -k, axis=1)[:, -k, None]
