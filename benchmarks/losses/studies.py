@@ -87,6 +87,36 @@ def overlap(cells: Cells) -> Rows:
         yield study.title, cells.gap(*demo, SEEDS), cells.gap(*mtdao)
 
 
+def local_muon(cells: Cells) -> Rows:
+    yield "Task", "Setting", "Against AdamW under DDP"
+    short = TRANSFORMER.tuned(cells)
+    large = short and cells.tuned(short.but(batch=8 * short.batch), (short.lr, 2 * short.lr))
+    for title, setting, ddp, workers, options in (
+        ("Transformer", "4 workers", short, 4, {}),
+        ("Transformer", "16 workers", short, 16, {}),
+        ("Transformer", "4 workers, `topk=8`", short, 4, {"topk": 8}),
+        ("Transformer", "16 workers, 8× the batch", large, 16, {}),
+        ("Transformer", "4 workers, 4× as long", _long(cells, TRANSFORMER), 4, {}),
+        *((study.title, "4 workers", study.tuned(cells), 4, {}) for study in (DENOISING, REGRESSION, *HELD_OUT[:3])),
+    ):
+        yield title, setting, cells.gap(ddp and ddp.among(workers).under("demo", update="local_muon", **options), ddp)
+
+
+def many_workers(cells: Cells) -> Rows:
+    """The longest runs of the suite."""
+    yield "Setting", "Options", "Against AdamW under DDP", "Saving"
+    short = TRANSFORMER.tuned(cells)
+    large = short and cells.tuned(short.but(batch=8 * short.batch), (short.lr, 2 * short.lr))
+    for setting, ddp, workers, options in (
+        ("16 workers", short, 16, {}),
+        ("16 workers", short, 16, {"exchange": "all_gather"}),
+        ("64 workers, 8× the batch", large, 64, {}),
+        ("16 workers, 4× as long", _long(cells, TRANSFORMER), 16, {"update": "local_muon"}),
+    ):
+        run = ddp and ddp.among(workers).under("demo", **options)
+        yield setting, as_code(options), cells.gap(run, ddp), cells.saving(run)
+
+
 def other_optimizers(cells: Cells) -> Rows:
     yield "Optimizer", "Rate", "DDP", "DeMo", "MT-DAO"
     for title, name, lr in (
@@ -140,5 +170,5 @@ def large(cells: Cells) -> Rows:
     return _demo_against_ddp(cells, [LARGE._replace(run=LARGE.run.but(device="cuda"))])
 
 
-TABLES = (chosen_on, held_out, overlap, other_optimizers, mtdao, mtdao_settings)
+TABLES = (chosen_on, held_out, overlap, other_optimizers, local_muon, mtdao, mtdao_settings, many_workers)
 ON_REQUEST = (tuning, large, example)

@@ -27,10 +27,11 @@ class Conditioning(NamedTuple):
     beta2: float = 0.99
     eps: float = 1e-8
     scale: float = 1.0  # a factor on a normalized gradient
+    corrects_bias: bool = True
 
     def corrections(self, count: int) -> tuple[float, float]:
         """After ``count`` gradients: the floor under the second moment, and ``scale`` times the bias correction."""
-        correction = 1 - self.beta2**count
+        correction = 1 - self.beta2**count if self.corrects_bias else 1.0
         return max(self.eps**2 * correction, torch.finfo(torch.float32).tiny), self.scale * sqrt(correction)
 
 
@@ -70,13 +71,13 @@ class TileCompressor:
             for bucket, at, tiles, first, out in self._cut(inputs, body, work, spare):
                 basis, momentum, gain = basis_of(bucket), buffers[bucket, "momentum"][at], 1.0
 
-                if settings.normalizes:  # V <- beta2 V + (1 - beta2) G^2, and G <- scale * damp(G / sqrt(V))
+                if settings.normalizes:
                     beta2, (floor, gain) = first.conditioning.beta2, first.conditioning.corrections(first.number)
-                    squares = torch.square(tiles, out=spare[: tiles.numel()].view_as(tiles))
-                    second = buffers[bucket, "second_moment"][at].lerp_(squares, 1 - beta2)
-                    tiles.mul_(torch.add(second, floor, out=squares).rsqrt_())
-                    if bucket.height > 1:
-                        damp_top_direction_(tiles, spare[: tiles.numel()].view_as(tiles))
+                    moment, scratch = buffers[bucket, settings.moment][at], spare[: tiles.numel()].view_as(tiles)
+                    if bucket.is_orthogonalized:
+                        _orthogonalize_(tiles, moment, beta2, scratch)
+                    else:
+                        _normalize_(tiles, moment, beta2, floor, scratch)
 
                 # M <- beta M + G. With a fixed basis T, the momentum is kept as its coefficients T M.
                 if settings.transform == "random":
@@ -191,6 +192,22 @@ class TileCompressor:
             momentum.add_(basis.inverse_(tiles, spare), alpha=factor)
         else:
             momentum.flatten(1).scatter_add_(1, positions, sent * factor)
+
+
+def _normalize_(tiles: Tensor, second_moment: Tensor, beta2: float, floor: float, scratch: Tensor) -> None:
+    """V <- beta2 V + (1 - beta2) G^2, and G <- damp(G / sqrt(V))"""
+    second_moment.lerp_(torch.square(tiles, out=scratch), 1 - beta2)
+    tiles.mul_(torch.add(second_moment, floor, out=scratch).rsqrt_())
+    if tiles.shape[1] > 1:
+        damp_top_direction_(tiles, scratch)
+
+
+def _orthogonalize_(tiles: Tensor, first_moment: Tensor, beta: float, scratch: Tensor) -> None:
+    """U <- beta U + (1 - beta) G, and G <- orthogonalize(U), with an RMS of 1 where G is not zero, and 0 where it is."""
+    has_gradient = torch.ne(tiles, 0, out=scratch)
+    torch.mul(muon.orthogonalize_tiles(first_moment.lerp_(tiles, 1 - beta)), has_gradient, out=tiles)
+    squares = torch.linalg.vector_norm(tiles, dim=(1, 2), keepdim=True).square_().clamp_(min=muon.LEAST_SQUARE)
+    tiles.mul_(has_gradient.sum(dim=(1, 2), keepdim=True).div_(squares).sqrt_())
 
 
 def _sum_packets(bucket: Bucket, data: Tensor, work: Tensor) -> Tensor:

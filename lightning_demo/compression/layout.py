@@ -32,12 +32,13 @@ class Compression:
     alpha: float = 0.0
     phi: Phi = "identity"
     normalizes: bool = False  # a gradient is divided by its running RMS, and its top direction is damped
+    moment: str = "second_moment"  # the buffer that normalizing keeps. An orthogonalised slot has a first moment in it
     has_l2: bool = False  # a gradient may have a multiple of its weights added
     fused: bool = True
 
     @property
     def buffer_names(self) -> tuple[str, ...]:
-        return ("momentum", "second_moment") if self.normalizes else ("momentum",)
+        return ("momentum", self.moment) if self.normalizes else ("momentum",)
 
     def codec(self, tiling: Tiling) -> TileCodec:
         size = tiling.height * tiling.width
@@ -57,6 +58,7 @@ class Slot:
     tensor: Tensor
     tiling: Tiling
     index: int = 0  # the parameter's
+    is_orthogonalized: bool = False  # in place of being normalized
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,11 @@ class Slab:
 
 @dataclass(eq=False)
 class Bucket:
-    """All slots with one shape of tile. Their state is one tensor, and their part of the packet is one run."""
+    """All slots with one kind of tile. Their state is one tensor, and their part of the packet is one run."""
 
     height: int
     width: int
+    is_orthogonalized: bool
     codec: TileCodec
     slots: list[Slot] = field(default_factory=list)
     slabs: list[Slab] = field(default_factory=list)
@@ -115,11 +118,11 @@ class Layout:
         self.slots, self.settings = list(slots), settings
         self.device = self.slots[0].tensor.device if self.slots else torch.device("cpu")
         self.slab_size = slab_size or (CPU_SLAB if self.device.type == "cpu" else GPU_SLAB)
-        buckets: dict[tuple[int, int], Bucket] = {}
+        buckets: dict[tuple[int, int, bool], Bucket] = {}
         for slot in self.slots:
-            if (shape := (slot.tiling.height, slot.tiling.width)) not in buckets:
-                buckets[shape] = Bucket(*shape, settings.codec(slot.tiling))
-            buckets[shape].add(slot, self.slab_size)
+            if (kind := (slot.tiling.height, slot.tiling.width, slot.is_orthogonalized)) not in buckets:
+                buckets[kind] = Bucket(*kind, settings.codec(slot.tiling))
+            buckets[kind].add(slot, self.slab_size)
         self.buckets = list(buckets.values())
         self.spans: dict[Slot, slice] = {}  # each slot's bytes, in the order of the packet's body
         self.body_bytes = 0
@@ -129,8 +132,17 @@ class Layout:
                 self.spans[slot] = slice(start, self.body_bytes)
 
     @classmethod
-    def of(cls, tensors: Iterable[Tensor], settings: Compression, slab_size: int | None = None) -> "Layout":
-        return cls((Slot(each, Tiling.of(each.shape, settings.chunk)) for each in tensors), settings, slab_size)
+    def of(
+        cls,
+        tensors: Iterable[Tensor],
+        settings: Compression,
+        slab_size: int | None = None,
+        orthogonalized: bool = False,
+    ) -> "Layout":
+        slots = (
+            Slot(each, Tiling.of(each.shape, settings.chunk), is_orthogonalized=orthogonalized) for each in tensors
+        )
+        return cls(slots, settings, slab_size)
 
     def new_buffers(self) -> Buffers:
         return {

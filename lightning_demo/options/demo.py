@@ -5,7 +5,7 @@ from typing import Literal, TypedDict, get_args
 
 from lightning_demo.options.base import GAIN_RANGE, Exchange, Options, check_choice
 
-Update = Literal["auto", "adam", "own", "sign", "identity", "muon"]
+Update = Literal["auto", "adam", "own", "local_muon", "sign", "identity", "muon"]
 Transform = Literal["auto", "dct", "random", "identity"]
 
 MAX_CHUNK = 512
@@ -39,14 +39,14 @@ class DeMoOptions(Options):
         beta: Momentum decay. ``None`` follows the update rule.
         alpha: The share of a sent coefficient that leaves the momentum. ``None`` follows the update rule.
         update: The update rule. ``"own"`` runs the script's optimizer itself. ``"auto"`` is ``"adam"`` for torch's
-            Adam and AdamW, and ``"own"`` for any other optimizer.
+            Adam and AdamW, ``"local_muon"`` for its Muon, and ``"own"`` for any other optimizer.
         transform: The basis in which coefficients are chosen. ``"auto"`` follows the update rule.
         value_bits: 1 sends a sign a coefficient and a scale a tile; 32 sends floats.
         fused: Use the Triton kernels on a GPU.
         overlap: Apply a step's packets one step late, so that they travel during the next forward and backward.
         diagnostics: Also log the share of the momentum that is sent, and which rank the others wait for.
         preset: ``"paper"`` starts from the paper's settings instead of ours.
-        gain: A factor on each worker's update under ``"adam"`` and ``"own"``. ``None`` measures it as the run goes.
+        gain: A factor on each worker's update under ``"adam"``, ``"local_muon"`` and ``"own"``. ``None`` measures it.
         exchange: How the packets travel. ``"auto"`` takes whichever sends fewer bytes.
 
     >>> options = DeMoOptions.from_keywords({"preset": "paper", "topk": 16})

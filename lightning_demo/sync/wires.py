@@ -193,7 +193,11 @@ def row_runs(weights: Tensor, size: int) -> list[slice]:
 
 
 def _held_runs(
-    segments: Sequence[Segment], tilings: Sequence[Tiling], runs: Sequence[tuple[int, int]], shares: NodeShares, place: int
+    segments: Sequence[Segment],
+    tilings: Sequence[Tiling],
+    runs: Sequence[tuple[int, int]],
+    shares: NodeShares,
+    place: int,
 ) -> list[TileRun]:
     """The tiles in this rank's share of a packet."""
     held, start = [], 0

@@ -113,5 +113,11 @@ def test_the_docs_show_the_kept_results():
 
 def test_quick_mode_fills_tables_from_real_and_simulated_runs():
     output = run_benchmark("loss", "--quick", "--cores", 4)
-    assert re.findall(r"^\| ([\w-]+) \|.*\d% \|", output, re.MULTILINE) == ["DeMo", "MT-DAO", "Transformer", "Diffusion", "Regression"]
+    assert re.findall(r"^\| ([\w-]+) \|.*\d% \|", output, re.MULTILINE) == [
+        "DeMo",
+        "MT-DAO",
+        "Transformer",
+        "Diffusion",
+        "Regression",
+    ]
     assert NOT_RUN not in output

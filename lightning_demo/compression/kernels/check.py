@@ -12,17 +12,23 @@ from lightning_demo.compression.layout import Buffers, Compression, Layout
 from lightning_demo.ops.triton_support import require_close
 
 _WORKERS = 3
+_AFTER_NEWTON_SCHULZ = 3e-2  # the kernel multiplies in fp16, and five rounds magnify its rounding
 
 
 def check_layout(layout: Layout) -> None:
     for bucket in layout.buckets:
         dtypes = frozenset(slot.tensor.dtype for slot in bucket.slots)
-        check_tile(bucket.height, bucket.width, dtypes, layout.settings, layout.device)
+        check_tile(bucket.height, bucket.width, dtypes, layout.settings, layout.device, bucket.is_orthogonalized)
 
 
 @cache
 def check_tile(
-    height: int, width: int, dtypes: frozenset[torch.dtype], settings: Compression, device: torch.device
+    height: int,
+    width: int,
+    dtypes: frozenset[torch.dtype],
+    settings: Compression,
+    device: torch.device,
+    is_orthogonalized: bool,
 ) -> None:
     """Compile and run every kernel for one shape of tile. Raises if a result is wrong."""
     generator = torch.Generator().manual_seed(0)
@@ -36,7 +42,7 @@ def check_tile(
             random(height, width, stride).to(dtype)[:, :, 0] for dtype in sorted(dtypes, key=str) for stride in (1, 2)
         ]
 
-    layout = Layout.of(samples(), settings)
+    layout = Layout.of(samples(), settings, orthogonalized=is_orthogonalized)
     buffers = layout.new_buffers()
     conditioning = Conditioning(maximize=False, l2=0.1 * settings.has_l2, beta2=0.9, eps=1e-8)
     bodies = []
@@ -69,10 +75,10 @@ def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Te
             left_over = buffers[bucket, "momentum"].flatten(1)
             sent = torch.zeros_like(left_over).scatter_add_(1, *bucket.codec.decode(data.view(bucket.tiles, -1)))
             momentum = left_over + layout.settings.alpha * sent
-            result += [("the momentum", momentum, 1e-5)]
+            result += [("the momentum", momentum, _AFTER_NEWTON_SCHULZ if bucket.is_orthogonalized else 1e-5)]
             result += [("the packet", torch.stack([momentum.norm(dim=1), (momentum - sent).norm(dim=1)]), 5e-3)]
-            if (bucket, "second_moment") in buffers:
-                result += [("the second moment", buffers[bucket, "second_moment"].clone(), 1e-5)]
+            if layout.settings.normalizes:
+                result += [("the moment", buffers[bucket, layout.settings.moment].clone(), 1e-5)]
         results.append(result)
     for (name, expected, tolerance), (_, actual, _) in zip(*results, strict=True):
         require_close(name, actual, expected, tolerance)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from lightning_demo.compression.kernels.codec import to_picks
+from lightning_demo.compression.kernels.orthogonalize import orthogonalize
 from lightning_demo.compression.kernels.selection import choose
 from lightning_demo.compression.kernels.tiles import ABSENT, kind_of, load_tile, locate, positions_in_tile
 from lightning_demo.compression.kernels.transform import transform
@@ -30,7 +31,7 @@ def compress_kernel(
     picks: tl.tensor,
     floats: tl.tensor,
     momenta: tl.tensor,
-    second_moments: tl.tensor,
+    moments: tl.tensor,
     owners: tl.tensor,
     slots: tl.tensor,
     gradients: tl.tensor,
@@ -46,7 +47,7 @@ def compress_kernel(
     """Update the state, and leave what ``encode_kernel`` needs in ``picks``, which starts as zeros, and ``floats``.
 
     ``factors`` has a row for each slot: the gradient's sign, L2, beta2, 1 - beta2, the floor under the second moment
-    and the scale. ``second_moments``, ``weights`` and the bases are None where the rule has no use for them.
+    and the scale. ``moments``, ``weights`` and the bases are None where the rule has no use for them.
     """
     codec: tl.constexpr = spec.codec
     tile = tl.program_id(0).to(tl.int64)
@@ -60,10 +61,15 @@ def compress_kernel(
     gradient = load_tile(gradients, slot, place, spec.gradient_kinds, spec) * tl.load(factors)
     if weights is not None:
         gradient += tl.load(factors + 1) * load_tile(weights, slot, place, spec.weight_kinds, spec)
-    if second_moments is not None:
-        second_moment = tl.load(factors + 2) * tl.load(second_moments + in_state, inside, other=0.0)
+    if spec.is_orthogonalized:
+        first_moment = tl.load(factors + 2) * tl.load(moments + in_state, inside, other=0.0)
+        first_moment += tl.load(factors + 3) * gradient
+        tl.store(moments + in_state, first_moment, inside)
+        gradient = orthogonalize(first_moment, gradient != 0, spec) * tl.load(factors + 5)
+    elif moments is not None:
+        second_moment = tl.load(factors + 2) * tl.load(moments + in_state, inside, other=0.0)
         second_moment += tl.load(factors + 3) * gradient * gradient
-        tl.store(second_moments + in_state, second_moment, inside)
+        tl.store(moments + in_state, second_moment, inside)
         gradient *= tl.rsqrt(second_moment + tl.load(factors + 4))
         if spec.height > 1:
             gradient = _damp_top_direction(gradient, spec)

@@ -28,9 +28,8 @@ class _BucketPlan:
 
     def __init__(self, bucket: Bucket, numbers: dict[Slot, int], transform: str, device: torch.device) -> None:
         self.bucket = bucket
-        self.spec = spec = TileSpec(
-            bucket.height, bucket.width, bucket.codec, frozenset(slot.tensor.dtype for slot in bucket.slots)
-        )
+        dtypes = frozenset(slot.tensor.dtype for slot in bucket.slots)
+        self.spec = spec = TileSpec(bucket.height, bucket.width, bucket.codec, dtypes, bucket.is_orthogonalized)
         self.nbytes = bucket.tiles * bucket.codec.tile_bytes
         self.places = tile_places([numbers[s] for s in bucket.slots], [s.tiling for s in bucket.slots], device)
 
@@ -81,11 +80,10 @@ class FusedCompressor(TileCompressor):
                 bucket, codec = plan.bucket, plan.bucket.codec
                 picks = torch.zeros(bucket.tiles, codec.k, dtype=torch.int32, device=device)
                 floats = picks.new_empty(bucket.tiles, 1 if codec.value_bits == 1 else codec.k, dtype=torch.float32)
-                second_moments = buffers.get((bucket, "second_moment"))
                 self._launch(
                     compress_kernel,
                     plan,
-                    *(picks, floats, buffers[bucket, "momentum"], second_moments),
+                    *(picks, floats, buffers[bucket, "momentum"], buffers.get((bucket, settings.moment))),
                     *(*plan.places, gradients, weights, factors, proceed),
                     *(*plan.forward, settings.beta, settings.alpha),
                     num_warps=plan.spec.warps,

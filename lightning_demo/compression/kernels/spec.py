@@ -21,10 +21,12 @@ class TileSpec:
     width: int
     codec: TileCodec
     dtypes: frozenset[torch.dtype]  # of the weights
+    is_orthogonalized: bool = False
 
     def __repr__(self) -> str:
         # Triton puts this in the names of compiled functions, and in the key of its cache.
-        return f"tile_{self.height}x{self.width}_top{self.codec.k}_{self.codec.value_bits}bit_{self.weight_kinds}"
+        kind = "orthogonal" if self.is_orthogonalized else "tile"
+        return f"{kind}_{self.height}x{self.width}_top{self.codec.k}_{self.codec.value_bits}bit_{self.weight_kinds}"
 
     @cached_property
     def weight_kinds(self) -> int:

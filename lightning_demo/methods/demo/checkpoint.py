@@ -131,10 +131,17 @@ def _cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: in
     return tuple(tiles * place // node.size for place in range(node.size + 1))
 
 
+def rule_to_resume(saved: Mapping[str, Any], rule: DeMoRule) -> DeMoRule:
+    """In format 1, "muon" was the default for torch's Muon. Its state means nothing to today's default."""
+    if (saved["settings"]["update"], rule.options.update, rule.update) == ("muon", "auto", "local_muon"):
+        return replace(rule, options=replace(rule.options, update="muon"))
+    return rule
+
+
 def check_compatible(saved: Mapping[str, Any], rule: DeMoRule, params: Sequence[Tensor]) -> None:
     then, now = saved["settings"], rule.settings()
     changed = [name for name in ("chunk", "transform") if then[name] != now[name]]
-    if then["update"] != now["update"] and {"adam", "own"} & {then["update"], now["update"]}:
+    if then["update"] != now["update"] and {"adam", "local_muon", "own"} & {then["update"], now["update"]}:
         changed = [*(["chunk"] if "chunk" in changed else []), "update"]
     elif (saved["version"], then["update"], then["transform"], now["transform"]) == (1, "adam", "dct", "identity"):
         changed.remove("transform")  # upgrade_format_1 converts it

@@ -1,5 +1,6 @@
 """One rank's side of DeMo."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import compress
@@ -74,7 +75,7 @@ class DeMoEngine(Engine):
             inputs, packet = plan.inputs(gradients), self._new_packet(gradients, scaled)
             finite = self._true_across_node(plan.all_finite(inputs) & (not overflowed))
 
-            # Under "adam", G <- lr * gain * damp(G / sqrt(V)).
+            # Under "adam", G <- lr * gain * damp(G / sqrt(V)). "local_muon" orthogonalises most tiles instead.
             # M <- beta M + G;  Q = topk(T M);  M <- M - alpha T^-1 Q
             for compressor, body in plan.bodies_in(packet):
                 compressor.compress(body, flat.buffers, inputs[compressor.layout], finite, step)
@@ -125,7 +126,8 @@ class DeMoEngine(Engine):
 
     @override
     def known_shortfall(self) -> str:
-        return shortfalls.for_adam(self.groups) if self.rule.update == "adam" else ""
+        has_adams_rate = self.rule.sends_steps and self.rule.family != "muon"
+        return shortfalls.for_adam(self.groups) if has_adams_rate else ""
 
     @override
     def room_to_enclose(self) -> int:
@@ -137,10 +139,11 @@ class DeMoEngine(Engine):
         """Follow any change in the parameters, and check that all ranks made the same one."""
         topology = self.topology
         is_new = (sizes := (topology.workers, topology.intra_node.size)) != self._connected_sizes
-        if not is_new and self._plan.is_current(self.groups, self.state):
+        may_stay = not is_new and self._plan.rule is self.rule
+        if may_stay and self._plan.is_current(self.groups, self.state):
             return
         params = ParamSet(self.groups, self.state, keep_empty=False)
-        if not is_new and params.signature() == self._plan.signature:
+        if may_stay and params.signature() == self._plan.signature:
             return
         params.check_supported("DeMo", topology)
         if self.rule.update == "muon":
@@ -218,24 +221,32 @@ class DeMoEngine(Engine):
 
     @override
     def load(self, saved: Mapping[str, Any]) -> State:
-        checkpoint.check_compatible(saved, self.rule, tensors_of(self.groups))
+        checkpoint.check_compatible(saved, checkpoint.rule_to_resume(saved, self.rule), tensors_of(self.groups))
         return self._load_state(saved, choose_sources(saved, self) if saved["shapes"] else [])
 
     def _load_state(self, saved: Mapping[str, Any], sources: Sequence[Mapping[int, Any]]) -> State:
-        state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology, tensors_of(self.groups))
+        rule = checkpoint.rule_to_resume(saved, self.rule)
+        state, is_whole = checkpoint.load(saved, sources, rule, self.topology, tensors_of(self.groups))
         if not is_whole:
             warn_of_partial(self)
         return state
 
     @override
     def adopt(self, foreign: Mapping[Tensor, Mapping[str, Any]]) -> State:
-        return adopt(foreign, self.rule)
+        return adopt(foreign, self.rule, ParamSet(self.groups, keep_empty=False).all)
 
     @override
     def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
         if self._sent is not None:
             self._sent.exchange.received()
         super().install(state, saved)
+        if saved is not None and (rule := checkpoint.rule_to_resume(saved, self.rule)) is not self.rule:
+            self.rule = rule
+            warnings.warn(
+                "The DeMo checkpoint was trained with update='muon', so the run goes on with that rule. To use"
+                " update='local_muon', which is the default for Muon, load the weights alone.",
+                stacklevel=2,
+            )
         self._forget_past_steps()
         add_aliases(self.state, self.rule, self.topology.intra_node)
         if saved is None:
@@ -281,9 +292,11 @@ class DeMoEngine(Engine):
         conditioning, gradients = [self.rule.conditioning(group, gain) for group in self.groups], {}
         for param, entry in zip(self._plan.params.trainable, entries, strict=True):
             # At a learning rate of zero, what waits in the momentum must not move the weights either.
-            if (gradient := param.dense_gradient()) is not None and conditioning[param.group_index].scale:
+            if (gradient := param.dense_gradient()) is not None and (how := conditioning[param.group_index]).scale:
                 entry["step"] += 1
-                gradients[param.index] = GradInput(gradient, conditioning[param.group_index], entry["step"])
+                if param.index in self._plan.orthogonalized:
+                    how = self.rule.conditioning_to_orthogonalize(param, how)
+                gradients[param.index] = GradInput(gradient, how, entry["step"])
         return gradients
 
     def _new_packet(self, gradients: Mapping[int, GradInput], scaled: bool) -> Tensor:

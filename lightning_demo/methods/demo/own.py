@@ -242,7 +242,10 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
                 mean = sum(run["weights"].cpu() for run in runs) / len(runs)
                 if index in errors:  # they have joined M
                     chunk, node = self.rule.options.chunk, self.topology.intra_node
-                    tiles, tiling = checkpoint.held_tiles(params[index], None, chunk, node), Tiling.of(mean.shape, chunk)
+                    tiles, tiling = (
+                        checkpoint.held_tiles(params[index], None, chunk, node),
+                        Tiling.of(mean.shape, chunk),
+                    )
                     spread = checkpoint.spread_errors(errors[index], saved["num_workers"], tiles, tiling)
                     joined = tiling.join(spread, tiling.rows, spread.new_empty(spread.numel()))
                     mean -= keeps[index] * joined.reshape(mean.shape)

@@ -1,6 +1,7 @@
 """What one rank compresses, where that lies in its packet, and what it updates."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -49,9 +50,12 @@ class PacketLayout:
         self.params, self.rule, self.device, settings = params, rule, params.device, rule.compression
         self.by_index = {param.index: param for param in params.trainable}
         slots: dict[bool, list[Slot]] = {False: [], True: []}
+        self.orthogonalized = rule.orthogonalized(params.all)
         for param in params.trainable:
             if (tensor := weights_of(param)).numel():
-                slot = Slot(tensor, Tiling.of(tensor.shape, settings.chunk), param.index)
+                slot = Slot(
+                    tensor, Tiling.of(tensor.shape, settings.chunk), param.index, param.index in self.orthogonalized
+                )
                 slots[ranks > 1 and not param.is_sharded].append(slot)
         self.own, self.shared = Layout(slots[False], settings), Layout(slots[True], settings)
 
@@ -68,7 +72,7 @@ class PacketLayout:
                 share.append(whole)
             elif tiles:
                 rows, tiling = whole.tiling.part(tiles)
-                share.append(Slot(whole.tiling.by_rows(whole.tensor.detach())[rows], tiling, whole.index))
+                share.append(replace(whole, tensor=whole.tiling.by_rows(whole.tensor.detach())[rows], tiling=tiling))
                 self._partial[share[-1]] = whole, rows
         self.share = Layout(share, settings)
 

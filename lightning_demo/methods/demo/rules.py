@@ -1,6 +1,7 @@
 """What an optimizer's parameter groups mean for a DeMo step."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import sqrt
@@ -9,16 +10,21 @@ from typing import Any
 from lightning_demo.compression.compressor import Conditioning
 from lightning_demo.compression.layout import Compression, Phi
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.methods.demo.hidden import are_hidden
 from lightning_demo.ops import muon
 from lightning_demo.options import DeMoOptions, Transform, Update
-from lightning_demo.sync.params import Group
+from lightning_demo.sync.params import Group, Param
 from lightning_demo.sync.rule import Family, Rule, Source
 from lightning_demo.sync.two_hops import takes_two_hops
 
 _UPDATES: dict[Family, Update] = {"sgd": "identity", "sign": "sign", "muon": "muon"}
-# A coefficient is sent this much too far, so that the weights lead and lag in turn rather than always lagging.
+# What waits in the momentum goes stale, so it decays. Adam's steps are this much longer to make up for that.
+_BETAS, _LENGTHENING = {"adam": 0.993, "local_muon": 0.98, "own": 1.0}, 0.08
+# Under "own" it cannot decay. A coefficient is sent this much too far, so that the weights do not always lag.
 _OVERSHOOT, _OVERSHOOT_FOR_SGD, _OVERSHOOT_WITH_OVERLAP = 0.5, 0.8, 0.2
 _MOST_MUON_GAIN = 2.0
+# Under "local_muon": the momentum, and a tile's RMS in place of Adam's and, with no momentum, of Muon's RMS of 1.
+_SHORT_MOMENTUM, _RMS_FOR_ADAM, _RMS_FOR_MUON = 0.6, 0.92, 0.5
 
 
 @dataclass(frozen=True)
@@ -38,8 +44,8 @@ class DeMoRule(Rule):
         sets_momentum = options.beta is not None or options.alpha is not None
         if options.update == "auto":
             # Under overlap a worker must see its own latest steps, which only "own" gives it.
-            is_adam = source.is_matched and source.family == "adam" and not options.overlap
-            is_own = not (is_adam or (source.family is not None and sets_momentum))
+            has_rule = source.is_matched and source.family in ("adam", "muon") and not options.overlap
+            is_own = not (has_rule or (source.family is not None and sets_momentum))
         else:
             is_own = options.update == "own"
         if is_own and sets_momentum:
@@ -54,12 +60,15 @@ class DeMoRule(Rule):
     def update(self) -> Update:
         if self.is_own:
             return "own"
-        return _UPDATES.get(self.family, "adam") if self.options.update == "auto" else self.options.update
+        if self.options.update != "auto":
+            return self.options.update
+        sets_momentum = self.options.beta is not None or self.options.alpha is not None
+        return "local_muon" if self.family == "muon" and not sets_momentum else _UPDATES.get(self.family, "adam")
 
     @property
     def sends_steps(self) -> bool:
         """Whether the momentum holds whole steps, learning rate included, rather than gradients."""
-        return self.update in ("adam", "own") and not self.clamps
+        return self.update in ("adam", "local_muon", "own") and not self.clamps
 
     @property
     def _can_be_summed(self) -> bool:
@@ -82,15 +91,19 @@ class DeMoRule(Rule):
     @property
     def overshoot(self) -> float:
         """The factor on what is sent. It is 1 if everything is."""
-        most = _OVERSHOOT_FOR_SGD if self.is_own and self.family == "sgd" else _OVERSHOOT
+        most = _OVERSHOOT_FOR_SGD if self.family == "sgd" else _OVERSHOOT
         most = _OVERSHOOT_WITH_OVERLAP if self.options.overlap else most
-        return 1 + most * (1 - self.options.topk / self.options.chunk**2) if self.sends_steps else 1.0
+        return 1 + most * self._unsent_share if self.is_own else 1.0
+
+    @property
+    def _unsent_share(self) -> float:
+        return 1 - self.options.topk / self.options.chunk**2
 
     @property
     def beta(self) -> float:
         if self.options.beta is not None and not self.is_own:
             return self.options.beta
-        return 1.0 if self.sends_steps else 0.95
+        return _BETAS[self.update] if self.sends_steps else 0.95
 
     @property
     def alpha(self) -> float:
@@ -109,7 +122,8 @@ class DeMoRule(Rule):
             beta=self.beta,
             alpha=self.alpha * self.overshoot,
             phi="clamp" if self.clamps else phis.get(self.update, "identity"),
-            normalizes=self.update == "adam",
+            normalizes=self.update in ("adam", "local_muon"),
+            moment="moment" if self.update == "local_muon" else "second_moment",
             has_l2=self.coupled_decay and not self.is_own,
             fused=options.fused,
         )
@@ -119,14 +133,32 @@ class DeMoRule(Rule):
         return vars(self.options) | resolved
 
     def conditioning(self, group: Group, gain: float = 1.0) -> Conditioning:
-        is_adam = self.family == "adam"
+        is_adam, lengthening = self.family == "adam", 1 + _LENGTHENING * self._unsent_share * (self.beta < 1)
         return Conditioning(
             maximize=bool(group.get("maximize", False)),
             l2=self.decays(group)[1],
             beta2=float(group["betas"][1]) if is_adam else 0.99,
             eps=float(group.get("eps", 1e-8)) if is_adam else 1e-8,
-            scale=float(group["lr"]) * gain if self.sends_steps else 1.0,
+            scale=float(group["lr"]) * gain * lengthening if self.sends_steps else 1.0,
         )
+
+    def orthogonalized(self, params: Sequence[Param]) -> set[int]:
+        """Of all the optimizer's parameters. Whoever uses Muon has already chosen them."""
+        if self.update != "local_muon":
+            return set()
+        hidden = are_hidden([param.tensor.shape for param in params])
+        return {
+            param.index for param, is_hidden in zip(params, hidden, strict=True) if is_hidden or self.family == "muon"
+        }
+
+    def conditioning_to_orthogonalize(self, param: Param, usual: Conditioning) -> Conditioning:
+        rms = _RMS_FOR_ADAM
+        if self.family == "muon":
+            # Muon's steps point the same way for longer than ours, and so add up to more.
+            (rows, cols), momentum = param.tensor.shape, min(float(param.group["momentum"]), 0.99)
+            theirs = muon.scale_of(param.group, rows, cols) / sqrt(max(rows, cols))
+            rms = _RMS_FOR_MUON * theirs * sqrt((1 + momentum) / (1 - momentum))
+        return usual._replace(beta2=_SHORT_MOMENTUM, scale=rms * usual.scale, corrects_bias=False)
 
     def rates(self, group: Group) -> tuple[float, float]:
         """The (step size, decay) of ``X <- (1 - decay) X - step size * update``, before any overshoot."""

@@ -5,7 +5,7 @@ shaped (tiles, height, width). Where the worker's ranks share the parameter, ``c
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import is_
 from typing import Any
 
@@ -18,7 +18,7 @@ from lightning_demo.methods.demo.moments import add_aliases, to_tiles
 from lightning_demo.methods.demo.plan import PacketLayout
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.ops.shards import local, own_rows
-from lightning_demo.sync.params import Entry, State
+from lightning_demo.sync.params import Entry, Param, State
 
 
 class FlatState:
@@ -34,6 +34,8 @@ class FlatState:
             for slot, view in zip(bucket.slots, flat.split([slot.tiling.tiles for slot in bucket.slots]), strict=True):
                 entry = state[plan.by_index[slot.index].tensor]
                 entry[name] = view.copy_(entry[name]) if name in entry else view
+                if name == "moment" and not bucket.is_orthogonalized:
+                    view.abs_()  # it may have been a first moment, before the optimizer got more parameters
                 self._views.append((entry, name, view))
         self._all_entries = list(state.values())
 
@@ -69,12 +71,14 @@ def _redistribute(plan: PacketLayout, state: State, node: Communicator) -> None:
             entry["cuts"] = wanted
 
 
-def adopt(foreign: Mapping[Tensor, Mapping[str, Any]], rule: DeMoRule) -> State:
+def adopt(foreign: Mapping[Tensor, Mapping[str, Any]], rule: DeMoRule, params: Sequence[Param]) -> State:
     """Adam's second moment becomes ours. Its momentum does not: ours is only what is yet to be sent."""
+    orthogonalized = rule.orthogonalized(params)
+    normalized = [each.tensor for each in params if rule.compression.normalizes and each.index not in orthogonalized]
     state = {
-        param: _from_adam(param, entry, rule.options.chunk)
-        for param, entry in foreign.items()
-        if rule.update == "adam" and param.requires_grad and param.numel() and {"exp_avg_sq", "step"} <= entry.keys()
+        param: _from_adam(param, foreign[param], rule)
+        for param in normalized
+        if param.requires_grad and {"exp_avg_sq", "step"} <= foreign.get(param, {}).keys()
     }
     if state:
         warnings.warn(
@@ -87,7 +91,7 @@ def adopt(foreign: Mapping[Tensor, Mapping[str, Any]], rule: DeMoRule) -> State:
     return state
 
 
-def _from_adam(param: Tensor, entry: Mapping[str, Any], chunk: int) -> Entry:
+def _from_adam(param: Tensor, entry: Mapping[str, Any], rule: DeMoRule) -> Entry:
     squares, shard, step = entry["exp_avg_sq"], local(param), int(entry["step"])
     if squares.shape != param.shape:
         raise ValueError(
@@ -97,5 +101,5 @@ def _from_adam(param: Tensor, entry: Mapping[str, Any], chunk: int) -> Entry:
     if not shard.numel():
         return {"step": step}
     # On the CPU: the next step copies this rank's tiles into buffers on the parameters' device.
-    tiles = to_tiles(own_rows(squares, param).detach().cpu(), chunk)
-    return {"step": step, "momentum": torch.zeros_like(tiles), "second_moment": tiles}
+    tiles = to_tiles(own_rows(squares, param).detach().cpu(), rule.options.chunk)
+    return {"step": step, "momentum": torch.zeros_like(tiles), rule.compression.moment: tiles}

@@ -148,7 +148,9 @@ class MTDAORule(Rule):
     @cached_property
     def _compressed_wire(self) -> CompressedWire:
         topk = self.options.topk  # a vector sends eight times a matrix's share, as in DeMo
-        return CompressedWire(Compression(CHUNK, topk, vector_density=min(8 * topk / CHUNK**2, 1)), self.options.exchange)
+        return CompressedWire(
+            Compression(CHUNK, topk, vector_density=min(8 * topk / CHUNK**2, 1)), self.options.exchange
+        )
 
     def decay(self, name: str, group: Group, number: int) -> float:
         """The share of a moment that outlives a parameter's ``number``-th gradient.
