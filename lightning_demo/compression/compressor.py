@@ -203,7 +203,7 @@ def _normalize_(tiles: Tensor, second_moment: Tensor, beta2: float, floor: float
 
 
 def _orthogonalize_(tiles: Tensor, first_moment: Tensor, beta: float, scratch: Tensor) -> None:
-    """U <- beta U + (1 - beta) G, and G <- orthogonalize(U), with an RMS of 1 where G is not zero, and 0 where it is."""
+    """U <- beta U + (1 - beta) G, and G <- orthogonalize(U), with an RMS of 1 where G is not 0, and 0 elsewhere."""
     has_gradient = torch.ne(tiles, 0, out=scratch)
     torch.mul(muon.orthogonalize_tiles(first_moment.lerp_(tiles, 1 - beta)), has_gradient, out=tiles)
     squares = torch.linalg.vector_norm(tiles, dim=(1, 2), keepdim=True).square_().clamp_(min=muon.LEAST_SQUARE)

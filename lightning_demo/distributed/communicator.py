@@ -102,7 +102,7 @@ class Communicator:
         return self.start_sum_(tensor)()
 
     def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
-        """Run a function of tensors on ``device`` that makes all-to-all exchanges. Other collectives may overtake it."""
+        """Start a function that makes all-to-all exchanges on ``device``. Other collectives may overtake it."""
         group: Any = self.group or dist.group.WORLD
         if (sending := sending_device(backends_of(group), device)).type == "cuda":
             return on_side_stream(exchanges, group, sending)

@@ -48,8 +48,8 @@ class TwoHops(Reducer):
     """The result has ``ROWS`` payloads whose mean stands for the workers' mean, and then this worker's own payload.
 
     A payload starts with ``header`` bytes, and has an enclosure from byte ``end`` on. Those go to every worker as
-    they are. Afterwards, ``sums`` has ``scale`` times what this worker has left out of the mean, for the tiles that it
-    owns. It sends ``overshoot`` times what it takes out. tests/helpers/reference_two_hops.py is the plain twin.
+    they are. Afterwards, ``sums`` has ``ROWS`` times what this worker has left out of the mean, for the tiles that it
+    owns. ``Reference.two_hops`` in tests/helpers/reference_demo.py is the plain twin.
     """
 
     terms = slice(ROWS)
@@ -63,17 +63,15 @@ class TwoHops(Reducer):
         device: torch.device,
         header: int,
         end: int,
-        overshoot: float = 1.0,
     ) -> None:
         super().__init__(topology, traffic)
         self._header, self._end, workers = header, end, topology.workers
         # The sums stay in the payload's basis. With beta=0, a tensor can be both the momentum and the input.
         settings = Compression(
             *(settings.chunk, settings.topk, settings.vector_density, settings.value_bits, "identity"),
-            alpha=overshoot,
+            alpha=1.0,
             fused=settings.fused,
         )
-        self.scale = ROWS * overshoot
         self.sums: list[Tensor] = []  # one for each shape of tile
         self._counts: list[dict[TileRun, int]] = []
         slots, places, owners = [], [torch.arange(0, device="cpu")], [torch.arange(0, device="cpu")]
@@ -97,7 +95,7 @@ class TwoHops(Reducer):
         self._buffers = {
             (each, "momentum"): each.slots[0].tensor.view(-1, each.height, each.width) for each in layout.buckets
         }
-        self._rates = upload([[-self.scale / workers, 0]] * len(slots), torch.float32, device)
+        self._rates = upload([[-ROWS / workers, 0]] * len(slots), torch.float32, device)
         self._always = upload([True], torch.bool, device)
 
     @property

@@ -131,7 +131,7 @@ class CompressedWire(Wire):
                 if isinstance(reducer, TwoHops):
                     # What an owner has left out of the sum counts as not sent by it.
                     left_out = self._as_matrix(engine, held[number], sums_of[held[number]], len(shares.sizes) > 1)
-                    own.sub_(left_out.reshape(own.shape), alpha=len(workers) / reducer.scale)
+                    own.sub_(left_out.reshape(own.shape), alpha=len(workers) / ROWS)
                     total *= len(workers) / ROWS
                 yield Sum(segment, total, own, len(workers))
 

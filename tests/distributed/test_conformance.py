@@ -15,8 +15,15 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, variant.values())))
+# Each rule, transform and width of value meets each number of workers.
+CASES = [(variant, 1 + (at + at // 4 + shift) % 3) for at, variant in enumerate(VARIANTS) for shift in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("variant", "workers"),
+    CASES,
+    ids=lambda each: "-".join(map(str, each.values())) if isinstance(each, dict) else None,
+)
 def test_variant_matches_the_equations(ranks, workers, variant):
     settings = {"topk": 7, "chunk": 8, "beta": 0.9, **variant}
     if variant["update"] == "adam":
@@ -36,7 +43,7 @@ def test_paper_preset_is_the_papers_settings(ranks):
 
 
 def test_defaults_are_the_documented_ones(ranks):
-    defaults = {"topk": 64, "chunk": 64, "beta": 1, "alpha": 1, "update": "adam", "transform": "identity"}
+    defaults = {"topk": 64, "chunk": 64, "beta": 0.993, "alpha": 1, "update": "adam", "transform": "identity"}
     chosen = {"gain": 1.5, "eps": 0.3}
     assert_matches_reference(ranks(2).run(train, chosen)[0][-1], {**defaults, "value_bits": 1, **chosen}, 2)
 

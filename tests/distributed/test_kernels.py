@@ -12,7 +12,6 @@ from ranks import Ranks, identical, rank
 from toys import take_steps
 
 from lightning_demo.compression.compressor import GradInput, TileCompressor
-from lightning_demo.compression.layout import Layout
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import local
 from lightning_demo.optim import MTDAO, DeMo
@@ -23,7 +22,7 @@ from lightning_demo.sync.params import ParamSet
 
 triton = pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
 
-from kernel_cases import CASES, PLAIN, TROUBLES, choose, in_trouble, run_case, train_locally  # noqa: E402
+from kernel_cases import CASES, PLAIN, TROUBLES, choose, in_trouble, layout_of, run_case, train_locally  # noqa: E402
 
 from lightning_demo.compression.kernels import check  # noqa: E402
 from lightning_demo.compression.kernels.compressor import FusedCompressor  # noqa: E402
@@ -48,10 +47,10 @@ def test_local_steps_match_the_equations(interpreters, name):
     mtdao_runs.assert_matches_reference(interpreters(train_locally, VARIANTS[name], "cpu"), VARIANTS[name])
 
 
-def train_briefly(fused):
+def train_briefly(fused, **options):
     torch.manual_seed(rank())
     weight = torch.randn(8, 8, requires_grad=True)
-    optimizer = DeMo([weight], lr=0.1, weight_decay=0.1, chunk=8, topk=7, fused=fused)
+    optimizer = DeMo([weight], lr=0.1, weight_decay=0.1, chunk=8, topk=7, fused=fused, **options)
     for _ in range(3):
         weight.grad = torch.randn(8, 8)
         optimizer.step()
@@ -62,6 +61,14 @@ def test_the_optimizer_checks_the_kernels_and_trains_with_them(interpreters):
     (expected, checked_before), _ = interpreters(train_briefly, False)
     (first, checked), (second, _) = interpreters(train_briefly, True)
     assert checked == checked_before + 1
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, expected)
+
+
+def test_an_owner_sums_and_compresses_with_the_kernels(interpreters):
+    (expected, checked_before), _ = interpreters(train_briefly, False, exchange="two_hops", value_bits=32)
+    (first, checked), (second, _) = interpreters(train_briefly, True, exchange="two_hops", value_bits=32)
+    assert checked == checked_before + 2
     assert torch.equal(first, second)
     torch.testing.assert_close(first, expected)
 
@@ -137,13 +144,19 @@ def compiling(capability):
 
 
 @pytest.mark.parametrize(
-    ("capability", "tensor_cores", "transform"),
-    [(90, "wgmma.mma_async", "auto"), (90, "wgmma.mma_async", "dct"), (80, "mma.sync", "dct")],
+    ("capability", "tensor_cores", "options"),
+    [
+        (90, "wgmma.mma_async", {}),
+        (90, "wgmma.mma_async", {"update": "local_muon"}),
+        (90, "wgmma.mma_async", {"transform": "dct"}),
+        (80, "mma.sync", {"transform": "dct"}),
+    ],
+    ids=str,
 )
-def test_compiles(capability, tensor_cores, transform):
-    multiplying = {"update_kernel", "compress_kernel"} if transform == "dct" else {"update_kernel"}
-    rule, weight = DeMoRule(DeMoOptions(transform=transform)), torch.zeros(64, 64)
-    layout, inputs = Layout.of([weight], rule.compression), [GradInput(weight, PLAIN, 1)]
+def test_compiles(capability, tensor_cores, options):
+    multiplying = {"update_kernel", "compress_kernel"} if options else {"update_kernel"}
+    rule, weight = DeMoRule(DeMoOptions(**options)), torch.zeros(64, 64)
+    layout, inputs = layout_of([weight], rule), [GradInput(weight, PLAIN, 1)]
     compressor, body = FusedCompressor(layout), torch.zeros(layout.body_bytes, dtype=torch.uint8)
     alone = MTDAO([weight], clip=1.0)
     items = [local.LocalInput(param, {"step": 0}, weight) for param in ParamSet(alone.param_groups).all]

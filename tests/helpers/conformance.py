@@ -11,6 +11,7 @@ from lightning_demo.options import DeMoOptions
 from lightning_demo.runtime.takeover import take_over
 
 SHAPES = [(), (5,), (37,), (16, 16), (16, 16), (16, 16), (41, 23), (2, 50), (6, 5, 3), (9, 4, 3, 3), (2, 3, 7, 3, 4)]
+HIDDEN = (3, 4, 5, 8, 9)  # the others are vectors, the last matrix, or have rows that no matrix takes as input
 STEPS, LR, WEIGHT_DECAY = 4, 0.05, 0.1
 
 
@@ -61,7 +62,7 @@ def reference_results(settings, workers=None):
     settings = dict(settings)
     eps = settings.pop("eps", 1e-8)
     for index, initial in enumerate(initial_weights()):
-        reference = Reference(initial, workers, **settings)
+        reference = Reference(initial, workers, is_hidden=index in HIDDEN, **settings)
         for step in range(STEPS):
             reference.step(
                 [gradient(index, initial.shape, step, worker) for worker in range(workers)], LR, WEIGHT_DECAY, eps=eps

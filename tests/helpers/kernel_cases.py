@@ -32,7 +32,7 @@ PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8)
 
 
 def layout_of(params, rule):
-    return Layout.of(params, rule.compression)
+    return Layout.of(params, rule.compression, orthogonalized=rule.update == "local_muon")
 
 
 def compare(params, gradients, rule, conditioning=PLAIN):
@@ -233,6 +233,7 @@ def norms(device):
 
 
 CASES = {
+    "local_muon": shapes_case([(64, 64), (40, 9), (8, 200)], update="local_muon"),
     "defaults": shapes_case([(127, 64), (64,), (64, 64)], packets=3),
     "adam with the DCT": shapes_case([(70, 64), (64,)], transform="dct"),
     "ragged": shapes_case([(35, 23), (5,), ()], chunk=20, topk=30, update="identity", alpha=0.5),

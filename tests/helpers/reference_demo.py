@@ -62,15 +62,19 @@ class Reference:
         preset=None,
         gain=1,
         overlap=False,
+        exchange="all_gather",
+        is_hidden=False,
     ):
         self.__dict__.update(locals())
-        self.overshoot = 1 + (0.2 if overlap else 0.5) * (1 - topk / chunk**2) if update in ("adam", "own") else 1
+        self.overshoot = 1 + (0.2 if overlap else 0.5) * (1 - topk / chunk**2) if update == "own" else 1
+        self.lengthening = 1 + 0.08 * (1 - topk / chunk**2) if beta < 1 else 1
         self.tiling = tiling = Tiling.of(weight.shape, chunk)
         self.shape = weight.shape
         self.weight = weight.detach().double().reshape(tiling.rows, tiling.cols).clone()
         padded = (workers, tiling.bands * tiling.height, tiling.tiles_per_band * tiling.width)
         self.momentum = torch.zeros(padded, dtype=torch.float64)
         self.second_moment = torch.zeros_like(self.momentum)
+        self.owners_error = torch.zeros_like(self.momentum[0])
         self.trusted = torch.ones(padded[1:], dtype=torch.bool)
         self.counts = [0] * workers
         self.steps = 0
@@ -90,15 +94,36 @@ class Reference:
                 continue
             g = self.padded(gradient)
             self.counts[worker] += 1
-            if self.update == "adam":
+            if self.update == "local_muon" and self.is_hidden:
+                self.second_moment[worker] = first_moment = 0.6 * self.second_moment[worker] + 0.4 * g
+                for tile in self.tiles():
+                    direction = newton_schulz(first_moment[tile]) * (g[tile] != 0)
+                    g[tile] = direction * g[tile].count_nonzero().sqrt() / direction.norm()
+                g = lr * self.gain * self.lengthening * 0.92 * g
+            elif self.update in ("adam", "local_muon"):
                 self.second_moment[worker] = beta2 * self.second_moment[worker] + (1 - beta2) * g**2
                 g = g / (self.second_moment[worker] / (1 - beta2 ** self.counts[worker]) + eps**2).sqrt()
                 for tile in self.tiles() if self.tiling.rows > 1 else ():
                     g[tile] = damped(g[tile])
-                g = lr * self.gain * g
+                g = lr * self.gain * self.lengthening * g
             sent.append(self.send(worker, g))
-        direction = self._direction(sum(sent) / self.workers, max(each.abs().max() for each in sent))
-        self.weight = (1 - lr * weight_decay) * self.weight - (1 if self.update == "adam" else lr) * direction
+        mean = sum(sent) / self.workers
+        mean = self.two_hops(mean) if self.exchange == "two_hops" else mean
+        direction = self._direction(mean, max(each.abs().max() for each in sent))
+        step_size = 1 if self.update in ("adam", "local_muon") else lr
+        self.weight = (1 - lr * weight_decay) * self.weight - step_size * direction
+
+    def two_hops(self, mean):
+        """A tile's owner adds the mean to what it has left out so far, and compresses that three times over."""
+        left = basis(self.transform, self.tiling.height, None)
+        right = basis(self.transform, self.tiling.width, None)
+        self.owners_error += mean
+        sent = torch.zeros_like(mean)
+        for tile in [*self.tiles()] * 3:
+            part = left.T @ self._keep(3 * left @ self.owners_error[tile] @ right.T, tile) @ right / 3
+            self.owners_error[tile] -= part
+            sent[tile] += part
+        return sent
 
     def padded(self, tensor):
         result = torch.zeros_like(self.momentum[0])
@@ -129,7 +154,7 @@ class Reference:
             k = min(for_each_chunk, self.chunk) * len(flat) / self.chunk
         k = max(round(k), 1)
         sizes, order = flat.abs().sort(descending=True)
-        if k < len(flat) and sizes[k - 1] - sizes[k] < DOUBT * sizes[0]:
+        if k < len(flat) and sizes[k - 1] - sizes[k] < DOUBT * sizes[0] < sizes[k - 1]:
             self.trusted[tile] = False
         values = flat[order[:k]]
         if self.value_bits == 1:
@@ -150,7 +175,7 @@ class Reference:
 
     def _direction(self, mean, largest_sent):
         rows, cols = self.tiling.rows, self.tiling.cols
-        if self.update in ("identity", "adam"):
+        if self.update in ("identity", "adam", "local_muon"):
             return mean[:rows, :cols]
         if self.update == "muon" and rows > 1:
             self.trusted &= self.trusted.all()

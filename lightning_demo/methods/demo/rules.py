@@ -35,8 +35,9 @@ class DeMoRule(Rule):
     def __post_init__(self) -> None:
         if self.options.exchange == "two_hops" and not (self._can_be_summed or self.clamps):
             raise ValueError(
-                f"exchange='two_hops' keeps part of the workers' sum for a later step, which update={self.update!r} with"
-                f" transform={self.transform!r} does not allow. Remove exchange, or use the default update and transform."
+                "exchange='two_hops' keeps part of the workers' sum for a later step, which is not possible with"
+                f" update={self.update!r} and transform={self.transform!r}. Remove exchange, or use the default update"
+                " and transform."
             )
 
     @classmethod

@@ -14,9 +14,7 @@ from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.methods.demo.checkpoint import Errors, held_tiles, spread_errors
 from lightning_demo.methods.demo.plan import Plan
 from lightning_demo.ops.transfers import upload
-from lightning_demo.sync.two_hops import TileRun, TwoHops
-
-OVERSHOOT = 1.0
+from lightning_demo.sync.two_hops import ROWS, TileRun, TwoHops
 
 
 class PacketTwoHops(TwoHops):
@@ -30,8 +28,8 @@ class PacketTwoHops(TwoHops):
                 tiles = held_tiles(param, plan.cuts.get(slot.index), chunk, topology.intra_node)
                 runs.append(TileRun(start + span.start, slot.tiling, slot.index, tiles))
         settings = plan.rule.compression
-        super().__init__(topology, traffic, runs, settings, plan.device, plan.format.size, plan.packet_bytes, OVERSHOOT)
-        self._plan, self._unit = plan, self.scale / plan.rule.overshoot
+        super().__init__(topology, traffic, runs, settings, plan.device, plan.format.size, plan.packet_bytes)
+        self._plan, self._unit = plan, ROWS / plan.rule.overshoot
         self._loaded: Errors = {}
         self._errors = [torch.zeros_like(sums) for sums in self.sums]
         # For each of ``sums``, the parameter of each tile, as a row of the plan's rates.
