@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # As in lightning_demo.options.job, which most programs need not load.
 _LAUNCH_VARIABLE, _SWITCH_VARIABLE = "LIGHTNING_DEMO_LAUNCH", "LIGHTNING_DEMO"
+_TRIAL_VARIABLE = "LIGHTNING_DEMO_TRIAL"  # as in lightning_demo.options.trial
 _LAUNCHER = "accelerate.commands.launch"
 _METHODS = {"demo": "DeMo", "mtdao": "MT-DAO"}
 # The endings that "ddp" takes.
@@ -85,7 +86,7 @@ def _act(name: str, module: "ModuleType") -> None:
     try:
         _ACTIONS[name](module)
     except Exception as error:
-        if _ACTIONS[name] in (_start_worker, _extend_trainer, _extend_models):
+        if _ACTIONS[name] in (_start_worker, _extend_trainer, _extend_models) or _TRIAL_VARIABLE in os.environ:
             raise  # this program asked for DeMo, and must not go on without it
         # Not warnings.warn, which `-W error` would turn into a failure of somebody else's import.
         print(f"lightning-demo could not extend {name}: {error!r}", file=sys.stderr)
@@ -143,3 +144,17 @@ def install() -> None:
     for name, action in _ACTIONS.items():
         if action is _register_strategies and name in sys.modules:
             _act(name, sys.modules[name])
+    if _TRIAL_VARIABLE in os.environ:
+        _start_trial()
+
+
+def _start_trial() -> None:
+    try:
+        from lightning_demo.compare.hooks import TrialHooks
+        from lightning_demo.options.trial import Trial
+
+        if (trial := Trial.current()) is not None:
+            _ACTIONS.update(TrialHooks(trial).install())
+    except Exception as error:  # the script must not go on with its files unprotected
+        print(f"lightning-demo compare could not prepare this process: {error!r}", file=sys.stderr, flush=True)
+        os._exit(1)

@@ -12,7 +12,7 @@ from accelerate.local_sgd import LocalSGD
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from accelerate_plugin import checkpoints, environment, patches
+from accelerate_plugin import checkpoints, environment, local_metrics, patches
 from accelerate_plugin.contract import refusal
 from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import job_of, require_session, session_of
@@ -169,7 +169,9 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
 def _get_state_dict(original: Original, accelerator: Any, model: Module, *args: Any, **kwargs: Any) -> Any:
     if require_session(accelerator).is_saving_state or not sharding.is_sharded(model):
         return original(accelerator, model, *args, **kwargs)
-    if job := job_of(accelerator):
+    if (job := job_of(accelerator)) and job.holds_shards_alone():
+        return original(accelerator, model, *args, **kwargs)
+    if job:
         job.swap_in_average("a call to get_state_dict() or save_model()")
     return sharding.whole_state_dict(accelerator.unwrap_model(model, keep_torch_compile=False))
 
@@ -179,9 +181,10 @@ def _clip_grad_norm_(original: Original, accelerator: Any, *args: Any, **kwargs:
     return norm.full_tensor() if is_dtensor(norm) else norm
 
 
-def _backward(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    original(accelerator, *args, **kwargs)
+def _backward(original: Original, accelerator: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+    original(accelerator, loss, *args, **kwargs)
     if job := job_of(accelerator):
+        job.meter.add_loss(loss, 1 / accelerator.gradient_accumulation_steps)
         job.after_backward()
 
 
@@ -253,5 +256,7 @@ _METHODS = {
         _end_training,
         _free_memory,
         _join_uneven_inputs,
+        local_metrics.gather,
+        local_metrics.gather_for_metrics,
     )
 }

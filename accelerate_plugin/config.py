@@ -132,8 +132,9 @@ def parse_block(block: Any) -> tuple[Options, JobOptions]:
     if not isinstance(block, dict):
         raise ValueError(f"{BLOCK} must hold `key: value` lines, such as `method: demo`, but it is {block!r}.")
     keywords = {key: _as_meant(value) for key, value in block.items()}
-    if isinstance(keywords.get("shard"), str | list):  # class names keep their case
-        keywords["shard"] = block["shard"]
+    for name in ("shard", "report"):  # class names and paths keep their case
+        if isinstance(keywords.get(name), str | list):
+            keywords[name] = block[name]
     method = keywords.pop("method", None)
     method = "demo" if method is None else "mtdao" if method in ("mt-dao", "mt_dao") else method
     check_choice("method", method, tuple(METHODS))

@@ -9,6 +9,7 @@ import torch
 from accelerate_plugin import checkpoints
 from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import Session, job_of, session_of
+from lightning_demo.options.trial import Trial
 from lightning_demo.runtime import sharding
 from lightning_demo.runtime.job import takes_local_steps
 
@@ -21,6 +22,8 @@ def extend_trainer(module: ModuleType) -> None:
 
 def _keep_plugin(original: Original, trainer: Any) -> None:
     """``hyperparameter_search`` makes a new Accelerator for each trial."""
+    if Trial.current() is not None:
+        trainer.args.push_to_hub = False
     old = session_of(getattr(trainer, "accelerator", None))
     original(trainer)
     if old is not None and not old.is_from_environment:
@@ -46,7 +49,9 @@ def _move(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
 def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if not sharding.is_sharded(trainer.model):
         return _average_first(original, trainer, *args, **kwargs)
-    if job := job_of(trainer.accelerator):
+    if (job := job_of(trainer.accelerator)) and job.holds_shards_alone():
+        return original(trainer, *args, **kwargs)
+    if job:
         job.swap_in_average("a call to save_model()")
     with sharding.whole_weights(trainer.model):
         return original(trainer, *args, **kwargs)

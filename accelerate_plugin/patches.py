@@ -18,7 +18,9 @@ WRAPPED = {
     "accelerate.state.PartialState": {"__init__": "self cpu"},
     "accelerate.local_sgd.LocalSGD": {"__init__": "self accelerator"},
     "accelerate.accelerator.Accelerator": {
-        **dict.fromkeys(("__init__", "prepare", "clip_grad_norm_", "backward"), "self"),
+        **dict.fromkeys(("__init__", "prepare", "clip_grad_norm_", "gather_for_metrics"), "self"),
+        "backward": "self loss",
+        "gather": "self tensor",
         **dict.fromkeys(("wait_for_everyone", "end_training", "free_memory"), "self"),
         "prepare_model": "self model device_placement evaluation_mode",
         "prepare_optimizer": "self optimizer device_placement",

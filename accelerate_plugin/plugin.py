@@ -18,6 +18,7 @@ from accelerate_plugin.session import Session, session_of
 from lightning_demo.distributed.context import apply_timeout
 from lightning_demo.options import DeMoKeywords, MTDAOKeywords
 from lightning_demo.options.job import METHODS, JobKeywords, split_options
+from lightning_demo.options.trial import Trial
 
 _Accelerator = TypeVar("_Accelerator", bound=Accelerator)
 
@@ -32,6 +33,8 @@ class _MTDAOKeywords(MTDAOKeywords, JobKeywords, total=False):
 
 class Plugin:
     def __init__(self, method: str, keywords: Mapping[str, Any]) -> None:
+        if (trial := Trial.current()) is not None and not trial.is_ddp:
+            method, keywords = trial.choose(method, dict(keywords))
         self._options, self._job_options = split_options(METHODS[method], keywords)
 
     def __repr__(self) -> str:
@@ -43,6 +46,8 @@ class Plugin:
 
         For a transformers ``Trainer``, attach to ``trainer.accelerator``.
         """
+        if (trial := Trial.current()) is not None and trial.is_ddp:
+            return accelerator
         if (session := session_of(accelerator)) is not None and not session.is_from_environment:
             if (session.options, session.job_options) != (self._options, self._job_options):
                 raise ValueError(

@@ -21,7 +21,7 @@ from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, LOADS_ONCE
 from accelerate_plugin.handshake import handshake_at_launch
 from accelerate_plugin.patches import wrap
 from accelerate_plugin.plugin import Plugin
-from accelerate_plugin.session import require_session
+from accelerate_plugin.session import session_of
 from lightning_demo.distributed.communicator import backends_of
 from lightning_demo.options.job import LAUNCH_VARIABLE
 
@@ -47,9 +47,9 @@ def _follow_environment() -> None:
 
     def make_accelerator(original: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
         original(accelerator, *args, **kwargs)
-        session = require_session(plugin.attach(accelerator))
-        session.is_from_environment = True
-        savings.append(session.savings)
+        if (session := session_of(plugin.attach(accelerator))) is not None:  # compare's runs under DDP have none
+            session.is_from_environment = True
+            savings.append(session.savings)
 
     _wrap_constructors(make_accelerator, on_cpu)
     if "RANK" in os.environ:  # rather than a launcher, which imports Accelerate too
@@ -96,8 +96,8 @@ def _follow_launcher() -> None:
                 f"The config asks for {launch.processes} processes, but this one is in a group of"
                 f" {accelerator.num_processes}. Give every machine the same num_processes and num_machines."
             )
-        plugin.attach(accelerator)
-        savings.append(require_session(accelerator).savings)
+        if (session := session_of(plugin.attach(accelerator))) is not None:
+            savings.append(session.savings)
 
     _wrap_constructors(make_accelerator, launch.on_cpu)
 

@@ -39,6 +39,8 @@ class CommSavings(Callback):
         self._savings.collect(trainer.optimizers)
         if self._table and trainer.is_global_zero and (table := self._savings.table()):
             print(table, flush=True)
+        if trainer.is_global_zero:
+            self._savings.write_report()
 
     @override
     def state_dict(self) -> dict[str, Any]:

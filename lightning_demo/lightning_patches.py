@@ -109,6 +109,13 @@ class TrainerPatches:
         self._placed.append((owner, name))
 
 
+def start_method_of(strategy: Any) -> str:
+    """Of a strategy, or of its name in the registry."""
+    if not isinstance(strategy, str):
+        return getattr(strategy, "_start_method", "popen")
+    return "spawn" if "_spawn" in strategy else "fork" if "_fork" in strategy or "_notebook" in strategy else "popen"
+
+
 def evaluate_without_inference_mode(trainer: Any) -> None:
     """FSDP2 would keep the buffers that it made in that mode, and training cannot use them."""
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):

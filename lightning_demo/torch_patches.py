@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from lightning_demo.versions import require
 
@@ -192,6 +193,78 @@ def call_before_zero_grad(callback: Callable[[Iterable[Tensor]], None]) -> None:
 
     wrap(Optimizer, lambda optimizer: (param for group in optimizer.param_groups for param in group["params"]))
     wrap(Module, Module.parameters)
+
+
+# For each kind of collective: the methods of a process group, under the names of several versions of torch, and the
+# place of the argument that is sent.
+COLLECTIVE_METHODS = {
+    "all_reduce": (("allreduce", "allreduce_coalesced"), 0),
+    "all_gather": (("allgather", "allgather_coalesced", "all_gather_single", "_allgather_base"), 1),
+    "all_to_all": (("alltoall", "alltoall_base", "all_to_all_single"), 1),
+    "reduce_scatter": (("reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"), 1),
+    **{kind: ((kind,), 0) for kind in ("broadcast", "reduce", "barrier", "send")},
+    **{kind: ((kind,), 1) for kind in ("gather", "scatter")},
+}
+
+
+@cache
+def call_around_collectives(around: Callable[[str, Any, list[Tensor], bool, Callable[[], Any]], Any]) -> None:
+    """With the kind, the group, what is sent, whether the caller will wait at once, and the call itself.
+
+    The methods are wrapped rather than torch.distributed's functions, which scripts and the compiler hold on to.
+    """
+
+    def wrap(kind: str, name: str, place: int) -> None:
+        original = getattr(dist.ProcessGroup, name)
+
+        def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
+            sent = [each for each in tree_leaves(args[place : place + 1]) if isinstance(each, Tensor)]
+            is_blocking = sys._getframe(1).f_locals.get("async_op") is False
+            return around(kind, group, sent, is_blocking, lambda: original(group, *args, **kwargs))
+
+        setattr(dist.ProcessGroup, name, collective)
+
+    for kind, (names, place) in COLLECTIVE_METHODS.items():
+        for name in names:
+            if hasattr(dist.ProcessGroup, name):
+                wrap(kind, name, place)
+
+
+def call_before_backward(callback: Callable[[Tensor], None]) -> None:
+    """With each scalar loss, as it was before a ``GradScaler`` scaled it."""
+    backward, scale = Tensor.backward, torch.amp.GradScaler.scale
+
+    def scale_and_remember(scaler: Any, outputs: Any) -> Any:
+        if isinstance(scaled := scale(scaler, outputs), Tensor) and scaled is not outputs:
+            scaled._demo_unscaled = outputs.detach()  # type: ignore[attr-defined]
+        return scaled
+
+    @wraps(backward)
+    def report_and_backward(loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(loss) is Tensor and loss.numel() == 1:  # a subclass comes here again as a plain tensor
+            callback(getattr(loss, "_demo_unscaled", loss))
+        return backward(loss, *args, **kwargs)
+
+    Tensor.backward, torch.amp.GradScaler.scale = report_and_backward, scale_and_remember  # type: ignore[method-assign, assignment]
+
+
+def call_before_scaler_update(callback: Callable[[], None]) -> None:
+    update = torch.amp.GradScaler.update
+    torch.amp.GradScaler.update = lambda *args, **kwargs: callback() or update(*args, **kwargs)  # type: ignore[method-assign]
+
+
+def shift_seeds(shifted: Callable[[Callable[..., Any]], Callable[..., Any]], offset: int) -> None:
+    """Wrap the functions that seed torch, and change the seed of each ``DistributedSampler``."""
+    torch.manual_seed = torch.random.manual_seed = shifted(torch.random.manual_seed)
+    torch.cuda.manual_seed = shifted(torch.cuda.manual_seed)
+    sampler, build = torch.utils.data.DistributedSampler, torch.utils.data.DistributedSampler.__init__
+
+    @wraps(build)
+    def build_and_shift(instance: Any, *args: Any, **kwargs: Any) -> None:
+        build(instance, *args, **kwargs)
+        instance.seed ^= offset
+
+    sampler.__init__ = build_and_shift  # type: ignore[method-assign]
 
 
 @contextmanager

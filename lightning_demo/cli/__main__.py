@@ -12,19 +12,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("lightning-demo", description="Plan and check training across a slow network.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
-    plan_parser = _add_plan(commands)
-    doctor_parser = _add_doctor(commands)
+    parsers = {"plan": _add_plan(commands), "doctor": _add_doctor(commands), "compare": _add_compare(commands)}
     args = parser.parse_args(arguments)
     try:
         if args.command == "plan":
             from lightning_demo.cli.plan import plan
 
             return plan(args)
+        if args.command == "compare":
+            from lightning_demo.cli.compare import compare
+
+            return compare(args)
         from lightning_demo.cli.doctor import doctor
 
         return doctor(args.device, args.timeout)
     except quantities.BadInput as error:
-        (plan_parser if args.command == "plan" else doctor_parser).error(str(error))
+        parsers[args.command].error(str(error))
 
 
 def _add_plan(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> argparse.ArgumentParser:
@@ -57,6 +60,19 @@ def _add_doctor(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     parser.add_argument(
         "--timeout", type=quantities.seconds, default=120, metavar="TIME", help="to wait for a rank (default: 120s)"
     )
+    return parser
+
+
+def _add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> argparse.ArgumentParser:
+    summary = "Run your own script under DDP and under a method, and compare the loss, the bytes and the step time."
+    parser = commands.add_parser("compare", help=summary, description=summary, allow_abbrev=False)
+    add = parser.add_argument
+    add("--steps", type=quantities.count, default=200, metavar="N", help="optimizer steps of each run (default: 200)")
+    add("--method", choices=("demo", "mtdao"), help="default: the script's own choice, or else demo")
+    add("--option", action="append", default=[], metavar="NAME=VALUE", help="one of the method's; it may be repeated")
+    add("--output", default="lightning-demo-compare", metavar="FOLDER", help="a new folder for the results")
+    add("--writable", action="append", default=[], metavar="PATH", help="where the script may really write")
+    add("launch", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="what you would type to start the training")
     return parser
 
 

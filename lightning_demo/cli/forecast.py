@@ -10,12 +10,8 @@ from lightning_demo.cli import payloads
 from lightning_demo.cli.payloads import Exchange
 from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.options import DeMoOptions, MTDAOOptions
-
-PAYLOAD_SHARE = 0.94  # of an Ethernet link's rate, after TCP's headers and acknowledgements
-# BBR sends at this many times the rate that it has seen, which for short messages is one in a round trip.
-_PACING_GAIN = 2.89
-_BACKWARD_SHARE = 2 / 3  # of a step
-_DDP_BUCKET_BYTES = 25 << 20
+from lightning_demo.sync.link import Link
+from lightning_demo.sync.reducers import AllReduce, Cost
 
 
 class _Work(NamedTuple):
@@ -33,6 +29,7 @@ _WORK = {
     ("demo", "cuda"): _Work(1e-3, 2e-12, 0.45e-12),
     ("mtdao", "cuda"): _Work(1e-3, 0),
 }
+_MOST_PACKETS = 8  # in two hops, a step does no more work than it would to decode this many
 
 
 @dataclass(frozen=True)
@@ -45,9 +42,7 @@ class Cluster:
     device: str
 
     def seconds_for(self, exchange: Exchange) -> float:
-        # A round takes a whole round trip, as the receiver first says that it is ready.
-        trips = exchange.rounds * self.latency
-        return trips + max(8 * exchange.sent_bytes / (PAYLOAD_SHARE * self.bandwidth), trips / _PACING_GAIN)
+        return Link(self.bandwidth, self.latency).seconds_for(Cost(exchange.sent_bytes, exchange.rounds))
 
 
 class Forecast(NamedTuple):
@@ -70,12 +65,9 @@ def forecast(params: Sequence[Tensor], cluster: Cluster, demo: DeMoOptions, mtda
 
 
 def _ddp(params: Sequence[Tensor], cluster: Cluster) -> Forecast:
-    """Every bucket but the last can travel during the backward pass."""
-    exchange = payloads.ddp(params, cluster.nodes)
-    last_share = min(_DDP_BUCKET_BYTES / sum(param.nbytes for param in params), 1)
-    last = exchange._replace(sent_bytes=last_share * exchange.sent_bytes)
-    waiting = max(cluster.seconds_for(exchange) - _BACKWARD_SHARE * cluster.step_time, cluster.seconds_for(last))
-    return Forecast("ddp", False, exchange.sent_bytes, cluster.step_time, waiting)
+    nbytes = sum(param.nbytes for param in params)
+    waiting = Link(cluster.bandwidth, cluster.latency).ddp_waits(nbytes, cluster.nodes, cluster.step_time)
+    return Forecast("ddp", False, AllReduce.cost(nbytes, cluster.nodes).sent_bytes, cluster.step_time, waiting)
 
 
 def _demo(params: Sequence[Tensor], cluster: Cluster, options: DeMoOptions) -> list[Forecast]:
@@ -100,5 +92,5 @@ def _mtdao(params: Sequence[Tensor], cluster: Cluster, options: MTDAOOptions) ->
 
 def _computing(method: str, params: Sequence[Tensor], cluster: Cluster) -> float:
     work, elements = _WORK[method, cluster.device], sum(param.numel() for param in params)
-    each = work.each_parameter + cluster.nodes * work.each_parameter_and_node
+    each = work.each_parameter + min(cluster.nodes, _MOST_PACKETS) * work.each_parameter_and_node
     return cluster.step_time + work.fixed + elements * each

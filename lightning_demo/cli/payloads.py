@@ -24,11 +24,6 @@ class Exchange(NamedTuple):
     frequency: float = 1  # in exchanges a step
 
 
-def ddp(params: Sequence[Tensor], nodes: int) -> Exchange:
-    """Its buckets follow each other without a gap, so their rounds count once."""
-    return Exchange(*AllReduce.cost(sum(param.nbytes for param in params), nodes))
-
-
 def demo(params: Sequence[Tensor], nodes: int, ranks: int, options: DeMoOptions) -> Exchange:
     layout = PacketLayout(ParamSet([{"params": params}]), rule := DeMoRule(options), ranks)
     reducer = TwoHops if rule.takes_two_hops(nodes) else AllGather

@@ -80,6 +80,9 @@ def run(topology: Topology, device: torch.device) -> Iterator[Finding]:
             ("resume", _resume, "a checkpoint continues bit for bit"),
         ):
             yield verdict(f"{options.title} {name}", trial(options, topology, device), success)
+    # Whatever the number of workers, as it is the only exchange in which each talks to every other.
+    failure = _exchange(DeMoOptions(exchange="two_hops"), topology, device)
+    yield verdict("DeMo two hops", failure, "the workers reach each tile's owner, and end with the same bits")
 
 
 def _exchange(options: Options, topology: Topology, device: torch.device) -> str:

@@ -67,6 +67,10 @@ class StoreBarrier:
                     break
         return False
 
+    def is_still_to_pass(self, key: str) -> bool:
+        """Whether another rank that is at this barrier is ahead of this one, rather than slow to leave it."""
+        return key.startswith(f"at/{self._passed}/")
+
     def _key(self, topic: str) -> str:
         return f"at/{self._passed}/{self._watchdog.steps}/{topic}"
 

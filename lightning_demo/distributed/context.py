@@ -26,7 +26,8 @@ from lightning_demo.torch_patches import set_timeout, timeout_of
 class DistributedContext:
     """Exists only where there are several ranks."""
 
-    def __init__(self, topology: Topology, watchdog: Watchdog) -> None:
+    def __init__(self, topology: Topology, watchdog: Watchdog, nodes: int) -> None:
+        self.nodes = nodes
         self.topology, self.watchdog, self.barrier = topology, watchdog, StoreBarrier(watchdog)
         self.exit_hooks: list[Callable[[], None]] = []  # run while the other ranks can still be reached
         self._world, self._pid, self._has_left = weakref.ref(dist.group.WORLD), os.getpid(), False
@@ -68,8 +69,11 @@ def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> T
     if _current is not None:
         _current.watchdog.stop()
     timeout, is_sound = apply_timeout(options), previous is None or not previous.watchdog.cause
+    # Only rank 0 writes the report, so its path may differ.
     all_settings, local_ranks, names, sound = zip(
-        *world.all_gather_object(({**settings, **vars(options)}, local_rank, uuid.uuid4().hex[:8], is_sound)),
+        *world.all_gather_object(
+            ({**settings, **vars(options), "report": None}, local_rank, uuid.uuid4().hex[:8], is_sound)
+        ),
         strict=True,
     )
     if differences := describe_differences(all_settings):
@@ -83,7 +87,7 @@ def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> T
     topology.world.all_gather_object(None)  # now every rank has posted its first heartbeat
     topology.supervise(watchdog)
     watchdog.start()
-    _current = DistributedContext(topology, watchdog)
+    _current = DistributedContext(topology, watchdog, nodes=max(local_ranks.count(0), 1))
     # atexit runs before the frameworks' handlers destroy the group; a spawned worker only runs the finalizer.
     atexit.unregister(leave)
     atexit.register(leave)

@@ -1,13 +1,14 @@
 """The count of bytes and seconds."""
 
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+SCRIPT_FIELDS = ("script_collectives", "script_bytes", "script_seconds")
 # Bytes are a whole worker's on the slow link, except node_bytes: what one rank sends within its worker.
 FIELDS = (
     "steps",
@@ -19,7 +20,19 @@ FIELDS = (
     "bf16_bytes",
     "compress_seconds",
     "wait_seconds",
+    *SCRIPT_FIELDS,
+    "elapsed_seconds",  # from the end of one step to the end of the next
+    "timed_steps",
 )
+
+
+class JobFacts(NamedTuple):
+    """What the report needs to know of the job."""
+
+    nodes: int = 1
+    link: tuple[float, float] | None = None  # the measured bandwidth and latency
+    price: float | None = None
+    report: str | None = None
 
 
 class Traffic:
@@ -27,8 +40,12 @@ class Traffic:
 
     def __init__(self) -> None:
         self._figures: dict[str, float] = dict.fromkeys(FIELDS, 0.0)
-        self._waited = 0.0  # in the figures that were taken
-        self.stragglers: dict[str, float] = {}  # set by the job
+        self._taken: Counter[str] = Counter()
+        # Set by the job.
+        self.stragglers: dict[str, float] = {}
+        self.facts = JobFacts()
+        self.script_lines: dict[str, Counter[str]] = {}  # totals of the SCRIPT_FIELDS
+        self.losses: list[torch.Tensor] = []  # of the steps since they were last taken, if a report is wanted
         self._running: deque[tuple[str, Any, Any]] = deque()
 
     def add(self, **figures: float) -> None:
@@ -38,12 +55,15 @@ class Traffic:
     def take(self) -> dict[str, float]:
         self._collect_finished()
         figures, self._figures = self._figures, dict.fromkeys(FIELDS, 0.0)
-        self._waited += figures["wait_seconds"]
+        self._taken.update(figures)
         return figures
 
-    @property
-    def total_wait(self) -> float:
-        return self._waited + self._figures["wait_seconds"]
+    def total(self, name: str) -> float:
+        return self._taken[name] + self._figures[name]
+
+    def add_script_collectives(self, line: str, figures: Mapping[str, float]) -> None:
+        self.add(**(theirs := {name: figures[name] for name in SCRIPT_FIELDS}))
+        self.script_lines.setdefault(line, Counter()).update(theirs)
 
     @contextmanager
     def timing(self, name: str, device: torch.device) -> Iterator[None]:

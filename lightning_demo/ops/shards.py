@@ -49,7 +49,7 @@ def shard_shapes(tensor: Tensor) -> list[tuple[int, ...]]:
 def shard_number(tensor: Tensor) -> int:
     """This rank's place in :func:`shard_shapes`."""
     dtensor: Any = tensor
-    return int(dtensor.device_mesh.get_local_rank()) if is_dtensor(tensor) else 0
+    return int(dtensor.device_mesh.get_coordinate()[0]) if is_dtensor(tensor) else 0
 
 
 def with_plain_tensors(value: Any) -> Any:

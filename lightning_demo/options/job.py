@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from math import inf
+from pathlib import Path
 from typing import Any, TypedDict
 
 from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
@@ -23,6 +24,9 @@ class JobKeywords(TypedDict, total=False):
     timeout: float | timedelta | None
     rank_files: bool | None
     shard: bool | str | Sequence[str] | None
+    local_metrics: bool | None
+    price: float | None
+    report: str | Path | None
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,9 @@ class JobOptions(Options):
             always do.
         shard: Shard the model among a worker's ranks with FSDP2. Class names say which modules are gathered one at a
             time; ``True`` takes the entries of each ``ModuleList`` and ``Sequential``.
+        local_metrics: Under Accelerate, keep the gathers of metrics in a training step within the worker.
+        price: Of a node for an hour. The closing table then has the money that was saved.
+        report: A path at which to write the closing report, with the endings ``.json`` and ``.html``.
     """
 
     title = "job"
@@ -45,6 +52,9 @@ class JobOptions(Options):
     timeout: float = 1800.0
     rank_files: bool = False
     shard: bool | tuple[str, ...] = False
+    local_metrics: bool = False
+    price: float | None = None
+    report: str | None = None
 
     def __post_init__(self) -> None:
         if self.ranks_per_worker is not None:
@@ -53,6 +63,13 @@ class JobOptions(Options):
             object.__setattr__(self, "timeout", self.timeout.total_seconds())
         self._check_number("timeout", float, 4, 10**7, " (seconds)")
         self._check_flag("rank_files")
+        self._check_flag("local_metrics")
+        if self.price is not None:
+            self._check_number("price", float, 0, 10**9, " (for a node and an hour)")
+        if self.report is not None:
+            if not (isinstance(self.report, str | Path) and Path(self.report).name) or "://" in str(self.report):
+                raise ValueError(f"report must be the path of a local file, such as 'out/report', got {self.report!r}.")
+            object.__setattr__(self, "report", str(self.report))
         if not isinstance(self.shard, bool):
             object.__setattr__(self, "shard", _class_names(self.shard))
 

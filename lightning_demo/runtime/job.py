@@ -19,7 +19,8 @@ from lightning_demo.runtime import replicas, sharding
 from lightning_demo.runtime.agreement import copy_rank_0s_weights, weights_differ
 from lightning_demo.runtime.buffer_stream import BufferStream
 from lightning_demo.runtime.buffers import SharedBuffers
-from lightning_demo.runtime.collective_detector import CollectiveDetector
+from lightning_demo.runtime.lone_saves import LoneSaves
+from lightning_demo.runtime.meter import Meter
 from lightning_demo.runtime.skipped_steps import SkippedSteps
 from lightning_demo.runtime.sources import layers_of
 from lightning_demo.runtime.takeover import OPTIMIZERS, take_over
@@ -40,7 +41,7 @@ class Job:
         self.topology = context.join(local_rank, job_options, options.describe())
         self.takes_local_steps = takes_local_steps(options)
         self.forget()
-        self._collective_detector = CollectiveDetector()
+        self.meter = Meter(self.topology, job_options, self.takes_local_steps)
         self._stragglers: Stragglers | None = None
         if (ours := context.current()) is not None:
             ours.exit_hooks.append(self._before_exit)
@@ -54,7 +55,8 @@ class Job:
         self.optimizers: list[Optimizer] = []
         self._with_buffers: list[Module] = []
         self._sharded_units: list[Any] = []
-        self._buffers, self._holds_average = SharedBuffers(), True
+        self._lone_saves: LoneSaves | None = None
+        self._buffers, self.holds_average = SharedBuffers(), True
         self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
         self._skipped = SkippedSteps()
 
@@ -83,6 +85,9 @@ class Job:
             )
         replicas.replicate(module, self.topology)
         self.models.append(module)
+        if units and self.topology.intra_node.size > 1 and (ours := context.current()) is not None:
+            self._lone_saves = self._lone_saves or LoneSaves(self, ours)
+            self._lone_saves.add_model(module)
         if share_buffers:
             self._with_buffers.append(module)
 
@@ -102,6 +107,7 @@ class Job:
             self.optimizers = [each for each in self.optimizers if each not in earlier]
         line = take_over(optimizer, self.options, self.topology)
         self.optimizers.append(optimizer)
+        self.meter.measure_link(_params(optimizer))
         return line
 
     def replace_optimizers(self, optimizers: Sequence[Optimizer]) -> list[str]:
@@ -158,7 +164,7 @@ class Job:
         return not is_finite and self.sit_out_skipped_steps(unused)
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        self._holds_average = False
+        self.holds_average = False
         if not has_engine(optimizer):
             return
         if engine_of(optimizer) not in self.engines:
@@ -168,10 +174,11 @@ class Job:
             nbytes = sum(param.numel() * param.element_size() for param in _params(optimizer) if param.requires_grad)
             traffic.add(node_bytes=AllReduce.cost(nbytes, ranks).sent_bytes)
         if self._stragglers is not None:
-            self._stragglers.note_step(sum(each.traffic.total_wait for each in self.engines))
+            self._stragglers.note_step(sum(each.traffic.total("wait_seconds") for each in self.engines))
             traffic.stragglers = self._stragglers.figures
-        if self.takes_local_steps and self.topology.workers > 1:
-            self._collective_detector.after_step()
+        self.meter.after_step(traffic)
+        if self._lone_saves is not None:
+            self._lone_saves.note_update()
 
     def all_arrive(self, topic: str) -> bool:
         """Whether all ranks are at this point. It never hangs if they are not."""
@@ -212,34 +219,45 @@ class Job:
             copy_rank_0s_weights(engines, self.topology)
         if self._with_buffers and self.topology.world.size > 1:
             self._buffers.swap_in_rank_0s(dict(self._named_buffers()), self.topology.world)
-        self._holds_average = True
+        self.holds_average = True
         return True
 
     @property
     def is_synchronized(self) -> bool:
         has_buffers = next(self._named_buffers(), None) is not None
-        return self._holds_average or (not has_buffers and all(each.is_synchronized for each in self.engines))
+        return self.holds_average or (not has_buffers and all(each.is_synchronized for each in self.engines))
 
     def restore_local(self) -> None:
         """Call it before each training forward pass. Local."""
-        if self._holds_average:
+        if self.holds_average:
             self._reshard()
         self._restore_local_weights()
         self._restore_extras()
         if self._buffers.own:
             self._buffers.restore_local(dict(self._named_buffers()))
-        self._holds_average = False
+        self.holds_average = False
+
+    def note_forward_pass(self) -> None:
+        if self._lone_saves is not None:
+            self._lone_saves.note_forward_pass()
+
+    def holds_shards_alone(self) -> bool:
+        """Whether the worker's other ranks have gone on. A sharded model's ``state_dict`` is then whole on this one."""
+        return self._lone_saves is not None and self._lone_saves.is_alone()
 
     def begin_save(self) -> bool:
         """Call it before any ``state_dict`` is taken. Returns whether all ranks take part."""
-        is_together = self.swap_in_average(verify=True) and self.all_arrive("a save")
+        is_alone = self.holds_shards_alone()
+        is_together = not is_alone and self.swap_in_average(verify=True) and self.all_arrive("a save")
         watchdog = self.topology.world.watchdog
         if watchdog is not None and not is_together:
             watchdog.check_unless_raised()  # or a routine save would replace a whole checkpoint with a partial one
-        if self._sharded_units and not is_together:
+        if is_alone and self._lone_saves is not None:
+            self._lone_saves.gather_optimizer_state()
+        elif self._sharded_units and not is_together:
             raise RuntimeError(
                 f"Rank {self.topology.world.rank} is saving without the others, but holds only its shards of the"
-                f" weights, so nothing is written. {(watchdog and watchdog.cause) or 'Save on every rank.'}"
+                f" weights, so nothing is written. {(watchdog and watchdog.cause) or 'Save on every rank, or on rank 0.'}"
             )
         extras: dict[str, Any] = {
             name: part.state_dict() if part else {} for name, part in self._parts_with_state().items()
@@ -256,11 +274,12 @@ class Job:
         self._reshard()
         for engine in self.engines:
             engine.finish()
-            self._holds_average &= engine.is_synchronized
+            self.holds_average &= engine.is_synchronized
         self.swap_in_average(verify=True)
 
     def release(self) -> None:
         """The models are the user's again, and the ranks may part."""
+        self.meter.stop()
         for model in self.models:
             replicas.release(model)
         for engine in self.engines:

@@ -44,10 +44,14 @@ class LoopJob(Job):
         return line
 
     def _add_hooks(self, module: Module) -> None:
-        """Where the weights are always equal, a model with no saved buffer needs none."""
+        """Where the weights are always equal, a whole model with no saved buffer needs none."""
         if self.topology.world.size == 1 or module in _jobs:
             return
-        if self.weights_may_differ or module.state_dict().keys() & dict(module.named_buffers()).keys():
+        if (
+            self.weights_may_differ
+            or self._sharded_units
+            or module.state_dict().keys() & dict(module.named_buffers()).keys()
+        ):
             module.register_forward_pre_hook(_before_forward, prepend=True)  # before FSDP2 gathers the weights
             module.register_state_dict_pre_hook(_before_state_dict)
             _jobs[module] = ref(self)
@@ -83,6 +87,7 @@ class LoopJob(Job):
             self._awaits_backward |= is_training and torch.is_grad_enabled()
         else:
             self._try_to_average(_EVALUATION)
+        self.note_forward_pass()
 
     def before_state_dict(self) -> None:
         self._try_to_average(_EXPORT)

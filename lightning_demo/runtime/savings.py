@@ -1,6 +1,8 @@
-"""What a method saved: the figures and the table that every front end reports."""
+"""What a method saved: the figures that every front end logs, and the closing report."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from multiprocessing.util import Finalize
 
 import torch
@@ -8,10 +10,13 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_demo.distributed.communicator import Communicator
-from lightning_demo.distributed.traffic import FIELDS
+from lightning_demo.distributed.traffic import FIELDS, SCRIPT_FIELDS, JobFacts
+from lightning_demo.runtime.history import History
+from lightning_demo.runtime.report import Report
 from lightning_demo.sync.engine import engine_of, has_engine
 
 _LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wait_seconds")
+_LOGGED_UNLESS_ZERO = ("node_bytes", *SCRIPT_FIELDS)
 
 
 class Savings(Metric):
@@ -26,6 +31,8 @@ class Savings(Metric):
         self.add_state("sums", torch.zeros(len(FIELDS), dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
         self._title, self._workers = "", 1
         self._diagnostics: dict[str, float] = {}
+        self._facts, self._history = JobFacts(), History()
+        self._script_lines: dict[str, Counter[str]] = {}
 
     def update(self, figures: Mapping[str, float]) -> None:
         # Not in place: spawning puts a tensor in memory that all ranks share.
@@ -34,7 +41,12 @@ class Savings(Metric):
     def collect(self, optimizers: Iterable[object]) -> None:
         """Add what our optimizers among these have counted since the last call."""
         for engine in map(engine_of, filter(has_engine, optimizers)):
-            self.update(engine.traffic.take())
+            self.update((traffic := engine.traffic).take())
+            for line, figures in traffic.script_lines.items():
+                self._script_lines.setdefault(line, Counter()).update(figures)
+            if traffic.losses:
+                self._history.add(self.totals(), traffic.losses)
+            self._facts, traffic.script_lines, traffic.losses = traffic.facts, {}, []
             self._title, self._workers = engine.options.title, engine.topology.workers
             self._diagnostics |= engine.diagnostics | engine.traffic.stragglers
 
@@ -46,10 +58,10 @@ class Savings(Metric):
         self.update(totals)
 
     def compute(self) -> dict[str, float]:
-        totals = self.totals()
-        ratio = totals["ddp_bytes"] / totals["sent_bytes"] if totals["sent_bytes"] else 1.0
-        names = [*_LOGGED, "node_bytes"] if totals["node_bytes"] else _LOGGED
-        return {**{f"comm/{name}": totals[name] for name in names}, "comm/savings": ratio}
+        report = self._report()
+        names = [*_LOGGED, *(name for name in _LOGGED_UNLESS_ZERO if report.totals[name])]
+        figures = {f"comm/{name}": report.totals[name] for name in names} | {"comm/savings": report.savings()}
+        return figures | ({"comm/savings_with_script": report.savings(True)} if report.totals["script_bytes"] else {})
 
     def figures(self) -> dict[str, float]:
         """What to log: nothing before the first step."""
@@ -57,31 +69,19 @@ class Savings(Metric):
 
     def table(self) -> str:
         """The closing report, or nothing if no step was taken."""
-        totals = self.totals()
-        steps, workers = int(totals["steps"]), self._workers
-        if not (steps and self._title):
-            return ""
+        return self._report().table() if self._has_stepped else ""
 
-        def row(label: str, name: str, show: Callable[[float], str]) -> tuple[str, str, str]:
-            return label, show(totals[name]), show(totals[name] / steps)
+    def write_report(self) -> None:
+        """If the job's ``report`` option asks for it."""
+        if self._has_stepped and self._facts.report is not None:
+            replace(self._report(), history=self._history.points()).write(self._facts.report)
 
-        rows = [
-            (f"{self._title}: {steps} steps, {workers} worker{'s' * (workers > 1)}, for each", "total", "a step"),
-            row("sent", "sent_bytes", _show_bytes),
-            row("received", "received_bytes", _show_bytes),
-            row("DDP would send", "ddp_bytes", _show_bytes),
-            *[row("within a node, each rank sent", "node_bytes", _show_bytes)] * (totals["node_bytes"] > 0),
-            row("computing", "compress_seconds", _show_seconds),
-            row("waiting", "wait_seconds", _show_seconds),
-            ("savings (DDP's bytes / ours)", f"{self.compute()['comm/savings']:.1f}x", ""),
-        ]
-        lines = [f"{label:<42}{total:>11}{each:>11}".rstrip() for label, total, each in rows]
-        rule = "-" * len(lines[0])
-        lines = [lines[0], rule, *lines[1:], rule]
-        if totals["packet_bytes"]:
-            payload = totals["bf16_bytes"] / totals["packet_bytes"]
-            lines.append(f"The papers' payload ratio (bf16 gradient / one packet): {payload:.1f}x")
-        return "\n".join(lines)
+    @property
+    def _has_stepped(self) -> bool:
+        return bool(self.totals()["steps"] and self._title)
+
+    def _report(self) -> Report:
+        return Report(self._title, self._workers, self.totals(), self._facts, self._script_lines)
 
 
 class ClosingReport:
@@ -98,14 +98,4 @@ class ClosingReport:
         if self._is_first and steps != self._shown_steps and (table := self._savings.table()):
             self._shown_steps = steps
             print(table, flush=True)
-
-
-def _show_bytes(count: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.2f} {unit}"
-    return f"{count:.0f} B"
-
-
-def _show_seconds(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.2f} ms"
+            self._savings.write_report()

@@ -39,7 +39,7 @@ class _PublicStrategy(AnyPackageStrategy, TrainerHooks, pl.strategies.DDPStrateg
     """``lightning.pytorch``'s class, which turns into another package's when that package takes it."""
 
     def __init__(self, method: str, /, **keywords: Any) -> None:
-        self._keywords = keywords
+        self._choice = method, keywords
         super().__init__(method, **keywords)
 
     @property
@@ -54,11 +54,11 @@ class _PublicStrategy(AnyPackageStrategy, TrainerHooks, pl.strategies.DDPStrateg
         if host is None:
             pl.strategies.DDPStrategy.accelerator.fset(self, accelerator)  # type: ignore[attr-defined]
             return
-        if type(self) not in _PUBLIC.values():
+        if type(self) not in PUBLIC.values():
             raise TypeError(
                 f"{type(self).__name__} is a subclass of our strategy, so it needs lightning.pytorch's Trainer."
             )
-        method, keywords = self._options.method, self._keywords
+        method, keywords = self._choice
         if issubclass(host, FabricHooks):
             keywords["precision"] = keywords.pop("precision_plugin", None)
         self._become(host, method, **keywords)
@@ -110,7 +110,7 @@ class StandaloneFabricStrategy(FabricHooks, standalone_fabric.strategies.DDPStra
     pass
 
 
-_PUBLIC: dict[str, type[Any]] = {"demo": DeMoStrategy, "mtdao": MTDAOStrategy}
+PUBLIC: dict[str, type[Any]] = {"demo": DeMoStrategy, "mtdao": MTDAOStrategy}
 _HOSTS: dict[str, type[Any]] = {
     "pytorch_lightning.strategies": StandaloneStrategy,
     "lightning.fabric.strategies": FabricStrategy,
@@ -120,7 +120,7 @@ _HOSTS: dict[str, type[Any]] = {
 
 def build(registry: str, method: str, **keywords: Any) -> Any:
     """The strategy for a name in the registry of that module."""
-    return _HOSTS[registry](method, **keywords) if registry in _HOSTS else _PUBLIC[method](**keywords)
+    return _HOSTS[registry](method, **keywords) if registry in _HOSTS else PUBLIC[method](**keywords)
 
 
 def _host_of(accelerator: object) -> type[Any] | None:

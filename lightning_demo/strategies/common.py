@@ -44,6 +44,10 @@ class CommonHooks:
         theirs = (*launch_names, *DDP_ARGUMENTS)
         ours = {name: value for name, value in keywords.items() if name not in (*theirs, *_REFUSED_ARGUMENTS)}
         self._options, self._job_options = split_options(METHODS[method], ours, also_valid=theirs)
+        if self._job_options.local_metrics:
+            raise TypeError(
+                "local_metrics is for Accelerate's gathers. Under Lightning, remove it, and log without sync_dist."
+            )
         launch, self._node_ddp_arguments = (
             {n: given[n] for n in given.keys() & ns} for ns in (launch_names, DDP_ARGUMENTS)
         )

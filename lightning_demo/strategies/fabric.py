@@ -61,6 +61,7 @@ class FabricHooks(CommonHooks, _Base):
 
     @override
     def backward(self, tensor: Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
+        self._launched_job.meter.add_loss(tensor)
         super().backward(tensor, module, *args, **kwargs)
         self._launched_job.after_backward()
 

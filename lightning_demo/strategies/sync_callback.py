@@ -35,6 +35,7 @@ class SyncCallback(Callback):
     def on_train_batch_start(self, trainer: "pl.Trainer", *_: Any, **__: Any) -> None:
         self.is_in_batch = True
         _job(trainer).restore_local()
+        _job(trainer).note_forward_pass()
 
     @override
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:

@@ -115,6 +115,12 @@ class TrainerHooks(CommonHooks, _Base):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)
+        if self._job is not None:
+            self._job.meter.add_loss(closure_loss)
+
+    @override
     def post_backward(self, closure_loss: Tensor) -> None:
         super().post_backward(closure_loss)
         if self._job is not None:

@@ -22,6 +22,7 @@ from accelerate_plugin import hf_trainer, patches
 from lightning_demo import DeMoStrategy, torch_patches
 from lightning_demo.lightning_patches import TrainerPatches, evaluate_without_inference_mode, state_dicts
 from lightning_demo.options.job import LAUNCH_VARIABLE, SWITCH_VARIABLE
+from lightning_demo.options.trial import TRIAL_VARIABLE
 from lightning_demo.versions import SUPPORTED
 
 
@@ -170,7 +171,7 @@ def test_lightning_loops_inference_mode():
 
 def test_fabric_attributes():
     stock = Fabric(accelerator="cpu", strategy="ddp").strategy
-    assert {"_precision", "_backward_sync_control"} <= vars(stock).keys()
+    assert {"_precision", "_backward_sync_control", "_start_method"} <= vars(stock).keys()
     assert state_dicts(stock, {"model": torch.nn.Linear(1, 1)}, None)["model"].keys() == {"weight", "bias"}
     assert Fabric(accelerator="cpu", strategy=DeMoStrategy(topk=5)).strategy._options.topk == 5
 
@@ -196,8 +197,8 @@ def test_wrapped_functions_have_the_parameters_that_their_wrappers_pass(owner, n
 
 
 def test_a_function_that_is_not_listed_cannot_be_wrapped():
-    with pytest.raises(KeyError, match="gather"):
-        patches.wrap(Accelerator, gather=print)
+    with pytest.raises(KeyError, match="reduce"):
+        patches.wrap(Accelerator, reduce=print)
 
 
 def test_a_missing_hook_names_the_versions_that_work():
@@ -218,6 +219,7 @@ def test_the_oldest_versions_named_are_the_ones_admitted():
 def test_the_hook_reads_the_launchers_variable():
     assert _lightning_demo_hook._LAUNCH_VARIABLE == LAUNCH_VARIABLE
     assert _lightning_demo_hook._SWITCH_VARIABLE == SWITCH_VARIABLE
+    assert _lightning_demo_hook._TRIAL_VARIABLE == TRIAL_VARIABLE
 
 
 def private_touches(tree, ours):

@@ -1,0 +1,114 @@
+"""The collectives that the script and its frameworks make across the slow link, by the line that makes each."""
+
+import sys
+import traceback
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_demo.distributed.traffic import Traffic
+from lightning_demo.sync.reducers import AllGather, AllReduce, Cost
+from lightning_demo.torch_patches import call_around_collectives
+
+# gloo's and TCP's headers, the receiver's notice that it is ready, and the acknowledgements.
+_BYTES_A_ROUND = 330
+_STEPS_IN_A_ROW = 8
+# Modules that only pass a collective on.
+_PLUMBING = (
+    *("torch.", "contextlib.", "accelerate.", "accelerate_plugin.", "lightning_demo.", "torchmetrics."),
+    *("lightning.fabric.", "lightning_fabric.", "lightning.pytorch.strategies.", "pytorch_lightning.strategies."),
+    *("lightning.pytorch.core.module.", "pytorch_lightning.core.module.", "lightning_utilities."),
+    "transformers.trainer_pt_utils.",
+)
+
+
+def calling_frame() -> FrameType:
+    """The innermost one that is the script's, or its trainer's."""
+    for frame, _ in traceback.walk_stack(None):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+            break
+    return frame
+
+
+class ScriptCollectives:
+    """One counts at a time: that of the job that has stepped last. Set-up is therefore left out."""
+
+    _counting: "ScriptCollectives | None" = None
+
+    def __init__(self, ranks_per_worker: int, warns: bool) -> None:
+        self._ranks_per_worker, self._warns = ranks_per_worker, warns
+        self._by_line: dict[str, Traffic] = defaultdict(Traffic)
+        self._streak = 0
+
+    def after_step(self, traffic: Traffic) -> None:
+        """Move what has been counted since the last step into an engine's figures."""
+        call_around_collectives(_count)
+        ScriptCollectives._counting, counts = self, {}
+        for line, counted in self._by_line.items():
+            traffic.add_script_collectives(line, figures := counted.take())
+            counts[line] = figures["script_collectives"]
+        self._streak = self._streak + 1 if any(counts.values()) else 0
+        if self._warns and self._streak >= _STEPS_IN_A_ROW:
+            self._warns = False
+            warnings.warn(
+                "Something runs a collective across all ranks on every step, so MT-DAO still pays the link's latency"
+                f" each time. One is the {max(counts, key=counts.__getitem__)}. The usual causes, each with its fix,"
+                " are: self.log(sync_dist=True, on_step=True), or gather(), reduce() or a barrier in the loop (do it"
+                " once an epoch); gather_for_metrics(), as in TRL (set local_metrics); SyncBatchNorm (turn it off); an"
+                " iterable dataset under Accelerate (set dispatch_batches=False); logging_steps=1 or"
+                " include_num_input_tokens_seen in transformers (log less often).",
+                stacklevel=2,
+            )
+
+    def stop(self) -> None:
+        if ScriptCollectives._counting is self:
+            ScriptCollectives._counting = None
+
+
+def _count(kind: str, group: Any, sent: list[Tensor], is_blocking: bool, start: Callable[[], Any]) -> Any:
+    counter = ScriptCollectives._counting
+    if counter is None or _is_ours() or not _crosses_workers(group, counter._ranks_per_worker):
+        return start()
+    frame, cost = calling_frame(), _cost(kind, sum(each.nbytes for each in sent), group.size())
+    traffic = counter._by_line[f"{kind} at {_short(frame.f_code.co_filename)}:{frame.f_lineno}"]
+    traffic.add(script_collectives=1, script_bytes=cost.sent_bytes + _BYTES_A_ROUND * cost.rounds)
+    with traffic.timing("script_seconds", sent[0].device if sent else torch.device("cpu")):
+        work = start()
+        if is_blocking and work is not None:
+            work.wait()  # as the caller is about to
+    return work
+
+
+def _is_ours() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    caller = next((name for name in modules if not name.startswith(("torch.", __name__, "lightning_demo.torch_"))), "")
+    return caller.startswith("lightning_demo.distributed.")
+
+
+def _crosses_workers(group: Any, ranks_per_worker: int) -> bool:
+    try:
+        return len({rank // ranks_per_worker for rank in dist.get_process_group_ranks(group)}) > 1
+    except (KeyError, ValueError):  # a group that was made without torch.distributed's functions
+        return True
+
+
+def _cost(kind: str, nbytes: int, ranks: int) -> Cost:
+    """What leaves each node. A ring through all the ranks leaves a node once."""
+    if kind in ("all_reduce", "barrier"):
+        return AllReduce.cost(nbytes, ranks)
+    if kind in ("all_gather", "gather"):
+        return AllGather.cost(nbytes, ranks)
+    return Cost(nbytes, 1 if kind in ("broadcast", "send") else ranks - 1)
+
+
+def _short(path: str) -> str:
+    """As it would be imported."""
+    roots = [root for root in sys.path if root and Path(path).is_relative_to(root)]
+    return str(Path(path).relative_to(max(roots, key=len))) if roots else path
