@@ -114,4 +114,7 @@ def _check_usable(accelerator: Accelerator) -> None:
             " srun, export RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or have it start torchrun."
         )
     if has_prepared(accelerator):
-        raise RuntimeError("This Accelerator has already prepared a model or an optimizer. Attach the plugin first.")
+        raise RuntimeError(
+            "This Accelerator has already prepared a model or an optimizer. Attach the plugin first. If a trainer does"
+            " not let you, set the environment variable LIGHTNING_DEMO instead."
+        )

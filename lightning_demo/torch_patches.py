@@ -250,7 +250,12 @@ def call_before_backward(callback: Callable[[Tensor], None]) -> None:
 
 def call_before_scaler_update(callback: Callable[[], None]) -> None:
     update = torch.amp.GradScaler.update
-    torch.amp.GradScaler.update = lambda *args, **kwargs: callback() or update(*args, **kwargs)  # type: ignore[method-assign]
+
+    def report_and_update(*args: Any, **kwargs: Any) -> None:
+        callback()
+        update(*args, **kwargs)
+
+    torch.amp.GradScaler.update = report_and_update  # type: ignore[method-assign]
 
 
 def shift_seeds(shifted: Callable[[Callable[..., Any]], Callable[..., Any]], offset: int) -> None:
@@ -264,7 +269,7 @@ def shift_seeds(shifted: Callable[[Callable[..., Any]], Callable[..., Any]], off
         build(instance, *args, **kwargs)
         instance.seed ^= offset
 
-    sampler.__init__ = build_and_shift  # type: ignore[method-assign]
+    sampler.__init__ = build_and_shift  # type: ignore[method-assign, assignment]
 
 
 @contextmanager

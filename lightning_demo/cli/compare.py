@@ -42,7 +42,7 @@ def compare(args: Namespace) -> int:
     options = _options(args.option, args.method)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the script is stopped too
     output, writable = _new_folder(Path(args.output)), [os.path.abspath(each) for each in args.writable]
-    runs = []
+    runs: list[list[list[Record]]] = []
     # The method goes first, as it is the most likely to be refused.
     for title, log, method, offset in (
         ("lightning-demo", "method", args.method, 0),

@@ -39,7 +39,7 @@ class InThread:
         thread.start()
 
     def wait(self, timeout: timedelta | None = None) -> None:
-        if wait([self._future], timeout and timeout.total_seconds()).done:
+        if wait([self._future], None if timeout is None else timeout.total_seconds()).done:
             self.result()
 
     def is_completed(self) -> bool:
@@ -65,7 +65,7 @@ class InThread:
             # Each rank begins with another peer, so that they do not all crowd one link.
             for peer in ((self._rank + direction * offset) % size for offset in range(1, size)):
                 if len(parts[peer]):
-                    works.append(start(parts[peer], self._ranks[peer], self._group, self._tag))  # type: ignore[operator]
+                    works.append(start(parts[peer], self._ranks[peer], self._group, self._tag))
         for work in works:
             work.wait()
         return received.to(data.device)

@@ -257,7 +257,8 @@ class Job:
         elif self._sharded_units and not is_together:
             raise RuntimeError(
                 f"Rank {self.topology.world.rank} is saving without the others, but holds only its shards of the"
-                f" weights, so nothing is written. {(watchdog and watchdog.cause) or 'Save on every rank, or on rank 0.'}"
+                " weights, so nothing is written. "
+                + ((watchdog and watchdog.cause) or "Save on every rank, or on rank 0.")
             )
         extras: dict[str, Any] = {
             name: part.state_dict() if part else {} for name, part in self._parts_with_state().items()

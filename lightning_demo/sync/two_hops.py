@@ -33,15 +33,15 @@ def takes_two_hops(exchange: Exchange, workers: int) -> bool:
 
 
 class TileRun(NamedTuple):
-    """Consecutive tiles of one parameter in a payload. Its tile t belongs to worker (t + index) mod W."""
+    """Consecutive tiles of one parameter in a payload. Its tile t belongs to worker (t + param) mod W."""
 
     start: int  # in bytes
     tiling: Tiling
-    index: int
+    param: int  # its index
     tiles: range
 
     def owned(self, worker: int, workers: int) -> range:
-        return self.tiles[(worker - self.index - self.tiles.start) % workers :: workers]
+        return self.tiles[(worker - self.param - self.tiles.start) % workers :: workers]
 
 
 class TwoHops(Reducer):
@@ -85,7 +85,7 @@ class TwoHops(Reducer):
                 nbytes = settings.codec(run.tiling).tile_bytes
                 tiles = torch.arange(run.tiles.start, run.tiles.stop, device="cpu")
                 places.append(torch.arange(run.start, run.start + len(tiles) * nbytes, device="cpu"))
-                owners.append(((tiles + run.index) % workers).repeat_interleave(nbytes))
+                owners.append(((tiles + run.param) % workers).repeat_interleave(nbytes))
         by_owner, order = torch.cat(owners).sort(stable=True)
         self._places = torch.cat(places)[order].to(device)  # of the payload's bytes, in the order of their owners
         self._sizes: list[int] = by_owner.bincount(minlength=workers).tolist()

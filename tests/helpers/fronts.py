@@ -82,6 +82,7 @@ class Run:
     save_after: tuple = ()
     saving_ranks: tuple | None = None
     resume_after: int = 0
+    keeps_history: bool = True  # which gathers shards, and so holds every rank up after each step
 
     def model(self):
         return network(seed=rank(), norm=self.norm)
@@ -118,7 +119,8 @@ class Run:
         return loss
 
     def _stepped(self, step, save):
-        self.history.append(snapshot(self.net.parameters()))
+        if self.keeps_history:
+            self.history.append(snapshot(self.net.parameters()))
         if step + 1 in self.save_after and (self.saving_ranks is None or rank() in self.saving_ranks):
             save()
         self.after_step(step)

@@ -236,10 +236,51 @@ def test_refusals(ranks):
     ranks(2).run(refusals)
 
 
-def test_one_rank_cannot_save(processes, tmp_path):
-    ended = processes.run(Run("accelerate", "demo", SHARD, path=tmp_path, save_after=(3,), saving_ranks=(0,)))
+class OwnOptimizer(Run):
+    def optimizer(self, model):
+        return torch.optim.RMSprop(model.parameters(), 0.01)
+
+
+@pytest.mark.parametrize(("cls", "front"), [(Run, "accelerate"), (OwnOptimizer, "fabric"), (Run, "trainer")])
+def test_rank_0_saves_alone_and_one_node_resumes_exactly(ranks, tmp_path, cls, front):
+    common = {"options": SHARD, "path": tmp_path / "saved"}
+    whole = ranks(2).run(cls(front, "demo", save_after=(3,), saving_ranks=(0,), steps=6, keeps_history=False, **common))
+    resumed = ranks(2).run(cls(front, "demo", resume_after=3, steps=6, **common))
+    assert identical(whole[0]["final"], resumed[0]["final"], resumed[1]["final"])
+
+
+def export_on_rank_0(method, path):
+    become_nodes()
+    host = accelerator(method, SHARD)
+    model, optimizer = host.prepare(net := network(), adamw(net.parameters()))
+    for batch in own_batches(3):
+        optimizer.zero_grad()
+        host.backward(loss_of(model, batch))
+        optimizer.step()
+    host.wait_for_everyone()
+    expected = snapshot(net.parameters())
+    if host.is_main_process:
+        host.save_model(model, path)
+    host.end_training()
+    if rank_of_process() == 0:  # the other ranks have run out of script
+        assert identical(expected, list(host.unwrap_model(model).state_dict().values()))
+        assert identical(expected, [load_file(path / "model.safetensors")[name] for name, _ in net.named_parameters()])
+
+
+def rank_of_process():
+    return int(os.environ["RANK"])
+
+
+def test_rank_0_exports_the_whole_model_before_and_after_the_end_of_training(processes, tmp_path):
+    ended = processes.run(export_on_rank_0, "mtdao", tmp_path, size=4, per_node=2)
+    assert [each.status for each in ended.values()] == [0] * 4, ended[0].output
+
+
+def test_another_rank_cannot_save_alone(processes, tmp_path):
+    run = Run("fabric", "demo", {**SHARD, "timeout": 8}, path=tmp_path / "saved", save_after=(3,), saving_ranks=(1,))
+    ended = processes.run(run)
     assert ended[0].status == ended[1].status == 1
-    assert "holds only its shards" in ended[0].output
+    assert "holds only its shards" in ended[1].output
 
 
 class Killed(Run):

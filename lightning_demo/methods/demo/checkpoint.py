@@ -58,7 +58,8 @@ def load(
     params: Sequence[Tensor],
 ) -> tuple[State, bool]:
     """The mean of the sources' state for this rank's tiles, and whether every source had all of them."""
-    state, is_whole, chunk, node = {}, True, rule.options.chunk, topology.intra_node
+    state: State = {}
+    is_whole, chunk, node = True, rule.options.chunk, topology.intra_node
     for index in saved["shapes"]:
         param = params[index]
         cuts = _cuts_to_load(saved, index, param, chunk, node)

@@ -6,7 +6,7 @@ the same weights. An optimizer with a momentum of its own must see some of its p
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -239,7 +239,7 @@ class OwnDeMoEngine(OwnEngine, DeMoEngine):
             row = shards.first_row(params[index])
             runs = [run for each in sources if (run := each.get(index, {}).get(MASTER, {}).get(row))]
             if runs and shards.local(params[index]).numel():
-                mean = sum(run["weights"].cpu() for run in runs) / len(runs)
+                mean = cast(Tensor, sum(run["weights"].cpu() for run in runs)) / len(runs)
                 if index in errors:  # they have joined M
                     chunk, node = self.rule.options.chunk, self.topology.intra_node
                     tiles, tiling = (

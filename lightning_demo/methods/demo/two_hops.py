@@ -34,7 +34,7 @@ class PacketTwoHops(TwoHops):
         self._errors = [torch.zeros_like(sums) for sums in self.sums]
         # For each of ``sums``, the parameter of each tile, as a row of the plan's rates.
         row_of = {index: row for row, index in enumerate(plan.by_index)}
-        rows = [row_of[run.index] for run, sums in self.by_run(self.sums).items() for _ in range(len(sums))]
+        rows = [row_of[run.param] for run, sums in self.by_run(self.sums).items() for _ in range(len(sums))]
         self._rows = upload(rows, torch.int64, plan.device).view(-1, 1, 1).split(list(map(len, self.sums)))
         self._is_applied: list[Tensor] = []
 
@@ -42,8 +42,8 @@ class PacketTwoHops(TwoHops):
     def state_dict(self) -> dict[str, Any]:
         errors = {index: dict(runs) for index, runs in self._loaded.items()}
         for run, error in self.by_run(self._errors).items():
-            if len(error) and run.index not in self._loaded:
-                errors.setdefault(run.index, {})[self._owned(run).start] = error
+            if len(error) and run.param not in self._loaded:
+                errors.setdefault(run.param, {})[self._owned(run).start] = error
         return {"errors": errors}
 
     @override
@@ -60,8 +60,8 @@ class PacketTwoHops(TwoHops):
     @override
     def _start(self, payload: Tensor) -> tuple[Pending, Pending]:
         for run, error in self.by_run(self._errors).items() if self._loaded else ():
-            if run.index in self._loaded:
-                spread = spread_errors(self._loaded[run.index], self._topology.workers, run.tiles, run.tiling)
+            if run.param in self._loaded:
+                spread = spread_errors(self._loaded[run.param], self._topology.workers, run.tiles, run.tiling)
                 error.copy_(spread[self._owned(run).start - run.tiles.start :: self._topology.workers])
         self._loaded = {index: runs for index, runs in self._loaded.items() if index not in self._plan.by_index}
         rows, headers = super()._start(payload)
