@@ -27,6 +27,7 @@ SAVED[2] = {
     "demo.ckpt": ("trainer", "demo", {}, 1),
     "demo_own_nodes_overlap.ckpt": ("fabric", "demo", {"rank_files": True, "overlap": True}, 2),
     "demo_own_shards": ("accelerate", "demo", {"shard": True}, 2),
+    "demo_two_hops.ckpt": ("trainer", "demo", {"exchange": "two_hops", "update": "local_muon", "overlap": True}, 2),
     "mtdao_own.ckpt": ("trainer", "mtdao", {"gain": 2}, 1),
 }
 
