@@ -1,24 +1,20 @@
 """How the time and memory of decoding grow with the workers and with the parameters.
 
-Each simulated worker's packet comes from gradients of its own. The time covers decoding, the inverse transform and the
-update. Scratch is the most that this allocates, beyond the packets and the weights.
+The time covers all that follows a worker's own compression: an owner's sums, decoding, and the update. Scratch is the
+most that this allocates.
 """
 
 import argparse
 import statistics
 from collections.abc import Callable
-from functools import partial
 from itertools import accumulate
+from unittest import mock
 
 import torch
 from models import GPT2_LAYER, MODELS, Shapes, with_gradients
-from step_time import cpu_seconds, queued_seconds
+from step_time import SETTLING_ROUNDS, cpu_seconds, demo, queued_seconds
 
-from lightning_demo.compression.compressor import GradInput
-from lightning_demo.compression.dispatch import choose_compressor
-from lightning_demo.compression.layout import Layout
-from lightning_demo.methods.demo.rules import DeMoRule
-from lightning_demo.options import DeMoOptions
+from lightning_demo.sync.engine import engine_of
 
 CASES = [(1, 8), (1, 80), (10, 8)]  # copies of the model, and workers
 ROUNDS = 9
@@ -38,17 +34,20 @@ def scratch_bytes(work: Callable[[], None], device: str) -> int:
 
 
 def prepare(shapes: Shapes, workers: int, device: str) -> tuple[Callable[[], None], int]:
-    """The update, and the bytes that it reads."""
-    params = with_gradients(shapes, device)
-    layout = Layout.of(params, DeMoRule(DeMoOptions()).compression)
-    compressor, buffers = choose_compressor(layout, lambda verdict: [verdict])(layout), layout.new_buffers()
-    bodies = torch.zeros(workers, layout.body_bytes, dtype=torch.uint8, device=device)
-    for number, body in enumerate(bodies, start=1):
-        inputs = [GradInput(param.grad.normal_(), number=number) for param in params]
-        compressor.compress(body, buffers, inputs, compressor.all_finite(inputs), step=0)
+    """The second half of a step, and the bytes that it receives."""
+    optimizer = demo(workers)(params := with_gradients(shapes, device))
+    engine = engine_of(optimizer)
+    with mock.patch.object(engine, "_send", wraps=engine._send) as send:
+        for _ in range(SETTLING_ROUNDS[device]):
+            for param in params:
+                param.grad.normal_()
+            optimizer.step()
 
-    rates = torch.full((len(layout.slots), 2), 1e-3, device=device)
-    return partial(compressor.update, bodies, rates, step=0), bodies.nbytes
+    def second_half() -> None:
+        headers, bodies, sent = engine._receive(engine._send(*send.call_args.args))
+        engine._update(engine._plan, bodies, sent, engine._plan.rates_to_apply(headers), step=0)
+
+    return second_half, round(engine.expected_bytes()[0])
 
 
 @torch.no_grad()

@@ -152,6 +152,7 @@ CPU_VARIANTS = {
     "preset='paper', 2 workers": demo(2, preset="paper"),
     "transform='random', 2 workers": demo(2, transform="random"),
     "update='muon', 2 workers": demo(2, update="muon"),
+    "update='local_muon', 2 workers": demo(2, update="local_muon"),
 }
 CUDA_VARIANTS = {
     "defaults, 2 workers": demo(2),
@@ -159,6 +160,8 @@ CUDA_VARIANTS = {
     "defaults, 64 workers": demo(64),
     "preset='paper', 8 workers": demo(8, preset="paper"),
     "update='muon', 8 workers": demo(8, update="muon"),
+    "update='local_muon', 8 workers": demo(8, update="local_muon"),
+    "torch.optim.Muon, matrices only": lambda params: torch.optim.Muon([each for each in params if each.ndim == 2]),
     "fused=False, 8 workers": demo(8, fused=False),
 }
 

@@ -111,7 +111,6 @@ def many_workers(cells: Cells) -> Rows:
         ("16 workers", short, 16, {}),
         ("16 workers", short, 16, {"exchange": "all_gather"}),
         ("64 workers, 8× the batch", large, 64, {}),
-        ("16 workers, 4× as long", _long(cells, TRANSFORMER), 16, {"update": "local_muon"}),
     ):
         run = ddp and ddp.among(workers).under("demo", **options)
         yield setting, as_code(options), cells.gap(run, ddp), cells.saving(run)

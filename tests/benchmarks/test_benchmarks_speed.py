@@ -3,6 +3,7 @@
 import re
 import sys
 
+import gpu
 import pytest
 from benchmark_scripts import BENCHMARKS, run_benchmark
 from commands import succeed
@@ -10,9 +11,9 @@ from commands import succeed
 RATIO = r"\d\.\d\dx \(.* ms, AdamW"
 # A pattern, and how many lines have it.
 FIGURES = {
-    "step_time": (RATIO, 7),
+    "step_time": (RATIO, 9),
     "mtdao_step_time": (RATIO, 5),
-    "scale": (r"received \( ?10?\.0x\), .* scratch (?!0\.00)", 3),
+    "scale": (r"received \( ?\d+\.\dx\), .* scratch (?!0\.00)", 3),
     "memory": (r"state 2\.00x the weights", 2),
     "start_up": (r"\d ms, the median", 1),
     "packet_size": (r"GPT-2 layers +28,351,488( +\d{2,3}\.\dx){5}", 1),
@@ -29,3 +30,12 @@ def test_quick_mode_prints_its_figures(name):
         output = run_benchmark(name, "--quick")
     pattern, lines = FIGURES[name]
     assert len(re.findall(pattern, output)) == lines, output
+
+
+def test_a_piece_of_the_gpu_run_is_stopped_in_time_and_replaces_its_own_block():
+    assert gpu.run(("-uc", "print('half'); import time; time.sleep(60)"), 2) == (False, "half\nStopped after 2 s.")
+    page = original = (BENCHMARKS.parent / "docs/gpu.md").read_text(encoding="utf-8")
+    for piece, output in (("loss", "first"), ("scale", "second"), ("loss", "third")):
+        page = gpu.with_result(page, piece, "a card", output)
+    assert page.startswith(original.partition("## The latest run")[0])
+    assert re.findall(r"on a card:\n\n```text\n(\w+)", page) == ["second", "third"]

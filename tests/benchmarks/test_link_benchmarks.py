@@ -14,7 +14,7 @@ import hosts
 import link_job
 import pytest
 from benchmark_scripts import BENCHMARKS, run_benchmark
-from commands import ROOT
+from commands import ROOT, succeed
 
 
 @pytest.fixture
@@ -114,6 +114,13 @@ def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(forked_ranks, monk
         assert counted[method, "2"] == pytest.approx(counted[method, "1"], rel=0.03)
         assert counted[method, "2"] < kernel[method, "2"] < 1.3 * counted[method, "1"] + 2 * watch[method, "2"]
     assert counted["DDP", "1"] == pytest.approx(kernel["DDP", "1"], rel=0.1)
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not os.path.exists("/dev/net/tun"), reason="needs root and /dev/net/tun")
+def test_two_hops_send_less_than_an_all_gather_by_the_kernels_count(namespaces, warm_python):
+    output = succeed(warm_python, BENCHMARKS / "many_hosts.py", "--hosts", 8, "--width", 128, "--delayed-hosts")
+    two_hops, all_gather = ([int(cell.replace(",", "")) for cell in row[2:4]] for row in rows(output)[1:3])
+    assert two_hops[1] < two_hops[0] < 0.7 * all_gather[0]
 
 
 def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, monkeypatch, tmp_path):

@@ -61,7 +61,7 @@ def test_matches_the_equations_with_tf32_on(update, transform, fused, value_bits
 
 
 def test_the_defaults_match_the_equations():
-    defaults = {"topk": 64, "chunk": 64, "beta": 1, "alpha": 1, "update": "adam", "transform": "identity"}
+    defaults = {"topk": 64, "chunk": 64, "beta": 0.993, "alpha": 1, "update": "adam", "transform": "identity"}
     assert_matches_reference(train({"eps": 0.3}, "cuda")[-1], {**defaults, "value_bits": 1, "eps": 0.3})
 
 
@@ -262,6 +262,15 @@ def test_nccl_ranks_match_the_equations_across_a_checkpoint(on_nccl, workers, ea
     assert_matches_reference(weights[0], {**SETTINGS, "gain": 1.5, "overlap": overlap}, workers)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("workers", "each"), [(4, 1), (2, 2)])
+def test_two_hops_on_nccl_match_the_equations_across_a_checkpoint(on_nccl, workers, each, overlap):
+    options = {"exchange": "two_hops", "topk": 2, "value_bits": 32, "gain": 1.5, "overlap": overlap}
+    weights = on_nccl(workers * each, train_on_nodes, each, **options)
+    assert identical(*weights)
+    assert_matches_reference(weights[0], {**SETTINGS, **options}, workers)
+
+
 @pytest.mark.parametrize("name", ["adam", "overlap"])
 def test_nccl_ranks_match_the_equations_of_mtdao(on_nccl, name):
     mtdao_runs.assert_matches_reference(on_nccl(2, train_locally, VARIANTS[name], "cuda"), VARIANTS[name])
@@ -269,7 +278,8 @@ def test_nccl_ranks_match_the_equations_of_mtdao(on_nccl, name):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_nccl_ranks_do_not_wait_for_the_device(on_nccl, overlap):
-    on_nccl(2, step_behind_other_work, DeMo, overlap=overlap)
+    for exchange in ("all_gather", "two_hops"):
+        on_nccl(2, step_behind_other_work, DeMo, overlap=overlap, exchange=exchange)
 
 
 def train_shards(fused):
