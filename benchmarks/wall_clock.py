@@ -1,7 +1,7 @@
 """The time to DDP's loss on slow links: DeMo and MT-DAO beside DDP and torch's own ways of sending less.
 
 The hosts are network namespaces: see hosts.py for what that needs. A run that is in the results file is not repeated,
-so the command resumes. The `stretch` and `full` stages are timed, and want two idle cores.
+so the command resumes. It wants two idle cores.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from typing import NamedTuple, get_args
 
 from hosts import Refused, Wire, two_hosts
 from link_job import Run, measure
-from wall_clock_results import LEAN, Entry, Results, Stage, label_of
+from wall_clock_results import LEAN, LOCAL_MUON, Entry, Results, Stage, label_of
 
 DENSE = {"dense_steps": 10}  # of plain DDP, with which both of these hooks are meant to begin
 
@@ -23,25 +23,30 @@ class Design(NamedTuple):
     candidates: list[Run]  # DDP comes first
     schedules: Sequence[int]  # DDP gets the first. The others get each in turn, until they reach its loss
     stretch: Run
-    wires: Sequence[Wire]  # the full runs take the first
+    wires: Sequence[Wire]  # the whole runs take the first
 
 
-def design(is_quick: bool) -> Design:
-    ranks, periods = ((4,), (8,)) if is_quick else ((4, 8, 16), (8, 16, 32))
+def design(size: str) -> Design:
+    """With the large batch, the model takes several times as long as any optimizer's step, as it does on a GPU."""
+    ranks, periods = {"quick": ((4,), (8,)), "tiny": ((4, 8, 16), (8, 16, 32)), "large": ((8,), (8, 32))}[size]
     settings = [
         *((method, {}) for method in ("ddp", "fp16")),
         *(("powersgd", {"rank": rank, **DENSE}) for rank in ranks),
         *(("post_local", {"period": period, **DENSE}) for period in periods),
         *((method, options) for method in ("demo", "mtdao") for options in ({}, {"overlap": True})),
+        ("demo", LOCAL_MUON),
         ("mtdao", LEAN),
     ]
-    base = Run("ddp", 0, evaluations=2, width=16, layers=1) if is_quick else Run("ddp", 0, evaluations=20)
+    base, schedules = {
+        "quick": (Run("ddp", 0, evaluations=2, width=16, layers=1), (20,)),
+        "tiny": (Run("ddp", 0, evaluations=20), (600, 750, 1000, 1400)),
+        "large": (Run("ddp", 0, evaluations=10, batch=16, lr=2e-3), (240, 320, 440)),
+    }[size]
     candidates = [replace(base, method=method, options=options) for method, options in settings]
-    # A stretch holds whole periods, and begins and ends while no averaging runs in the background.
-    stretch = replace(base, method="no_exchange", warm_up=16, steps=48 if is_quick else 80, evaluations=0)
-    if is_quick:
-        return Design(candidates, (20,), stretch, [Wire(100)])
-    return Design(candidates, (600, 750, 1000, 1400), stretch, [Wire(100), Wire(1000), Wire(2500), Wire(100, 50)])
+    # A stretch holds a whole period, and begins and ends while no averaging runs in the background.
+    stretch = replace(base, method="no_exchange", warm_up=12, steps=44, evaluations=0)
+    wires = [Wire(100), Wire(1000), Wire(100, 50)]
+    return Design(candidates, schedules, stretch, wires[:1] if size == "quick" else wires)
 
 
 class Benchmark:
@@ -49,10 +54,10 @@ class Benchmark:
         self.design, self.results, self.methods = design, results, methods
 
     def curve(self) -> None:
-        """Losses do not depend on the link, so these runs go at full speed."""
+        """Whole runs. Their losses hold for any link."""
         waiting = self.design.candidates
         for steps in self.design.schedules:
-            self._run("curve", Wire(), [replace(run, steps=steps) for run in waiting])
+            self._run("curve", self.design.wires[0], [replace(run, steps=steps) for run in waiting])
             tried = [run for run in waiting if any(self.results.select("curve", like=run))]
             waiting = [run for run in tried if self.results.crossing(self.results.best_curve(run))[0] == inf]
 
@@ -62,14 +67,8 @@ class Benchmark:
         for wire in self.design.wires:
             self._run("stretch", wire, [alone, *runs])
 
-    def full(self) -> None:
-        """Ours without overlap, and each peer at its best."""
-        wire = self.design.wires[0]
-        runs = [self.results.best_curve(each.run).run for each in self.results.fastest(wire).values()]
-        self._run("full", wire, [run for run in runs if "overlap" not in run.options])
-
     def _run(self, stage: Stage, wire: Wire, runs: Sequence[Run]) -> None:
-        done = [entry.run for entry in self.results.select(stage, wire)]
+        done = [entry.run for entry in self.results.select(stage, wire if stage == "stretch" else None)]
         if not (runs := [run for run in runs if run not in done and run.method in (self.methods or [run.method])]):
             return
         print(f"{stage}, {wire}: {len(runs)} runs to go", flush=True)
@@ -86,13 +85,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the file to add to; wall_clock_report.py reads it")
     parser.add_argument("--stages", nargs="+", choices=get_args(Stage), default=get_args(Stage))
-    methods = ["no_exchange", *dict.fromkeys(run.method for run in design(is_quick=True).candidates)]
+    methods = ["no_exchange", *dict.fromkeys(run.method for run in design("quick").candidates)]
     parser.add_argument("--methods", nargs="+", choices=methods, help="leave the others for later")
+    parser.add_argument("--batch", choices=["large", "tiny"], default="large", help="16 or 4 sequences on each host")
     parser.add_argument("--quick", action="store_true", help="a tiny model and one link, to see that it all runs")
     args = parser.parse_args()
-    plan, results = design(args.quick), Results(args.results)
-    if any(entry.run.width != plan.stretch.width for entry in results.entries):
-        parser.error(f"{args.results} holds runs of another model. Name a new file.")
+    plan, results = design("quick" if args.quick else args.batch), Results(args.results)
+    if any((entry.run.width, entry.run.batch) != (plan.stretch.width, plan.stretch.batch) for entry in results.entries):
+        parser.error(f"{args.results} holds runs of another model or batch. Name a new file.")
     benchmark = Benchmark(plan, results, args.methods)
     for stage in args.stages:
         getattr(benchmark, stage)()

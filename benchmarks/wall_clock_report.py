@@ -24,6 +24,7 @@ DDP = Run("ddp", 0)
 # Colours that stay apart for colour-blind readers.
 COLOURS = {
     "DeMo": "#0072B2",
+    "DeMo, local_muon": "#E69F00",
     "MT-DAO": "#009E73",
     "MT-DAO, lean": "#56B4E9",
     "DDP": "#000000",
@@ -44,24 +45,24 @@ def show(number: float, form: str) -> str:
 
 
 def headline(results: Results) -> list[Entry]:
-    """The whole runs, soonest first. A stretch and a curve stand in for one that is missing."""
-    whole = {name_of(entry.run): entry for entry in results.select("full")}
-    stretches = results.fastest(whole["DDP"].wire)
-    entries = (whole.get(name) or results.combined(stretches[name]) for name in COLOURS)
-    return sorted(entries, key=lambda entry: results.crossing(entry)[1])
+    """Each method's whole run with its best settings, soonest first."""
+    runs = [results.best_curve(entry.run) for entry in results.select("curve")]
+    in_order = sorted(runs, key=lambda entry: (results.crossing(entry)[1], entry.record["curve"][-1][2]))
+    first = {name_of(entry.run): entry for entry in reversed(in_order)}
+    return sorted((first[name] for name in COLOURS), key=in_order.index)
 
 
 def pace(entry: Entry) -> str:
     return f"{step_ms(entry):.0f} ms" + "†" * entry.was_disturbed
 
 
-def full_runs(results: Results) -> None:
-    ddp, rows = next(results.select("full", like=DDP)), []
+def whole_runs(results: Results) -> None:
+    ddp, rows = results.best_curve(DDP), []
     for entry in headline(results):
-        seconds, source = results.crossing(entry)[1], "A whole run" if entry.stage == "full" else "A stretch"
+        seconds = results.crossing(entry)[1]
         sooner = show(seconds, "{:.1f} s"), f"{results.crossing(ddp)[1] / seconds:.1f}×" if seconds < inf else ""
-        rows.append((label_of(entry.run), show_bytes(entry.record["step_bytes"]), pace(entry), *sooner, source))
-    columns = ("Method", "Bytes a step", "Time a step", "Time to the target", "Sooner than DDP", "Timed on")
+        rows.append((label_of(entry.run), show_bytes(entry.record["step_bytes"]), pace(entry), *sooner))
+    columns = ("Method", "Bytes a step", "Time a step", "Time to the target", "Sooner than DDP")
     print_table(str(ddp.wire), columns, rows)
 
 
@@ -130,14 +131,12 @@ def draw(results: Results, path: Path) -> None:
         reached, colour = results.crossing(entry)[1], COLOURS[name_of(entry.run)]
         width = 2.4 if entry.run.method in ("demo", "mtdao") else 1.3
         label = f"{label_of(entry.run)}: {show(reached, '{:.0f} s')}"
-        axes.plot(seconds, losses, "-" if entry.stage == "full" else "--", color=colour, linewidth=width, label=label)
+        axes.plot(seconds, losses, color=colour, linewidth=width, label=label)
         axes.plot(reached, target, "o", color=colour, markersize=5)
     axes.axhline(target, color="#888888", linestyle=":", linewidth=1, zorder=0)
     axes.set(xlabel="Wall clock, seconds", ylabel="Validation loss", xlim=(0, None))
     axes.set_title(f"A small GPT on two CPU hosts, {entries[0].wire} apart", loc="left", fontsize=11)
     axes.legend(title=f"Within {TOLERANCE:.0%} of DDP's final loss (dotted) after", frameon=False, alignment="left")
-    if any(entry.stage != "full" for entry in entries):
-        axes.set_title("dashed: timed on a stretch of the run", loc="right", fontsize=8, color="#555555")
     axes.spines[["top", "right"]].set_visible(False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
@@ -147,14 +146,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default=DEFAULT_PATH, help="default: the published ones")
     parser.add_argument("--picture", type=Path, help="a file to draw in; needs pip install '.[benchmarks]'")
+    parser.add_argument("--links-only", action="store_true", help="only the time to the target on each link")
     args = parser.parse_args()
     results = Results(args.results)
-    if not any(results.select("full", like=DDP)):
-        parser.error(f"{args.results} has no whole run of DDP. Let wall_clock.py finish first.")
+    if not any(results.select("stretch", like=DDP)):
+        parser.error(f"{args.results} has no stretch of DDP. Let wall_clock.py finish first.")
     wires = list(dict.fromkeys(entry.wire for entry in results.select("stretch")))
-    full_runs(results)
-    curves(results)
     links(results, wires)
+    if args.links_only:
+        return
+    whole_runs(results)
+    curves(results)
     overlap(results, wires)
     predictions(results, wires)
     if args.picture:

@@ -14,10 +14,10 @@ from link_job import Record, Run
 DEFAULT_PATH = Path(__file__).parent / "results" / "wall_clock.jsonl"
 TOLERANCE = 0.01  # above DDP's final loss
 LEAN = {"wire": "bf16", "momenta_every": "never", "second_moment_every": "never"}  # MT-DAO with a sixth of its bytes
+LOCAL_MUON = {"update": "local_muon"}
 MOST_STARVED = 0.2  # of a timed run, spent waiting for a core
 
-# A whole run on an unshaped link, for its losses; a few timed steps; a whole timed run.
-Stage = Literal["curve", "stretch", "full"]
+Stage = Literal["curve", "stretch"]  # a whole run, or a few timed steps
 
 
 class Entry(NamedTuple):
@@ -28,9 +28,7 @@ class Entry(NamedTuple):
 
     @property
     def was_disturbed(self) -> bool:
-        return (
-            self.stage != "curve" and self.record["step_starved_seconds"] > MOST_STARVED * self.record["step_seconds"]
-        )
+        return self.record["step_starved_seconds"] > MOST_STARVED * self.record["step_seconds"]
 
 
 class Results:
@@ -99,7 +97,12 @@ class Results:
 def name_of(run: Run) -> str:
     names = {"ddp": "DDP", "fp16": "DDP, fp16 hook", "powersgd": "PowerSGD", "post_local": "Post-local SGD"}
     names |= {"demo": "DeMo", "mtdao": "MT-DAO", "no_exchange": "No exchange"}
-    return names[run.method] + ", overlap" * run.options.get("overlap", False) + ", lean" * (run.options == LEAN)
+    variants = {
+        "overlap": "overlap" in run.options,
+        "lean": run.options == LEAN,
+        "local_muon": run.options == LOCAL_MUON,
+    }
+    return ", ".join([names[run.method], *(name for name, is_it in variants.items() if is_it)])
 
 
 def label_of(run: Run) -> str:

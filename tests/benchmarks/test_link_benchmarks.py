@@ -126,10 +126,12 @@ def test_two_hops_send_less_than_an_all_gather_by_the_kernels_count(namespaces, 
 def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, monkeypatch, tmp_path):
     shorten_runs(monkeypatch, lambda run: replace(run, warm_up=2, steps=12) if run.warm_up else replace(run, batch=1))
     benchmark = ["wall_clock", tmp_path / "results.jsonl", "--quick"]
-    assert "full, 100 Mbit/s: 7 runs to go" in run_benchmark(*benchmark)
+    assert "stretch, 100 Mbit/s: 11 runs to go" in run_benchmark(*benchmark)
     assert run_benchmark(*benchmark) == ""
     report = run_benchmark("wall_clock_report", tmp_path / "results.jsonl")
-    whole_runs = {row[0].partition(", rank")[0]: row for row in rows(report.partition("Losses")[0])}
+    whole_runs = {
+        row[0].partition(", rank")[0]: row for row in rows(report.partition("\n100 Mbit/s\n")[2].partition("Losses")[0])
+    }
     size = {name: float(re.sub(" kB", "e3", row[1]).removesuffix(" B")) for name, row in list(whole_runs.items())[1:]}
     assert size["DeMo"] < size["PowerSGD"] < size["DDP"]
     assert size["Post-local SGD, period 8"] < 0.8 * size["DDP"]
@@ -140,7 +142,8 @@ def test_the_docs_hold_the_published_results(tmp_path):
     pytest.importorskip("matplotlib")
     report = run_benchmark("wall_clock_report", "--picture", tmp_path / "picture.png")
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
-    measured, published = rows(report), rows((ROOT / "docs/slow_links.md").read_text())
+    tiny = run_benchmark("wall_clock_report", BENCHMARKS / "results" / "wall_clock_tiny.jsonl", "--links-only")
+    measured, published = rows(report + tiny), rows((ROOT / "docs/slow_links.md").read_text())
     assert len(measured) > 30
     assert [row for row in measured if row not in published] == []
     assert max(map(int, re.findall(r"(\d+)%", report.partition("The error of plan")[2]))) <= 20
