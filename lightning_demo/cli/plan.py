@@ -13,6 +13,7 @@ from lightning_demo.cli.memory import USABLE_SHARE, Memory, memory_of
 from lightning_demo.cli.quantities import BadInput, show_bandwidth, show_bytes, show_count, show_seconds
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.options.job import METHODS
+from lightning_demo.sync.two_hops import takes_two_hops
 
 # The steps that a method is assumed to need for DDP's loss, as a multiple of DDP's, on few nodes and on more.
 # docs/command.md derives them from the loss suite.
@@ -86,6 +87,10 @@ def _steps_needed(each: Forecast, nodes: int) -> float:
     return _STEPS_NEEDED[each.method][nodes > _FEW_NODES] * (_STEPS_WITH_OVERLAP[each.method] if each.overlap else 1)
 
 
+def _takes_two_hops(each: Forecast, cluster: Cluster) -> bool:
+    return each.method == "demo" and takes_two_hops("auto", cluster.nodes)
+
+
 def _cost(each: Forecast, cluster: Cluster, price: float) -> float:
     """Of 1000 steps."""
     return 1000 * each.seconds / 3600 * cluster.nodes * price
@@ -94,6 +99,7 @@ def _cost(each: Forecast, cluster: Cluster, price: float) -> float:
 def _as_json(each: Forecast, memory: Memory, fits: bool, cluster: Cluster, price: float | None) -> dict[str, Any]:
     return {
         **{"method": each.method, "overlap": each.overlap, "sent_bytes": each.sent_bytes},
+        "two_hops": _takes_two_hops(each, cluster),
         **{
             "wait_seconds": each.waiting,
             "step_seconds": each.seconds,
@@ -138,6 +144,10 @@ def _advise(best: Forecast, options: Mapping[str, Any], cluster: Cluster, memory
         lines.append(
             f"It needs `shard`, with which the weights, gradients and state take {show_bytes(memory.sharded)} of each"
             f" GPU's {show_bytes(capacity)}."
+        )
+    if _takes_two_hops(best, cluster):
+        lines.append(
+            "On this many nodes its packets travel in two hops, so each node must be able to reach every other."
         )
     if best.overlap:
         lines.append(

@@ -302,14 +302,17 @@ def test_rank_that_overflows_under_a_grad_scaler_sits_the_step_out(ranks):
     assert identical(*ranks(2).run(overflow_on_rank_1, True), *ranks(2).run(overflow_on_rank_1, False))
 
 
-def test_a_tile_comes_to_rest_after_its_last_gradient():
+@pytest.mark.parametrize("beta", [1.0, 0.993])
+def test_a_tile_comes_to_rest_after_its_last_gradient(beta):
     """As the embedding of a rare token must. A sign would keep moving it by whole steps."""
     weight = nn.Parameter(torch.zeros(64, 64))
-    optimizer, moves = DeMo([weight], lr=1.0), []
+    optimizer, moves = DeMo([weight], lr=1.0, beta=beta), []
     for step in range(400):
         weight.grad = noise(64, 64, seed=0) if step == 0 else torch.zeros(64, 64)
         before = weight.detach().clone()
         optimizer.step()
         moves.append((weight - before).abs().mean().item())
-    assert weight.abs().mean().item() == pytest.approx(1, abs=0.1)  # as far as Adam's one step would take it
+    # As far as Adam's one step would take it, less what fades while the tile's 64 packets wait their turns.
+    expected = 1 if beta == 1 else 1.08 * sum(beta**wait for wait in range(64)) / 64
+    assert weight.abs().mean().item() == pytest.approx(expected, abs=0.03)
     assert moves[-1] < 1e-3

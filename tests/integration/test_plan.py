@@ -152,7 +152,7 @@ def test_the_times_follow_from_the_link():
         ("--params=100M --bandwidth=400Gbit", None),
         ("--params=100M --topk=32", DeMoOptions(topk=32)),
         ("--params=100M --latency=900ms", DeMoOptions(overlap=True)),
-        ("--params=100M --nodes=64 --bandwidth=100Mbit --sync-every=256", MTDAOOptions(sync_every=256)),
+        ("--params=10M --latency=5s --sync-every=256", MTDAOOptions(sync_every=256)),
     ],
 )
 def test_the_printed_settings_work(arguments, expected, capsys):
@@ -169,11 +169,23 @@ def test_the_printed_settings_work(arguments, expected, capsys):
         assert strategy._options == parse_block(config["demo_config"])[0] == expected
 
 
-@pytest.mark.parametrize(("nodes", "is_cautioned"), [(2, False), (16, True)])
+@pytest.mark.parametrize(("nodes", "is_cautioned"), [(2, False), (4, True)])
 def test_mtdao_on_many_nodes_comes_with_a_caution(nodes, is_cautioned, capsys):
     output = plan(capsys, "--params=1M", "--latency=200ms", "--step-time=50ms", f"--nodes={nodes}")
     assert "Use MT-DAO" in output
     assert ("can learn far worse" in output) == is_cautioned
+
+
+def test_demos_bytes_and_waiting_do_not_grow_with_many_nodes(capsys):
+    def demo_on(nodes):
+        found = json.loads(plan(capsys, "--params=1B", "--latency=50ms", "--json", f"--nodes={nodes}"))
+        return next(each for each in found["predictions"] if each["method"] == "demo")
+
+    few, many, most = demo_on(4), demo_on(16), demo_on(256)
+    assert [each["two_hops"] for each in (few, many, most)] == [False, True, True]
+    assert many["sent_bytes"] < most["sent_bytes"] < 1.1 * many["sent_bytes"]
+    assert most["wait_seconds"] < 1.1 * many["wait_seconds"]
+    assert "in two hops" in plan(capsys, "--params=1B", "--nodes=16")
 
 
 def test_a_model_that_needs_shards_gets_them_and_one_that_cannot_fit_is_told(capsys):

@@ -29,7 +29,11 @@ def optimizer(**options):
         ({"beta": 1.5}, ValueError, "beta must be a number from 0 to 1"),
         ({"alpha": float("nan")}, ValueError, "alpha must be a number from 0 to 1"),
         ({"alpha": 0, "beta": 1}, ValueError, "grows for ever"),
-        ({"update": "sing"}, ValueError, "'auto', 'adam', 'own', 'sign', 'identity', 'muon'.*Did you mean 'sign'"),
+        (
+            {"update": "sing"},
+            ValueError,
+            "'auto', 'adam', 'own', 'local_muon', 'sign', 'identity', 'muon'.*Did you mean 'sign'",
+        ),
         ({"transform": "fft"}, ValueError, "'dct', 'random', 'identity'"),
         ({"value_bits": 8}, ValueError, "one of 1, 32"),
         ({"overlap": "yes"}, ValueError, "overlap must be true or false"),

@@ -74,7 +74,6 @@ def test_torchs_adam_gets_the_adam_rule(cls):
     [
         *(getattr(torch.optim, name) for name in ("SGD", "NAdam", "RAdam", "Adamax", "Adagrad", "RMSprop")),
         *(CautiousAdamW, Lion, partial(AdamW, amsgrad=True)),
-        pytest.param(getattr(torch.optim, "Muon", None), marks=needs_muon),
     ],
 )
 def test_any_other_optimizer_runs_as_itself(build):

@@ -229,7 +229,7 @@ def upgrade_format_1(saved: Mapping[str, Any], rule: DeMoRule, groups: Sequence[
             if then != rule.transform:
                 basis = Basis.of(then, *momentum.shape[1:], 0, momentum.device)  # type: ignore[call-arg]
                 basis.inverse_(momentum, momentum.new_empty(momentum.numel()))
-            momentum.mul_(float(param.group["lr"]))
+            momentum.mul_(rule.conditioning(param.group).scale)
     upgraded = {**saved, "agreement": [0.0, 0.0]}
     if packets := saved.get("in_flight"):
         changes = {"settings": {**packets["settings"], "transform": then}, "clamps": rule.update == "adam"}
