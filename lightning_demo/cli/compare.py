@@ -25,6 +25,7 @@ _LEAST_STEPS = 10
 _POLL_SECONDS, _SECONDS_FOR_THE_LAST_RANK = 0.2, 3
 _OTHER_SEED = 0x5EED
 _LOG_LINES_SHOWN = 25
+_MISSING_FILE_ADVICE = " If it did not find a file that it had just written, pass that folder as --writable."
 # Trackers that would send a run to a server.
 _OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "offline", "NEPTUNE_MODE": "debug", "CLEARML_OFFLINE_MODE": "1"}
 
@@ -55,7 +56,8 @@ def compare(args: Namespace) -> int:
                 runs.append(_run(command, trial, f"[{len(runs) + 1}/3] {title}", output / f"{log}.log"))
             except _Failed as error:
                 lines = (output / f"{log}.log").read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-                print(*lines, f"\n{error} Its output is in {output / log}.log.", sep="\n", file=sys.stderr)
+                advice = _MISSING_FILE_ADVICE * any("No such file" in line for line in lines)
+                print(*lines, f"\n{error} Its output is in {output / log}.log.{advice}", sep="\n", file=sys.stderr)
                 return 1
     comparison = Comparison(command, *runs)
     (output / "compare.json").write_text(json.dumps(comparison.as_json(), indent=2) + "\n", encoding="utf-8")

@@ -54,7 +54,8 @@ class TrialHooks:
 
         @wraps(original)
         def build(instance: Any, *args: Any, **kwargs: Any) -> None:
-            original(instance, *args, **{**kwargs, "strategy": self._strategy(kwargs.get("strategy", "auto"))})
+            chosen = os.environ.pop("LT_STRATEGY", None) or kwargs.get("strategy", "auto")  # `fabric run` sets it
+            original(instance, *args, **{**kwargs, "strategy": self._strategy(chosen)})
             instance.strategy.remove_checkpoint = _nothing
 
         host.__init__ = build
