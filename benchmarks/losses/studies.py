@@ -97,13 +97,13 @@ def local_muon(cells: Cells) -> Rows:
         ("Transformer", "4 workers, `topk=8`", short, 4, {"topk": 8}),
         ("Transformer", "16 workers, 8× the batch", large, 16, {}),
         ("Transformer", "4 workers, 4× as long", _long(cells, TRANSFORMER), 4, {}),
+        ("Transformer", "16 workers, 4× as long", _long(cells, TRANSFORMER), 16, {}),
         *((study.title, "4 workers", study.tuned(cells), 4, {}) for study in (DENOISING, REGRESSION, *HELD_OUT[:3])),
     ):
         yield title, setting, cells.gap(ddp and ddp.among(workers).under("demo", update="local_muon", **options), ddp)
 
 
 def many_workers(cells: Cells) -> Rows:
-    """The longest runs of the suite."""
     yield "Setting", "Options", "Against AdamW under DDP", "Saving"
     short = TRANSFORMER.tuned(cells)
     large = short and cells.tuned(short.but(batch=8 * short.batch), (short.lr, 2 * short.lr))
