@@ -42,8 +42,11 @@ class StoreBarrier:
         watchdog, key = self._watchdog, f"{name}/{occasion}"
         self._store.add(key, 1)
         for _ in watchdog.poll(watchdog.timeout):
+            killed = watchdog.describe_killed_successor()
             if self._store.add(key, 0) == watchdog.size:
                 return
+            if killed:
+                watchdog.sound(killed)
             if watchdog.cause:
                 break
         cause = watchdog.cause or f"They did not within the `timeout` of {watchdog.timeout:g} s."
@@ -98,15 +101,18 @@ class StoreBarrier:
         watchdog, before = self._watchdog, None
         checked_at = caught_up_at = 0.0
         for waited in watchdog.poll(watchdog.timeout, _POLL_SECONDS):
+            killed = watchdog.describe_killed_successor()  # first, as a rank may end once it has passed
             if (self._store.add(key, 0) if waited else value) >= start + watchdog.size:
                 return ""
+            if killed:
+                watchdog.sound(killed)
             if watchdog.cause:
                 return "the job has failed"
             if waited > checked_at + watchdog.interval:
                 peer = watchdog.read_successor()
                 if peer.steps < watchdog.steps:
                     caught_up_at = waited
-                # A rank with no new heartbeat is not late. It may be dead, and is waited for as DDP would.
+                # A rank with no new heartbeat is not late. It may be cut off, and is waited for as DDP would.
                 is_late = waited - caught_up_at > watchdog.grace_period and peer != before
                 if peer.barrier != key and (reason := self._why_absent(key, watchdog.successor, peer, is_late)):
                     return reason

@@ -84,7 +84,8 @@ def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> T
     is_same = previous is not None and previous.topology.intra_node.size == node_size
     topology = previous.topology if previous and is_same else Topology.of_group()
     (topology.connect if all(sound) else topology.rebuild)(node_size, timeout)
-    topology.world.all_gather_object(None)  # now every rank has posted its first heartbeat
+    # After this collective, every rank has posted its first heartbeat.
+    watchdog.liveness.watch(topology.world.all_gather_object(watchdog.liveness.address)[watchdog.successor])
     topology.supervise(watchdog)
     watchdog.start()
     _current = DistributedContext(topology, watchdog, nodes=max(local_ranks.count(0), 1))

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, Protocol
 import torch
 import torch.distributed as dist
 
+from lightning_demo.distributed.liveness import LivenessProbe
 from lightning_demo.distributed.store import Heartbeat, Store, StoreTimeoutError
 from lightning_demo.torch_patches import collectives_begun
 
@@ -63,7 +64,7 @@ class Watchdog:
         self.grace_period = min(timeout / 4, _MAX_GRACE_PERIOD)
         self.interval = max(TICK_SECONDS, size / _TICKS_A_SECOND)  # between two ticks
         self.successor = (rank + 1) % size
-        self.store = Store(name, timeout, store)
+        self.store, self.liveness = Store(name, timeout, store), LivenessProbe()
         self.steps, self.barrier = 0, ""
         self.cause = ""  # of the job's failure, once this rank knows it
         self.is_armed = True  # while training; afterwards the ranks need not stay in step
@@ -102,6 +103,12 @@ class Watchdog:
 
     def read_successor(self) -> Heartbeat:
         return self.store.read_heartbeats([self.successor])[self.successor]
+
+    def describe_killed_successor(self) -> str:
+        """Empty unless the next rank's process is known to be gone. A collective would have noticed that by itself."""
+        if not self._silent_ticks or not self.liveness.peer_has_ended():
+            return ""
+        return "" if (last := self.read_successor()).has_exited else _describe_dead_rank(self.successor, last)
 
     def poll(self, seconds: float, max_interval: float = TICK_SECONDS) -> Iterator[float]:
         """Yield the seconds waited, at once and then with exponential backoff. Large jobs poll less often.

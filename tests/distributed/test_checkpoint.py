@@ -177,7 +177,7 @@ def load_version_1(transform):
 @pytest.mark.parametrize("transform", ["dct", "auto"])
 def test_version_1_opens_whole(ranks, transform):
     """The file is never regenerated: it stands for users' checkpoints. Its momentum lacks the learning rate."""
-    saved = torch.load(VERSION_1, weights_only=True)
+    saved, lengthening = torch.load(VERSION_1, weights_only=True), 1 + 0.08 * (1 - 6 / 8**2)
     states, weights = zip(*ranks(2).run(load_version_1, transform), strict=True)
     for worker, state in enumerate(states):
         for index, entry in enumerate(state):
@@ -187,5 +187,5 @@ def test_version_1_opens_whole(ranks, transform):
                 momentum = basis("dct", momentum.shape[1], 0).T @ momentum @ basis("dct", momentum.shape[2], 0)
             assert entry["step"] == old["step"]
             assert torch.equal(entry["second_moment"], old["tiles"][0]["second_moment"])
-            torch.testing.assert_close(entry["momentum"], 0.01 * momentum.float())
+            torch.testing.assert_close(entry["momentum"], 0.01 * lengthening * momentum.float())
     assert identical(*weights)

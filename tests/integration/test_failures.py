@@ -51,8 +51,9 @@ def test_rank_is_killed(processes, front, method, on_rank):
     assert ("Rank 1 has stopped answering" if on_rank else "rank 0 was killed") in survivor.output
 
 
-def test_survivor_does_not_save_over_the_last_whole_checkpoint(processes, tmp_path):
-    run = Mishap("fabric", "mtdao", SOON, what="SIGKILL", path=tmp_path / "saved", save_after=(5, 7))
+def test_a_kill_ends_a_save_at_once_and_leaves_the_last_whole_checkpoint(processes, tmp_path):
+    """The survivor waits at a barrier, where no collective can fail. The timeout is the default half hour."""
+    run = Mishap("fabric", "mtdao", what="SIGKILL", path=tmp_path / "saved", save_after=(5, 7))
     assert "Rank 1 has stopped answering" in processes.run(run)[0].output
     assert torch.load(tmp_path / "saved", weights_only=True)["optimizer"]["demo"]["step"] == 5
 
@@ -160,13 +161,16 @@ def test_export_on_the_main_process_gets_the_mean_from_ranks_that_are_ending(pro
 
 
 def count_gloo_threads_around_the_exit(run):
+    def threads():
+        return [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")].count("pt_gloo_runloop")
+
     def count():
-        names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
-        print("gloo threads:", names.count("pt_gloo_runloop"), flush=True)
+        print("gloo threads:", threads(), flush=True)
 
     atexit.register(count)  # the first handler runs last
     torch.distributed.init_process_group("gloo")
-    torch.distributed.barrier()
+    while threads() < 2:  # a group has two, and each names itself when it first runs
+        time.sleep(0.01)
     count()
     run()
     count()

@@ -27,7 +27,7 @@ from toys import adamw, network
 from lightning_demo.runtime.rank_files import RankFiles
 from lightning_demo.runtime.staging import Staging
 
-FILES = {"rank_files": True, "timeout": 12}
+FILES = {"rank_files": True}
 
 
 def on_own_disk(folder, run):

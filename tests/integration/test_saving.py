@@ -153,7 +153,7 @@ def test_kill_during_a_save_leaves_the_last_checkpoint_whole(
     processes, ranks, tmp_path, front, method, options, on_rank, write
 ):
     path = tmp_path / "saved"
-    run = KilledWhileSaving(front, method, {**options, "timeout": 12}, path=path, save_after=(5, 7))
+    run = KilledWhileSaving(front, method, options, path=path, save_after=(5, 7))
     run.on_rank, run.write = on_rank, write
     ended = processes.run(run)
     assert (ended[on_rank].status, ended[1 - on_rank].status) == (-signal.SIGKILL, 1)
