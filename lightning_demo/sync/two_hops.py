@@ -21,13 +21,13 @@ from lightning_demo.ops.transfers import upload
 from lightning_demo.options import Exchange
 from lightning_demo.sync.reducers import Cost, Reducer
 
-ROWS = 3  # an owner compresses its sum this many times over, each time what the last has left
+ROWS = 4  # an owner compresses its sum this many times over, each time what the last has left
 
 
 def takes_two_hops(exchange: Exchange, workers: int) -> bool:
     """
     >>> [workers for workers in range(1, 8) if takes_two_hops("auto", workers)]
-    [5, 6, 7]
+    [6, 7]
     """
     return workers > {"auto": 1 + ROWS, "two_hops": 1, "all_gather": workers}[exchange]
 

@@ -66,7 +66,7 @@ class Reference:
         is_hidden=False,
     ):
         self.__dict__.update(locals())
-        self.overshoot = 1 + (0.2 if overlap else 0.5) * (1 - topk / chunk**2) if update == "own" else 1
+        self.overshoot = 1 + 0.5 * (1 - topk / chunk**2) if update == "own" and not overlap else 1
         self.lengthening = 1 + 0.08 * (1 - topk / chunk**2) if beta < 1 else 1
         self.tiling = tiling = Tiling.of(weight.shape, chunk)
         self.shape = weight.shape
@@ -114,13 +114,13 @@ class Reference:
         self.weight = (1 - lr * weight_decay) * self.weight - step_size * direction
 
     def two_hops(self, mean):
-        """A tile's owner adds the mean to what it has left out so far, and compresses that three times over."""
+        """A tile's owner adds the mean to what it has left out so far, and compresses that four times over."""
         left = basis(self.transform, self.tiling.height, None)
         right = basis(self.transform, self.tiling.width, None)
         self.owners_error += mean
         sent = torch.zeros_like(mean)
-        for tile in [*self.tiles()] * 3:
-            part = left.T @ self._keep(3 * left @ self.owners_error[tile] @ right.T, tile) @ right / 3
+        for tile in [*self.tiles()] * 4:
+            part = left.T @ self._keep(4 * left @ self.owners_error[tile] @ right.T, tile) @ right / 4
             self.owners_error[tile] -= part
             sent[tile] += part
         return sent

@@ -21,7 +21,8 @@ _UPDATES: dict[Family, Update] = {"sgd": "identity", "sign": "sign", "muon": "mu
 # What waits in the momentum goes stale, so it decays. Adam's steps are this much longer to make up for that.
 _BETAS, _LENGTHENING = {"adam": 0.993, "local_muon": 0.98, "own": 1.0}, 0.08
 # Under "own" it cannot decay. A coefficient is sent this much too far, so that the weights do not always lag.
-_OVERSHOOT, _OVERSHOOT_FOR_SGD, _OVERSHOOT_WITH_OVERLAP = 0.5, 0.8, 0.2
+# The pairs are without and with overlap.
+_OVERSHOOT, _OVERSHOOT_FOR_SGD = (0.5, 0.0), (0.8, 0.2)
 _MOST_MUON_GAIN = 2.0
 # Under "local_muon": the momentum, and a tile's RMS in place of Adam's and, with no momentum, of Muon's RMS of 1.
 _SHORT_MOMENTUM, _RMS_FOR_ADAM, _RMS_FOR_MUON = 0.6, 0.92, 0.5
@@ -92,8 +93,7 @@ class DeMoRule(Rule):
     @property
     def overshoot(self) -> float:
         """The factor on what is sent. It is 1 if everything is."""
-        most = _OVERSHOOT_FOR_SGD if self.family == "sgd" else _OVERSHOOT
-        most = _OVERSHOOT_WITH_OVERLAP if self.options.overlap else most
+        most = (_OVERSHOOT_FOR_SGD if self.family == "sgd" else _OVERSHOOT)[self.options.overlap]
         return 1 + most * self._unsent_share if self.is_own else 1.0
 
     @property
