@@ -42,7 +42,7 @@ def finish_under_the_adam_rule():
     return job.finish()
 
 
-def test_the_adam_rule_overshoots_less(ranks):
+def test_the_adam_rule_matches_its_equations(ranks):
     assert_matches_reference(ranks(2).run(finish_under_the_adam_rule)[0], {**SETTINGS, "gain": 1.5, "overlap": True}, 2)
 
 
