@@ -17,8 +17,8 @@ from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.sync.reducers import AllGather, AllReduce, Cost
 from lightning_demo.torch_patches import call_around_collectives
 
-# gloo's and TCP's headers, the receiver's notice that it is ready, and the acknowledgements.
-_BYTES_A_ROUND = 330
+# gloo's and TCP's headers, the receiver's notices that it is ready, and the acknowledgements, by the kernel's count.
+_BYTES_A_ROUND, _BYTES_A_ROUND_OF = 330, {"all_gather": 770, "all_reduce": 150, "barrier": 190}
 _STEPS_IN_A_ROW = 8
 # Modules that only pass a collective on.
 _PLUMBING = (
@@ -77,8 +77,9 @@ def _count(kind: str, group: Any, sent: list[Tensor], is_blocking: bool, start: 
     if counter is None or _is_ours() or not _crosses_workers(group, counter._ranks_per_worker):
         return start()
     frame, cost = calling_frame(), _cost(kind, sum(each.nbytes for each in sent), group.size())
+    headers = _BYTES_A_ROUND_OF.get(kind, _BYTES_A_ROUND) * cost.rounds
     traffic = counter._by_line[f"{kind} at {_short(frame.f_code.co_filename)}:{frame.f_lineno}"]
-    traffic.add(script_collectives=1, script_bytes=cost.sent_bytes + _BYTES_A_ROUND * cost.rounds)
+    traffic.add(script_collectives=1, script_bytes=cost.sent_bytes + headers)
     with traffic.timing("script_seconds", sent[0].device if sent else torch.device("cpu")):
         work = start()
         if is_blocking and work is not None:

@@ -116,6 +116,28 @@ def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(forked_ranks, monk
     assert counted["DDP", "1"] == pytest.approx(kernel["DDP", "1"], rel=0.1)
 
 
+GATHERS = """
+import sys, torch, torch.distributed as dist
+sys.path.append(sys.argv[1])
+from hosts import link_bytes
+from lightning_demo.distributed.traffic import Traffic
+from lightning_demo.runtime.script_collectives import ScriptCollectives
+dist.init_process_group("gloo")
+(counter := ScriptCollectives(ranks_per_worker=1, warns=False)).after_step(traffic := Traffic())
+before = link_bytes()
+for _ in range(200):
+    dist.all_gather([torch.zeros(1), torch.zeros(1)], torch.ones(1))
+counter.after_step(traffic)
+print(traffic.take()["script_bytes"] / (link_bytes() - before))
+"""
+
+
+def test_a_scripts_small_gathers_are_counted_as_the_kernel_counts_them(namespaces):
+    with hosts.two_hosts(hosts.Wire(100)) as pair:
+        (ratio,) = pair.run([sys.executable, "-c", GATHERS, BENCHMARKS])
+    assert 0.7 < float(ratio) < 1.3
+
+
 @pytest.mark.skipif(os.geteuid() != 0 or not os.path.exists("/dev/net/tun"), reason="needs root and /dev/net/tun")
 def test_two_hops_send_less_than_an_all_gather_by_the_kernels_count(namespaces, warm_python):
     output = succeed(warm_python, BENCHMARKS / "many_hosts.py", "--hosts", 8, "--width", 128, "--delayed-hosts")

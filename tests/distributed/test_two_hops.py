@@ -22,17 +22,18 @@ from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import engine_of
 
 TWO_HOPS = {"exchange": "two_hops"}
+WORKERS = 5  # with fewer, and exact values, an owner has room to send the whole sum
 
 
 @pytest.mark.parametrize("transform", ["identity", "dct"])
 def test_it_matches_the_equations(ranks, transform):
     settings = {**SETTINGS, **TWO_HOPS, "topk": 2, "value_bits": 32, "transform": transform, "gain": 1.5, "eps": 0.3}
-    histories = ranks(4).run(train, settings)
+    histories = ranks(WORKERS).run(train, settings)
     for after_step in zip(*histories, strict=True):
         assert identical(*after_step)
-    assert_matches_reference(histories[0][-1], settings, 4)
+    assert_matches_reference(histories[0][-1], settings, WORKERS)
     with pytest.raises(AssertionError, match="not close"):
-        assert_matches_reference(histories[0][-1], {**settings, "exchange": "all_gather"}, 4)
+        assert_matches_reference(histories[0][-1], {**settings, "exchange": "all_gather"}, WORKERS)
 
 
 def eventful_run(ranks_per_worker, **options):
@@ -141,16 +142,18 @@ def resume_and_send_everything(cls, weights, state_dict, exchange):
 
 
 @pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.SGD])
-@pytest.mark.parametrize(("workers", "exchange"), [(4, "two_hops"), (3, "two_hops"), (2, "auto"), (4, "all_gather")])
+@pytest.mark.parametrize(
+    ("workers", "exchange"), [(WORKERS, "two_hops"), (3, "two_hops"), (2, "auto"), (WORKERS, "all_gather")]
+)
 def test_the_owners_errors_reach_the_weights_after_any_resume(ranks, cls, workers, exchange):
-    (weights, state_dict), *_ = saves = ranks(4).run(train_and_save, cls)
+    (weights, state_dict), *_ = saves = ranks(WORKERS).run(train_and_save, cls)
     entry = checkpoint.merge(state["demo"] for _, state in saves)
     unsent = torch.zeros(6, 8, 8)
     for first, run in entry["reducer"]["errors"][0].items():
-        unsent[first::4] = run
+        unsent[first::WORKERS] = run
     assert unsent.abs().max() > 0.01
     if cls is torch.optim.AdamW:  # under SGD, the weights include their workers' momentum already
-        unsent += sum(worker[0]["tiles"][0]["momentum"] for worker in entry["workers"].values()) / 4
+        unsent += sum(worker[0]["tiles"][0]["momentum"] for worker in entry["workers"].values()) / WORKERS
     expected = weights - unsent.view(3, 2, 8, 8).transpose(1, 2).reshape(24, 16)
     for ours in ranks(workers).run(resume_and_send_everything, cls, weights, {**state_dict, "demo": entry}, exchange):
         torch.testing.assert_close(ours, expected)

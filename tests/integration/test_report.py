@@ -42,7 +42,7 @@ def test_the_report_has_the_loss_the_link_and_the_line_of_each_collective(ranks,
     assert counted["line"].endswith(f"test_report.py:{Chatty.loss.__code__.co_firstlineno + 1}")
     # From the first step on. A ring of 4 ranks takes 6 rounds, and moves the tensor one and a half times.
     assert counted["script_collectives"] == first["figures"]["comm/script_collectives"] == 9
-    assert counted["script_bytes"] == 9 * (1500 + 6 * 330)
+    assert counted["script_bytes"] == 9 * (1500 + 6 * 150)
     assert counted["script_seconds"] > 0
     assert report["savings_with_script"] == pytest.approx(float(first["figures"]["comm/savings_with_script"]))
     assert report["savings_with_script"] < report["savings"]
