@@ -40,7 +40,7 @@ def design(size: str) -> Design:
     base, schedules = {
         "quick": (Run("ddp", 0, evaluations=2, width=16, layers=1), (20,)),
         "tiny": (Run("ddp", 0, evaluations=20), (600, 750, 1000, 1400)),
-        "large": (Run("ddp", 0, evaluations=10, batch=16, lr=2e-3), (240, 320, 440)),
+        "large": (Run("ddp", 0, evaluations=10, batch=16, lr=4e-3), (240, 320, 440)),  # DDP's best of four rates
     }[size]
     candidates = [replace(base, method=method, options=options) for method, options in settings]
     # A stretch holds a whole period, and begins and ends while no averaging runs in the background.
