@@ -21,7 +21,7 @@ def for_adam(groups: Sequence[Group]) -> str:
     if not ratios or median(ratios) < _HIGH_RATE:
         return ""
     return (
-        f"The learning rate is {median(ratios):.0%} of a typical weight. At such rates DeMo's loss was 6 to 19% above"
+        f"The learning rate is {median(ratios):.0%} of a typical weight. At such rates DeMo's loss was 6 to 13% above"
         " DDP's in our tests. Halve the learning rate."
     )
 
@@ -31,9 +31,9 @@ def for_own(groups: Sequence[Group], traits: Sequence[Traits], workers: int) -> 
         return for_adam(groups)
     if workers >= _MANY_WORKERS and not all(each.is_linear for each in traits):
         return (
-            "On 16 workers with small batches, DeMo's loss under Adafactor was 12% above DDP's in our tests, and this"
+            "On 16 workers with small batches, DeMo's loss under Adafactor was 11% above DDP's in our tests, and this"
             " optimizer may be alike. Use AdamW, or give each worker a large batch."
         )
     if workers >= _MANY_WORKERS:
-        return "On 16 workers, DeMo's loss under SGD was 9% above DDP's in our tests. AdamW loses less."
+        return "On 16 workers, DeMo's loss under SGD was 6 to 7% above DDP's in our tests. AdamW loses less."
     return ""
