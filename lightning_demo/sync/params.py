@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import Any, cast
 
 import torch
@@ -28,6 +29,10 @@ class Param:
     def weights(self) -> Tensor:
         """This rank's shard, outside autograd. It does not follow a later change of ``tensor.data``."""
         return shards.local(self.tensor).detach()
+
+    @cached_property
+    def fan_in(self) -> int:
+        return max(prod(self.tensor.shape[1:]), 1)
 
     @property
     def working_dtype(self) -> torch.dtype:

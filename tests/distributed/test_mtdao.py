@@ -86,6 +86,28 @@ def test_local_muon_alone_is_torchs_and_carries_on_from_its_state(adjust_lr_fn):
         assert (own - torchs).norm() <= 0.04 * (torchs - start).norm()  # torch works in bf16
 
 
+@pytest.mark.parametrize(
+    ("lr", "steps", "options", "gains"),
+    [
+        (1e-4, 1, {}, (2, 2)),
+        (3e-3, 1, {}, (2, 0.5)),
+        (0.1, 1, {}, (0.2, 0.2)),
+        (0.1, 250, {}, (1, 1)),
+        (0.1, 150, {"momentum_warmup": 1}, (2, 2)),
+        (0.1, 1, {"gain": 2}, (2, 2)),
+        (0.1, 1, {"momentum_warmup": 0}, (2, 2)),
+    ],
+)
+def test_the_default_gain_warms_up_unless_the_step_is_small_for_the_fan_in(lr, steps, options, gains):
+    params = [torch.zeros(3), torch.zeros(3, 100)]
+    optimizer = MTDAO(params, lr, 0, **options)
+    for _ in range(steps):
+        for param in params:
+            param.zero_().grad = -torch.ones_like(param)
+        optimizer.step()
+    assert [float(param.mean()) / lr for param in params] == pytest.approx(gains, rel=1e-4)
+
+
 def test_betas_on_sgd_keep_the_length_of_its_step():
     weight = torch.zeros(1, requires_grad=True)
     optimizer = taken_over(torch.optim.SGD([weight], lr=0.1, momentum=0.9), betas=0.99)
@@ -120,10 +142,11 @@ def test_only_averagings_cost_collectives_and_bytes(ranks):
 
 
 def lossy_wires():
-    exact = train({"sync_every": 3})
+    common = {"sync_every": 3, "gain": 2}  # so that every parameter's change is white noise of one size
+    exact = train(common)
     with as_on_a_large_gpu_model():
-        rounded = train({"sync_every": 3, "wire": "bf16"})
-        compressed = train({"sync_every": 3, "momenta_every": 3, "second_moment_every": 3, "wire": "compressed"})
+        rounded = train({**common, "wire": "bf16"})
+        compressed = train({**common, "momenta_every": 3, "second_moment_every": 3, "wire": "compressed"})
 
     def distance(first, second):
         return math.sqrt(sum((a - b).square().sum() for a, b in zip(first, second, strict=True)))

@@ -172,7 +172,8 @@ def losses_after_ddp(make_optimizer, variants):
 
 
 def test_a_ddp_checkpoint_resumes_without_a_loss_spike(ranks):
-    variants = [({}, "before"), ({}, "after"), ({"base": "adopt"}, "after"), ({}, "never")]
+    variants = [({}, "before"), ({}, "after"), ({"base": "adopt"}, "after")]
+    variants += [({"gain": 2}, "after"), ({"gain": 2}, "never")]  # the default gain's warm-up would hide a fresh start
     ddp, *adopted, fresh = ranks(2).run(losses_after_ddp, partial(torch.optim.AdamW, lr=0.01), variants)[0]
     assert max(adopted) < 1.25 * ddp
     assert fresh > 1.5 * ddp

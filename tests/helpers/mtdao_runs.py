@@ -81,6 +81,7 @@ TWO = {"betas": (0.5, 0.99), "omegas": (0.3, 0.6), "momenta_every": (2, "never")
 VARIANTS = {
     "adam": Settings(),
     "adam, warm-up and gain": Settings(momentum_warmup=0.6, gain=3.0, betas=(0.8,)),
+    "adam, the default gain": Settings(momentum_warmup=0.6, gain=None),
     "adam, two momenta, clipped": Settings(**TWO, clip=20.0),
     "adam, no momentum": Settings(betas=(), omegas=(), momenta_every=()),
     "adopt": Settings("adopt", betas=(0.9,), beta2=0.9),

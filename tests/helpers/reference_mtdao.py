@@ -14,7 +14,7 @@ class Settings:
     omegas: tuple = (0.9,)
     beta2: float = 0.999
     clip: float | None = None
-    gain: float = 1.0
+    gain: float | None = 1.0
     momentum_warmup: float = 0.0
     weights_every: int = 3
     momenta_every: tuple = (2,)
@@ -60,7 +60,10 @@ class Worker:
             views = [update.reshape(math.prod(g.shape[:at]), -1) for at in range(g.ndim + 1)]
             squarest = min(views, key=lambda view: max(view.shape))
             update = 0.2 * math.sqrt(max(squarest.shape)) * newton_schulz(squarest).reshape(g.shape)
-        values["x"] = values["x"] - lr * (s.gain * update + weight_decay * values["x"])
+        gain, fan_in = s.gain, math.prod(g.shape[1:])
+        if gain is None:
+            gain = min(2, max(math.sqrt(max(s.momentum_warmup * self.count, 1)) / 5, 0.015 / (lr * math.sqrt(fan_in))))
+        values["x"] = values["x"] - lr * (gain * update + weight_decay * values["x"])
 
     def _average(self, name, new, beta):
         self.values[name] = beta * self.values[name] + (1 - beta) * new

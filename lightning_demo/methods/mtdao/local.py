@@ -50,7 +50,7 @@ def _batches(inputs: Sequence[LocalInput], size: int, rule: MTDAORule) -> Iterat
         param, entry, gradient = each
         tensors = {name: buffer_of(param, entry, name) for name in rule.moments(param.group)}
         tensors |= {"weights": param.weights, "gradient": gradient}
-        key = (id(param.group), entry["step"], param.weights.dtype)
+        key = (id(param.group), entry["step"], param.fan_in, param.weights.dtype)
         runs = row_runs(param.weights, param.weights.numel() if rule.base == "muon" else size)
         for rows in runs:
             batch = filling.get(key) or filling.setdefault(key, _Batch(each))
@@ -66,11 +66,11 @@ class _Step:
     def __init__(self, rule: MTDAORule, batch: _Batch, proceed: Tensor | None) -> None:
         self._rule, self._tensors, self._proceed = rule, batch.tensors, proceed
         self._group, self._number = batch.first.param.group, batch.first.entry["step"] + 1
-        self._dtype = batch.first.param.working_dtype
+        self._dtype, self._rates = batch.first.param.working_dtype, rule.rates(batch.first.param, self._number)
 
     def take(self, scale: Tensor | None) -> None:
         rule, stored = self._rule, self._tensors["weights"]
-        step_size, decay, l2 = rule.rates(self._group)
+        step_size, decay, l2 = self._rates
         weights = self._widened(stored)  # so that a 16-bit weight is rounded once
         gradient = self._conditioned(weights, scale, l2)
         if rule.base == "adopt" and self._number == 1:

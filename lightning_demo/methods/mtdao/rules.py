@@ -18,6 +18,8 @@ from lightning_demo.sync.wires import CompressedWire, DenseWire, Wire
 WEIGHTS, SECOND_MOMENT = "weights", "second_moment"
 
 _BETA, _OMEGA, _WARMUP, _GAIN = 0.999, 0.9, 0.1, 2.0
+_SMALL_STEP = 0.015  # over the square root of a weight's fan-in
+_MEMORY_AT_UNIT_GAIN = 25  # in steps
 _NESTEROV_LR = 0.7
 _BASES: dict[Family, Base] = {"adam": "adam", "sgd": "sgdm", "muon": "muon"}
 
@@ -66,6 +68,10 @@ class MTDAORule(Rule):
     def gain(self) -> float:
         keeps_its_length = self.base == "sgdm" or (self.family, self.base) == ("muon", "muon")
         return self.options.gain or (1.0 if keeps_its_length else _GAIN)
+
+    @cached_property
+    def gain_warms_up(self) -> bool:
+        return self.options.gain is None and self.has_second_moment and self.momentum_warmup > 0
 
     @cached_property
     def momentum_warmup(self) -> float:
@@ -121,7 +127,7 @@ class MTDAORule(Rule):
             "base": self.base,
             "betas": list(self.betas) if is_ours else None,
             "omegas": list(self.omegas) if is_ours else None,
-            "gain": self.options.gain if self.is_own else self.gain,
+            "gain": self.options.gain if self.is_own or self.gain_warms_up else self.gain,
             "momentum_warmup": self.momentum_warmup if is_ours else None,
             "outer_lr": self.outer_lr,
             "outer_momentum": self.options.outer_momentum if self.options.outer == "nesterov" else None,
@@ -188,10 +194,15 @@ class MTDAORule(Rule):
             return 1e-6
         return float(group.get("eps", 1e-8)) if self.family == "adam" else 1e-8
 
-    def rates(self, group: Group) -> tuple[float, float, float]:
+    def rates(self, param: Param, number: int) -> tuple[float, float, float]:
         """The (step size, decay, l2) of ``X <- (1 - decay) X - step size * update(G + l2 X)``."""
+        group = param.group
         lr, (decay, l2) = float(group["lr"]), self.decays(group)
         step_size = lr * self.gain
+        if self.gain_warms_up:
+            # While the momentum is short, it averages little noise away. Only a small step can then take the full gain.
+            by_memory = lr * sqrt(max(self.momentum_warmup * number, 1) / _MEMORY_AT_UNIT_GAIN)
+            step_size = min(step_size, max(by_memory, _SMALL_STEP / sqrt(param.fan_in)))
         if (self.family, self.base) == ("sgd", "sgdm") and not self.follows_sgd and group.get("momentum"):
             # SGD's buffer is a sum and ours are averages: keep the length of its step under a steady gradient.
             if (momentum := float(group["momentum"])) >= 1:
