@@ -17,8 +17,8 @@ from lightning_demo.sync.two_hops import takes_two_hops
 
 # The steps that a method is assumed to need for DDP's loss, as a multiple of DDP's, on few nodes and on more.
 # docs/command.md derives them from the loss suite.
-_FEW_NODES, _STEPS_NEEDED = 4, {"ddp": (1.0, 1.0), "demo": (1.1, 1.1), "mtdao": (1.3, 2.9)}
-_STEPS_WITH_OVERLAP = {"demo": 1.2, "mtdao": 1.6}
+_FEW_NODES, _STEPS_NEEDED = 4, {"ddp": (1.0, 1.0), "demo": (1.1, 1.1), "mtdao": (1.2, 2.2)}
+_STEPS_WITH_OVERLAP = {"demo": 1.2, "mtdao": 1.3}
 _STRATEGIES = {"demo": "DeMoStrategy", "mtdao": "MTDAOStrategy"}
 _LEVERS = {"demo": "a smaller --topk", "mtdao": "a larger --sync-every"}
 

@@ -137,7 +137,7 @@ class MTDAOEngine(Engine):
     def known_shortfall(self) -> str:
         if self.topology.workers < _MANY_WORKERS or self.rule.base == "muon":
             return ""
-        return "On 16 workers with small batches, MT-DAO's loss was far above DDP's in our tests. DeMo loses less."
+        return "On 16 workers with small batches, MT-DAO's loss was 9 to 27% above DDP's in our tests. Try DeMo."
 
     @override
     def expect_steps(self, total: int) -> None:
