@@ -136,7 +136,8 @@ def draw(results: Results, path: Path) -> None:
     axes.axhline(target, color="#888888", linestyle=":", linewidth=1, zorder=0)
     axes.set(xlabel="Wall clock, seconds", ylabel="Validation loss", xlim=(0, None))
     axes.set_title(f"A small GPT on two CPU hosts, {entries[0].wire} apart", loc="left", fontsize=11)
-    axes.legend(title=f"Within {TOLERANCE:.0%} of DDP's final loss (dotted) after", frameon=False, alignment="left")
+    heading = f"Within {TOLERANCE:.0%} of DDP's final loss (dotted) after"
+    axes.legend(title=heading, frameon=False, alignment="left", fontsize=9, title_fontsize=9, labelspacing=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
     @property
     def was_disturbed(self) -> bool:
-        return self.record["step_starved_seconds"] > MOST_STARVED * self.record["step_seconds"]
+        return self.record.get("step_starved_seconds", 0) > MOST_STARVED * self.record["step_seconds"]
 
 
 class Results:

@@ -22,10 +22,10 @@ class _Work(NamedTuple):
     each_parameter_and_node: float = 0
 
 
-# Fitted to the benchmarks, on one core of a Xeon and on an H100.
+# Fitted to the benchmarks, on one core of an AMD EPYC and on an H100.
 _WORK = {
-    ("demo", "cpu"): _Work(17e-3, 12e-9, 0.45e-9),
-    ("mtdao", "cpu"): _Work(6e-3, 0),
+    ("demo", "cpu"): _Work(10e-3, 4e-9, 0.65e-9),
+    ("mtdao", "cpu"): _Work(6e-3, 0.7e-9),
     ("demo", "cuda"): _Work(1e-3, 2e-12, 0.45e-12),
     ("mtdao", "cuda"): _Work(1e-3, 0),
 }
