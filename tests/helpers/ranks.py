@@ -98,7 +98,9 @@ def collectives():
     names = []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield names
-    names += [event.name.removeprefix("gloo:") for event in profile.events() if event.name.startswith("gloo:")]
+    # profile.events() would take seconds to build a tree of every operator.
+    events = [event for event in profile.profiler.kineto_results.events() if event.name().startswith("gloo:")]
+    names += [event.name().removeprefix("gloo:") for event in sorted(events, key=lambda event: event.start_ns())]
 
 
 def snapshot(params):
