@@ -15,7 +15,6 @@ import socket
 import sys
 from contextlib import suppress
 
-PRELOADED = "torch._dynamo", "torchmetrics"
 READ_AT_START = "PYTHONPATH", "CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET"
 MAX_FILES = 64
 
@@ -56,12 +55,15 @@ def _is_inherited(file):
 def serve(listener, executable):
     """Returns only in a child, with the command that it is to run."""
     import gc
-    import importlib
+    import importlib.metadata
     import multiprocessing
 
+    from packaging.version import Version
+
     gc.disable()
-    for name in PRELOADED:
-        importlib.import_module(name)
+    importlib.import_module("torch._dynamo")
+    if Version(importlib.metadata.version("torchmetrics")) >= Version("1.8"):  # the oldest one imports Accelerate
+        importlib.import_module("torchmetrics")
     assert not {"accelerate", "lightning", "pytorch_lightning", "lightning_demo"} & sys.modules.keys()
     gc.freeze()  # or every child's collections would visit, and so copy, the modules
     gc.enable()
