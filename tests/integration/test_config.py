@@ -179,6 +179,7 @@ def test_a_file_with_only_the_block_takes_the_rest_from_the_flags(tmp_path):
 
 
 def test_parallelism_is_refused_at_launch(tmp_path):
+    pytest.importorskip("accelerate.parallelism_config")
     with pytest.raises(SystemExit, match="cannot be combined with `parallelism_config_tp_size: 2`"):
         launch(
             tmp_path, f"{CLEAN}parallelism_config:\n  parallelism_config_cp_size: 1\n  parallelism_config_tp_size: 2\n"

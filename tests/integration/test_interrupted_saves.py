@@ -190,6 +190,8 @@ def at_a_url(folder, run):
     ],
 )
 def test_rank_files_and_shards_go_to_a_url(ranks, tmp_path, front, scheme, options):
+    if scheme == "local" and scheme not in fsspec.available_protocols():
+        pytest.skip("this fsspec has no local://")
     path = f"{scheme}://{tmp_path if scheme == 'local' else 'job'}/saved"
     whole = ranks(4).run(at_a_url, tmp_path, Run(front, "mtdao", options, path=path, save_after=(3, 5)))
     for result, warned in ranks(4).run(at_a_url, tmp_path, Run(front, "mtdao", options, path=path, resume_after=5)):

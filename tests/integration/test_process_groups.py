@@ -38,6 +38,7 @@ def wait_in_the_scripts_own_collective():
     time.sleep(600) if rank() else host.reduce(torch.zeros(1))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch cannot change the timeout of a gloo group")
 def test_the_timeout_ends_a_collective_of_the_script(processes):
     assert "4000ms" in processes.run(wait_in_the_scripts_own_collective, frozen=[1])[0].output
 
