@@ -18,7 +18,7 @@ from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
 from lightning_demo.runtime import sharding
-from lightning_demo.runtime.node_replica import NodeReplica
+from lightning_demo.runtime.node_replica import NodeReplica, shares_buffers
 from lightning_demo.sync.engine import has_engine
 from lightning_demo.torch_patches import is_dtensor, uncompiled
 
@@ -80,7 +80,7 @@ def _prepare_model(
         inner = original(accelerator, model, device_placement, evaluation_mode=True)
     patches.set_prepared(inner, False)
     job, arguments = require_session(accelerator).job, {} if handler is None else handler.to_kwargs()
-    job.add_model(inner, share_buffers=arguments.get("broadcast_buffers", True))
+    job.add_model(inner, share_buffers=shares_buffers(arguments))
     if job.topology.intra_node.size > 1 and not sharding.is_sharded(inner):
         prepared = compile_model(NodeReplica(inner, job.topology.intra_node, **arguments))
     else:

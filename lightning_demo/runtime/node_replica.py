@@ -1,5 +1,7 @@
 """DDP among one worker's ranks."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,14 +11,20 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.torch_patches import drop_reducer
 
-# DDP's own arguments that still mean something. They have no effect where a worker is a single rank.
-DDP_ARGUMENTS = (
-    "find_unused_parameters",
-    "static_graph",
-    "gradient_as_bucket_view",
-    "bucket_cap_mb",
-    "broadcast_buffers",
+# They have no effect where a worker is a single rank.
+_PASSED_ON = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "bucket_cap_mb")
+# DDP's own arguments that still mean something. Recent releases of torch deprecate the last but one for the last.
+DDP_ARGUMENTS = (*_PASSED_ON, "broadcast_buffers", "forward_sync_buffers")
+# The job has given every rank the same weights already, and shares the buffers itself.
+_WITHOUT_BROADCASTS = (
+    {"forward_sync_buffers": False, "init_sync": False}
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    else {"broadcast_buffers": False}
 )
+
+
+def shares_buffers(ddp_arguments: Mapping[str, Any]) -> bool:
+    return bool(ddp_arguments.get("forward_sync_buffers", ddp_arguments.get("broadcast_buffers", True)))
 
 
 class NodeReplica(DistributedDataParallel):
@@ -26,8 +34,8 @@ class NodeReplica(DistributedDataParallel):
         device = next(module.parameters()).device
         self._node = node
         self._arguments = {
-            **{name: value for name, value in arguments.items() if name in DDP_ARGUMENTS},
-            "broadcast_buffers": False,
+            **{name: value for name, value in arguments.items() if name in _PASSED_ON},
+            **_WITHOUT_BROADCASTS,
             "device_ids": None if device.type == "cpu" else [device],
         }
         self._wrap(module)

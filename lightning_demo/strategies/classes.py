@@ -25,6 +25,7 @@ class _StrategyKeywords(JobKeywords, total=False):
     gradient_as_bucket_view: bool | None
     bucket_cap_mb: float | None
     broadcast_buffers: bool | None
+    forward_sync_buffers: bool | None
 
 
 class _DeMoKeywords(DeMoKeywords, _StrategyKeywords, total=False):

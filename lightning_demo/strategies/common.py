@@ -20,7 +20,7 @@ from lightning_demo.options.job import METHODS, split_options
 from lightning_demo.runtime import sharding
 from lightning_demo.runtime.folders import Folder, local_path
 from lightning_demo.runtime.job import Job
-from lightning_demo.runtime.node_replica import DDP_ARGUMENTS, NodeReplica
+from lightning_demo.runtime.node_replica import DDP_ARGUMENTS, NodeReplica, shares_buffers
 from lightning_demo.runtime.saving import Save
 from lightning_demo.strategies.writer import Writer, finish_interrupted_save, rank_folder
 
@@ -97,7 +97,7 @@ class CommonHooks:
     def _set_up_model(self, job: Job, module: Module) -> Module:
         """The module, in DDP if its worker has several ranks."""
         arguments, node = self._node_ddp_arguments, job.topology.intra_node
-        job.add_model(module, share_buffers=arguments.get("broadcast_buffers", True))
+        job.add_model(module, share_buffers=shares_buffers(arguments))
         trains = any(param.requires_grad for param in module.parameters())
         return NodeReplica(module, node, **arguments) if trains and node.size > 1 and self._mesh is None else module
 

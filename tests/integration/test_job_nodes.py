@@ -1,9 +1,12 @@
 """Several ranks to a worker, through the front ends."""
 
+from functools import partial
+
 import pytest
 import torch
 from fronts import FRONTS, METHODS, Run, on_nodes
 from ranks import identical, rank
+from recording import warnings_of
 from scenarios import Thawed
 from toys import loss_of, own_batches
 
@@ -64,3 +67,13 @@ def test_thawed_parameters_are_averaged_in_the_node(ranks, front):
 def test_topology_is_refused(local_ranks, wanted, message):
     with pytest.raises(ValueError, match=message):
         ranks_per_worker(local_ranks, wanted)
+
+
+@pytest.mark.parametrize("name", ["broadcast_buffers", "forward_sync_buffers"])
+@pytest.mark.parametrize("shared", [True, False])
+def test_either_name_of_ddps_argument_decides_whether_buffers_are_shared(ranks, name, shared):
+    run = Run("trainer", "demo", {name: shared}, steps=4, norm=True, evaluate_every=4)
+    results, warned = zip(*ranks(4).run(warnings_of, partial(on_nodes, run)), strict=True)
+    first, second, *_ = (result["evaluated"][0] for result in results)
+    assert identical(first, second) == shared
+    assert not any("broadcast_buffers" in each for each in warned)
