@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 
@@ -9,10 +10,12 @@ from commands import warm_python_executable
 from hypothesis import settings
 from processes import Processes
 from ranks import Ranks
+from warm_python import OBJECTS_BETWEEN_COLLECTIONS
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the ranks, which share the machine's cores
 os.environ["HF_HUB_OFFLINE"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 if not torch.cuda.is_available():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # as the warm Python has it, which can then serve the ranks too
 
@@ -24,27 +27,51 @@ with contextlib.suppress(AttributeError, OSError):
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 
+FRAMEWORKS = "fronts", "pytest", "torch.distributed.checkpoint", "torch.distributed.fsdp"
+WARM_PYTHONS = pytest.StashKey()
+
+
+def warm_pythons(config):
+    """One with torch, and one with the frameworks too. Under xdist, the workers share those of the main process."""
+    if hasattr(config, "workerinput"):
+        return config.workerinput["warm_pythons"]
+    if WARM_PYTHONS not in config.stash:
+        servers = contextlib.ExitStack()
+        config.add_cleanup(servers.close)
+        with_torch = servers.enter_context(warm_python_executable())
+        config.stash[WARM_PYTHONS] = with_torch, servers.enter_context(warm_python_executable(with_torch, FRAMEWORKS))
+    return config.stash[WARM_PYTHONS]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["warm_pythons"] = warm_pythons(node.config)
+
 
 @pytest.fixture(scope="session")
-def warm_python():
+def warm_python(pytestconfig):
     """Use it in place of ``sys.executable``, unless the test is about what a fresh interpreter imports."""
-    with warm_python_executable() as executable:
-        yield executable
+    return warm_pythons(pytestconfig)[0]
 
 
 @pytest.fixture(scope="session")
-def ranks(warm_python):
+def python_with_frameworks(pytestconfig):
+    return warm_pythons(pytestconfig)[1]
+
+
+@pytest.fixture(scope="session")
+def ranks(python_with_frameworks):
     """``ranks(2).run(function, *args)`` calls the function on two connected processes."""
     groups = {}
-    yield lambda size: groups.setdefault(size, Ranks(size, warm_python))
+    yield lambda size: groups.setdefault(size, Ranks(size, python_with_frameworks))
     for group in groups.values():
         group.stop()
 
 
 @pytest.fixture(scope="session")
-def processes(warm_python):
+def processes(python_with_frameworks):
     """``processes.run(function, *args)`` runs the function as a script on two fresh ranks, which may die."""
-    server = Processes(warm_python)
+    server = Processes(python_with_frameworks)
     yield server
     server.stop()
 

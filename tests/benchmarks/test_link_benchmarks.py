@@ -160,10 +160,14 @@ def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, monkeyp
     assert size["DDP, fp16 hook"] == pytest.approx(size["DDP"] / 2, rel=0.15)
 
 
-def test_the_docs_hold_the_published_results(tmp_path):
+def test_the_picture_is_drawn(tmp_path):
     pytest.importorskip("matplotlib")
-    report = run_benchmark("wall_clock_report", "--picture", tmp_path / "picture.png")
+    run_benchmark("wall_clock_report", "--picture", tmp_path / "picture.png")
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_docs_hold_the_published_results():
+    report = run_benchmark("wall_clock_report")
     tiny = run_benchmark("wall_clock_report", BENCHMARKS / "results" / "wall_clock_tiny.jsonl", "--links-only")
     measured, published = rows(report + tiny), rows((ROOT / "docs/slow_links.md").read_text())
     assert len(measured) > 30

@@ -58,8 +58,11 @@ def python(code, *flags, executable=sys.executable, **keywords):
 
 
 @contextlib.contextmanager
-def warm_python_executable():
-    """The path of a ``python`` that starts in a fraction of the time: see warm_python.py."""
+def warm_python_executable(parent=None, modules=()):
+    """The path of a ``python`` that starts in a fraction of the time: see warm_python.py.
+
+    ``parent`` is another such path. The new one adds ``modules`` to its imports, and has it as ``sys.executable``.
+    """
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         address, executable = f"{folder}/socket", Path(folder, "python")
         client = shlex.join([sys.executable, "-IS", warm_python.__file__, address])
@@ -67,7 +70,8 @@ def warm_python_executable():
         executable.chmod(0o755)
         listener.bind(address)
         listener.listen()
-        command = [sys.executable, "-u", warm_python.__file__, "--serve", str(listener.fileno()), executable]
+        arguments = ["--serve", str(listener.fileno()), parent or executable, *modules]
+        command = [parent or sys.executable, "-u", warm_python.__file__, *arguments]
         server = subprocess.Popen(command, env=plain_environment(), pass_fds=[listener.fileno()])
         listener.close()  # so that clients fail, rather than hang, if the server does
         try:

@@ -93,14 +93,17 @@ def rank():
 
 
 @contextmanager
-def collectives():
-    """The names of the collectives that reach gloo in the block, from Python or from DDP's C++."""
+def collectives(prefix="gloo:"):
+    """The names of the collectives that reach gloo in the block, from Python or from DDP's C++.
+
+    With the prefix ``c10d::``, they are in the order in which they were called, across all groups.
+    """
     names = []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield names
     # profile.events() would take seconds to build a tree of every operator.
-    events = [event for event in profile.profiler.kineto_results.events() if event.name().startswith("gloo:")]
-    names += [event.name().removeprefix("gloo:") for event in sorted(events, key=lambda event: event.start_ns())]
+    events = [event for event in profile.profiler.kineto_results.events() if event.name().startswith(prefix)]
+    names += [event.name().removeprefix(prefix) for event in sorted(events, key=lambda event: event.start_ns())]
 
 
 def snapshot(params):

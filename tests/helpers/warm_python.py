@@ -6,6 +6,8 @@ client again, so the ranks that a launcher starts are forked too.
 
 The server imports neither Lightning nor Accelerate, so the start-up hook acts on them as in any other Python.
 Where a fork could behave differently, as under ``-S`` or another ``PYTHONPATH``, the client runs the real Python.
+
+A second server, forked from the first, imports the frameworks too, for ranks that do not test how they start.
 """
 
 import os
@@ -17,6 +19,7 @@ from contextlib import suppress
 
 READ_AT_START = "PYTHONPATH", "CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET"
 MAX_FILES = 64
+OBJECTS_BETWEEN_COLLECTIONS = 20_000  # Python's 700 slows the frameworks' imports down
 
 
 def connect(address, arguments):
@@ -52,11 +55,12 @@ def _is_inherited(file):
         return False
 
 
-def serve(listener, executable):
+def serve(listener, executable, modules):
     """Returns only in a child, with the command that it is to run."""
     import gc
     import importlib.metadata
     import multiprocessing
+    import weakref
 
     from packaging.version import Version
 
@@ -65,7 +69,12 @@ def serve(listener, executable):
     if Version(importlib.metadata.version("torchmetrics")) >= Version("1.8"):  # the oldest one imports Accelerate
         importlib.import_module("torchmetrics")
     assert not {"accelerate", "lightning", "pytorch_lightning", "lightning_demo"} & sys.modules.keys()
+    for name in modules:
+        importlib.import_module(name)
+    for finalizer in weakref.finalize._registry:  # or every child would unregister torch's operators at its exit
+        finalizer.atexit = False
     gc.freeze()  # or every child's collections would visit, and so copy, the modules
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
     sys.executable = executable
     multiprocessing.set_executable(executable)
@@ -156,6 +165,6 @@ def run(target, *arguments):
 
 if __name__ == "__main__":
     if sys.argv[1] == "--serve":
-        run(*serve(socket.socket(fileno=int(sys.argv[2])), executable=sys.argv[3]))
+        run(*serve(socket.socket(fileno=int(sys.argv[2])), executable=sys.argv[3], modules=sys.argv[4:]))
     else:
         connect(sys.argv[1], sys.argv[2:])

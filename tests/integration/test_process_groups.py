@@ -9,7 +9,7 @@ import torch.distributed as dist
 from accelerate.utils import InitProcessGroupKwargs
 from fronts import Run, accelerator, become_nodes, on_nodes
 from marks import needs_fsdp2
-from ranks import rank
+from ranks import collectives, rank
 from toys import adamw, network
 
 from lightning_demo.distributed.communicator import Communicator, backends_of
@@ -55,14 +55,13 @@ def test_a_group_that_was_made_without_naming_a_backend(processes):
 
 class Recording(Run):
     def __call__(self):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with collectives("c10d::") as order:
             result = super().__call__()
-        events = sorted(profile.events(), key=lambda event: event.time_range.start)
-        return {**result, "order": [event.name for event in events if event.name.startswith("c10d::")]}
+        return {**result, "order": order}
 
 
 @pytest.mark.parametrize("method", ["demo", "mtdao"])
 def test_under_overlap_all_ranks_start_the_collectives_of_all_groups_in_one_order(ranks, method):
     first, *others = (each["order"] for each in ranks(4).run(on_nodes, Recording("fabric", method, {"overlap": True})))
-    assert {"c10d::allreduce_", "c10d::allgather_"} <= set(first)
+    assert {"allreduce_", "allgather_"} <= set(first)
     assert others == [first] * 3
