@@ -59,9 +59,12 @@ def python_with_frameworks(pytestconfig):
     return warm_pythons(pytestconfig)[1]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks(python_with_frameworks):
-    """``ranks(2).run(function, *args)`` calls the function on two connected processes."""
+    """``ranks(2).run(function, *args)`` calls the function on two connected processes.
+
+    They end with the file's tests, since each gloo group of an idle process wakes a thread 100 times a second.
+    """
     groups = {}
     yield lambda size: groups.setdefault(size, Ranks(size, python_with_frameworks))
     for group in groups.values():

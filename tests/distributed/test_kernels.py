@@ -37,9 +37,16 @@ def interpreters():
     ranks.stop()
 
 
+@pytest.fixture(scope="module")
+def interpreter():
+    alone = Ranks(1, TRITON_INTERPRET="1")
+    yield alone.run
+    alone.stop()
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_matches_the_torch_path(interpreters, name):
-    interpreters(run_case, name, "cpu")
+def test_matches_the_torch_path(interpreter, name):
+    interpreter(run_case, name, "cpu")
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith(("adam", "adopt", "sgdm"))])

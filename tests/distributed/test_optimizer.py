@@ -31,9 +31,9 @@ def fit_odd_parameters(dtype, update):
     params = {name: nn.Parameter(param.to(dtype)) for name, param in params.items()}
     strides = [param.stride() for param in params.values()]
     frozen = nn.Parameter(torch.ones(9, 9, dtype=dtype), requires_grad=False)
-    optimizer = DeMo([*params.values(), frozen], lr=0.05, weight_decay=0.01, topk=512, update=update)
+    optimizer = DeMo([*params.values(), frozen], lr=0.1, weight_decay=0.01, topk=512, update=update)
     targets = [noise(*param.shape, seed=0) for param in params.values()]
-    for _ in range(120):
+    for _ in range(60):
         optimizer.zero_grad()
         losses = [
             (p.float() - target - rank() / 100).square() for p, target in zip(params.values(), targets, strict=True)
