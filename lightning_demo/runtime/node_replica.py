@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.torch_patches import drop_reducer
 
-# They have no effect where a worker is a single rank.
+# These go to the node's DDP, so they have no effect where a worker is a single rank.
 _PASSED_ON = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "bucket_cap_mb")
-# DDP's own arguments that still mean something. Recent releases of torch deprecate the last but one for the last.
+# DDP's own arguments that still mean something. forward_sync_buffers is the newer name of broadcast_buffers.
 DDP_ARGUMENTS = (*_PASSED_ON, "broadcast_buffers", "forward_sync_buffers")
 # The job has given every rank the same weights already, and shares the buffers itself.
 _WITHOUT_BROADCASTS = (
