@@ -40,6 +40,8 @@ def optimizers_for(model: nn.Module, run: Run) -> list[Optimizer]:
             return [adamw(complete_p_(model, run.width / NARROW["width"], run.layers / NARROW["layers"], run.lr))]
         case "sgd":
             return [torch.optim.SGD(params.values(), run.lr, momentum=0.9, weight_decay=5e-4)]
+        case "rmsprop":
+            return [torch.optim.RMSprop(params.values(), run.lr)]
         case "adafactor":
             return [torch.optim.Adafactor(params.values(), run.lr)]
         case "adamw8bit":
@@ -81,7 +83,7 @@ def complete_p_(gpt: nn.Module, wider: float, deeper: float, lr: float) -> list[
 
 def clip_and_step(model: nn.Module, optimizers: Iterable[Optimizer], run: Run, lr_factor: float) -> None:
     """Everything in a training step that follows the backward pass."""
-    if run.optimizer != "sgd":  # whose recipes do not clip
+    if run.clip and run.optimizer != "sgd":  # whose recipes do not clip
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimizer in optimizers:
         for group in optimizer.param_groups:

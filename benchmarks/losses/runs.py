@@ -23,6 +23,7 @@ class Run:
     context: int = 32
     optimizer: str = "adamw"
     lr: float = 3e-3
+    clip: bool = True  # to a norm of 1, unless the optimizer is SGD
     method: str = "ddp"  # or "demo", "mtdao", "powersgd"
     options: str = "{}"  # the method's, as JSON
     seed: int = 0

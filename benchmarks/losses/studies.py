@@ -26,6 +26,13 @@ TRANSFORMER = Study("Transformer", Run(), (3e-3, 6e-3, 12e-3, 24e-3))
 CONVNET = Study("ConvNet, SGD", Run("convnet", steps=400, batch=32, optimizer="sgd"), (0.03, 0.06, 0.12))
 DENOISING = Study("Diffusion", Run("denoising", steps=400, batch=32), (6e-3, 12e-3, 24e-3))
 REGRESSION = Study("Regression", Run("regression", steps=320, batch=32), (1e-5,))  # too low, on purpose
+_SKEWED = Run("classifier", steps=320, batch=64, split=True)
+SKEWED = Study("Own classes, AdamW", _SKEWED, (3e-3, 6e-3, 12e-3, 24e-3))
+SKEWED_SGD = Study("Own classes, SGD", _SKEWED.but(optimizer="sgd"), (0.06, 0.12, 0.24))
+SKEWED_RMSPROP = Study("Own classes, RMSprop", _SKEWED.but(optimizer="rmsprop"), (1.5e-3, 3e-3, 6e-3))
+WEIGHTED = Study("Own classes, unequal weights", _SKEWED.but(task="weighted"), SKEWED.rates)
+RECOMMENDER = Study("Recommender", Run("recommender", steps=256, batch=256, clip=False), (0.02, 0.04, 0.08))
+RARE_COSTS = Study("Rare large costs", Run("costs", steps=400, batch=32, clip=False), (1e-3, 3e-3, 1e-2))
 CHOSEN_ON = (TRANSFORMER, CONVNET, DENOISING, REGRESSION)
 HELD_OUT = (
     Study("Full fine-tune", _PRETRAINED.but(task="full"), (3e-5, 1e-4, 3e-4), is_cheap=False),

@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 
 import torch
 from shakespeare import GPT
@@ -34,8 +35,8 @@ class Task(ABC):
 
     def scores(self, model: nn.Module, run: Run) -> Scores:
         rows = self.examples(run)[1]
-        count = min(self.held_out_rows, 16 * run.steps)  # a run of a few steps only tries the harness out
-        rows = rows[:: max(len(rows) // count, 1)][:count].to(run.device)
+        count = self.held_out_rows if run.steps > 32 else 16 * run.steps  # a few steps only try the harness out
+        rows = rows[torch.linspace(0, len(rows) - 1, min(count, len(rows))).long()].to(run.device)  # they may be sorted
         return {"loss": float(sum(model(batch) * len(batch) for batch in rows.split(128)) / len(rows))}
 
     @abstractmethod
@@ -106,13 +107,38 @@ def _labelled(part: str) -> Tensor:
     return torch.column_stack([F.avg_pool2d(images, 2).flatten(1), labels])[labels.argsort(stable=True)]
 
 
+def _dense(*widths: int) -> nn.Sequential:
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.GELU())]
+    return nn.Sequential(*layers[:-1])
+
+
+class Classifier(nn.Module):
+    """A dense network on the ConvNet's rows. ``weights`` has a factor on the loss for each class."""
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__()
+        self.layers = _dense(196, 128, 128, 10)
+        self.register_buffer("weights", weights / weights.mean(), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        labels = rows[:, -1].long()
+        return (F.cross_entropy(self.layers(rows[:, :-1]), labels, reduction="none") * self.weights[labels]).mean()
+
+
+class DenseClassification(Classification):
+    def __init__(self, weights: Tensor) -> None:
+        self._weights = weights
+
+    def _build(self, run: Run) -> nn.Module:
+        return Classifier(self._weights)
+
+
 class Regressor(nn.Module):
     """A row of its batch is an input and then a target."""
 
     def __init__(self, *widths: int) -> None:
         super().__init__()
-        layers = [part for pair in zip(widths, widths[1:], strict=False) for part in (nn.Linear(*pair), nn.GELU())]
-        self.inputs, self.layers = widths[0], nn.Sequential(*layers[:-1])
+        self.inputs, self.layers = widths[0], _dense(*widths)
 
     def forward(self, rows: Tensor) -> Tensor:
         return F.mse_loss(self.layers(rows[:, : self.inputs]), rows[:, self.inputs :])
@@ -156,6 +182,69 @@ def _regression() -> tuple[nn.Module, Tensor]:
         for param in teacher.parameters():
             param += 0.005 * torch.randn_like(param)
         return student, torch.cat([inputs, teacher.layers(inputs) + 0.02 * torch.randn_like(inputs)], dim=1)
+
+
+class RareCosts(Task):
+    """One example in fifty has a large cost. The held-out targets are the expected costs, which have no such noise."""
+
+    def _build(self, run: Run) -> nn.Module:
+        return Regressor(32, 128, 128, 1)
+
+    def examples(self, run: Run) -> tuple[Tensor, Tensor]:
+        return _costs()
+
+
+@cache
+def _costs() -> tuple[Tensor, Tensor]:
+    generator, chance = torch.Generator().manual_seed(0), 0.02
+    inputs = torch.randn((1 << 18) + 4096, 32, generator=generator)
+    expected = F.softplus(inputs[:, :4].sum(dim=1, keepdim=True))
+    costs = expected / chance * (torch.rand(expected.shape, generator=generator) < chance)
+    return torch.cat([inputs, costs], dim=1)[:-4096], torch.cat([inputs, expected], dim=1)[-4096:]
+
+
+_USERS, _ITEMS = 6000, 2000
+
+
+class Factors(nn.Module):
+    """Matrix factorisation. A row of its batch is a user, an item, and 1 for a click."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.users, self.items, self.biases = (
+            nn.Embedding(_USERS, 16),
+            nn.Embedding(_ITEMS, 16),
+            nn.Embedding(_ITEMS, 1),
+        )
+        for table in self.children():
+            nn.init.normal_(table.weight, std=0.05)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        users, items, clicks = rows.unbind(1)
+        logits = torch.linalg.vecdot(self.users(users), self.items(items)) + self.biases(items).squeeze(1)
+        return F.binary_cross_entropy_with_logits(logits, clicks.float())
+
+
+class Recommendation(Task):
+    """Made-up clicks. A few users and items have most of them, so most rows of the tables seldom get a gradient."""
+
+    def _build(self, run: Run) -> nn.Module:
+        return Factors()
+
+    def examples(self, run: Run) -> tuple[Tensor, Tensor]:
+        return _clicks().split([1 << 20, 4096])
+
+
+@cache
+def _clicks() -> Tensor:
+    generator, count = torch.Generator().manual_seed(0), (1 << 20) + 4096
+    chosen, traits = [], []
+    for size in (_USERS, _ITEMS):
+        popularity = 1 / (10 + torch.randperm(size, generator=generator))
+        chosen.append(popularity.multinomial(count, replacement=True, generator=generator))
+        traits.append(torch.randn(size, 4, generator=generator)[chosen[-1]])
+    clicks = torch.sigmoid(1.5 * torch.linalg.vecdot(*traits)).bernoulli(generator=generator)
+    return torch.column_stack([*chosen, clicks.long()])
 
 
 class Adapter(nn.Module):
@@ -234,6 +323,10 @@ TASKS: dict[str, Task] = {
     "shakespeare": LanguageModelling(data.shakespeare),
     "transformer": LanguageModelling(data.dictionary),
     "convnet": Classification(),
+    "classifier": DenseClassification(weights=torch.ones(10)),
+    "weighted": DenseClassification(weights=torch.logspace(0, 1, 10)),
+    "costs": RareCosts(),
+    "recommender": Recommendation(),
     "denoising": Denoising(),
     "regression": Regression(),
     "full": FineTuning(adapters=False),
