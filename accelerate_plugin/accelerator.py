@@ -129,6 +129,8 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
     project = accelerator.project_configuration
     save = checkpoints.FolderSave(accelerator, project.save_on_each_node)
     staging, limit = None, project.total_limit
+    if project.automatic_checkpoint_naming and (limit is not None or require_session(accelerator).has_resumed):
+        save.number_after_the_newest()
     # The checkpoint that is there must survive a kill.
     if output_dir is not None and not project.automatic_checkpoint_naming and checkpoints.holds_checkpoint(output_dir):
         output_dir = save.beside(output_dir) if save.is_after_failure else output_dir
@@ -146,7 +148,7 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
         project.total_limit = limit
     folder = Path(output_dir) if staging else folder
     save.complete(folder)
-    if project.automatic_checkpoint_naming and limit is not None:
+    if project.automatic_checkpoint_naming and not save.is_after_failure:
         save.keep_newest(accelerator.project_dir, limit)
     return folder
 
@@ -156,6 +158,7 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
         checkpoints.finish_interrupted_save(accelerator, input_dir)
     elif accelerator.project_configuration.automatic_checkpoint_naming:
         input_dir = checkpoints.newest_completed(accelerator)
+    require_session(accelerator).has_resumed = True
     folders: list[str] = []
 
     def read_ours(models: list[Module], folder: str) -> None:

@@ -37,8 +37,6 @@ class FolderSave(Save):
         self._accelerator, self._optimizers = accelerator, prepared_optimizers(accelerator)
         self._has_rank_file = self.is_together and (accelerator.process_index > 0 or on_each_node)
         self._writes_main_files = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
-        for optimizer in self._optimizers:
-            engine_of(optimizer).has_rank_files = self.is_together
         if self._optimizers and not self.is_together:
             self.warn_of_partial()
 
@@ -49,6 +47,8 @@ class FolderSave(Save):
         sharded = weights if weights and any(map(has_shards, weights)) else []
         pointers = self.write_parts(_parts_in(folder), sharded)
         sharded.clear()
+        for optimizer in self._optimizers if self.is_together else ():
+            engine_of(optimizer).gathered = {"save": self.id}  # so that the framework's file points to the ranks'
         if main_folder and self._writes_main_files and (pointers or Path(folder, _SHARDS_FILE).exists()):
             write_atomically(Path(main_folder, _SHARDS_FILE), lambda to: to.write_text(json.dumps(pointers)))
 
@@ -61,12 +61,24 @@ class FolderSave(Save):
             write_atomically(Path(folder, _TOTALS_FILE), lambda path: torch.save(savings.totals(), path))
         self.finish()
         for optimizer in self._optimizers:
-            engine_of(optimizer).has_rank_files = False
+            engine_of(optimizer).gathered = {}
 
-    def keep_newest(self, project_dir: str, limit: int) -> None:
+    def number_after_the_newest(self) -> None:
+        """Among automatically named checkpoints, the highest number is taken for the newest.
+
+        Accelerate counts from 0 again in each run. A new save would then be the first to be removed, and never loaded.
+        """
+        project = self._accelerator.project_configuration
+        newest = max(_numbered(project.project_dir), default=-1)
+        found = self._world.all_gather_object(newest) if self.is_together else [newest]
+        project.iteration = max(project.iteration, max(found) + 1)
+
+    def keep_newest(self, project_dir: str, limit: int | None) -> None:
         """Among automatically named checkpoints. Accelerate would remove the old ones before it writes the new one."""
-        numbered = _numbered(project_dir) if self._writes_main_files and not self.is_after_failure else {}
-        kept = sorted(number for number, folder in numbered.items() if _is_complete(folder))[-max(limit, 1) :]
+        # A node with a disk of its own has rank files there, whoever writes the main files.
+        numbered = _numbered(project_dir) if self._accelerator.is_local_main_process else {}
+        complete = sorted(number for number, folder in numbered.items() if _is_complete(folder))
+        kept = complete if limit is None else complete[-max(limit, 1) :]
         for number in numbered.keys() - kept:
             remove(numbered[number])
 
@@ -134,7 +146,7 @@ def _load_whole(model: Module, folder: Path, suffix: str) -> None:
 @contextmanager
 def loading(accelerator: Any, folder: Callable[[], str | Path]) -> Iterator[None]:
     """While the framework loads the optimizers, add the ranks' files to what it read."""
-    with loading_rank_files(prepared_optimizers(accelerator), lambda: _parts_in(folder())):
+    with loading_rank_files(job_of(accelerator), prepared_optimizers(accelerator), lambda: _parts_in(folder())):
         yield
     if (totals := Path(folder(), _TOTALS_FILE)).exists():
         require_session(accelerator).savings.restore(torch.load(totals, weights_only=True))

@@ -24,7 +24,7 @@ class Session:
         self.report = ClosingReport(self.savings)
         self.logged_steps = 0.0
         self.last_log_step: int | None = None
-        self.is_saving_state = self.is_gathering_metrics = False
+        self.is_saving_state = self.is_gathering_metrics = self.has_resumed = False
         self.is_from_environment = False  # so that a plugin in code may replace it
         self._accelerator = accelerator
         setattr(accelerator, _ATTRIBUTE, self)

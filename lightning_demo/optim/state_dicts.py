@@ -41,7 +41,7 @@ def consolidate(optimizer: Optimizer) -> None:
 
 def with_entry(state_dict: StateDict, entry: Mapping[str, Any], engine: Engine) -> StateDict:
     saved, engine.gathered = checkpoint.merge([entry, engine.gathered]), {}
-    saved["partial"] = len(saved["ranks"]) < saved["num_ranks"] and not engine.has_rank_files
+    saved["partial"] = len(saved["ranks"]) < saved["num_ranks"] and "save" not in saved  # or the rest is in files
     whole = {**state_dict, checkpoint.KEY: saved}
     if not is_called_by_distributed_checkpoint():
         return whole

@@ -23,6 +23,7 @@ class JobKeywords(TypedDict, total=False):
     ranks_per_worker: int | None
     timeout: float | timedelta | None
     rank_files: bool | None
+    allow_missing_ranks: bool | None
     shard: bool | str | Sequence[str] | None
     local_metrics: bool | None
     price: float | None
@@ -38,7 +39,8 @@ class JobOptions(Options):
             default that is a node's ranks if there are several nodes, and 1 on a single node. 1 turns it off.
         timeout: The seconds that a rank may wait for another.
         rank_files: Lightning's checkpoints keep each rank's optimizer state in a file of its own, as Accelerate's
-            always do.
+            always do. By default they do unless the workers' states are small.
+        allow_missing_ranks: Resume even if a rank file is missing, damaged or from another save.
         shard: Shard the model among a worker's ranks with FSDP2. Class names say which modules are gathered one at a
             time; ``True`` takes the entries of each ``ModuleList`` and ``Sequential``.
         local_metrics: Under Accelerate, keep the gathers of metrics in a training step within the worker.
@@ -50,7 +52,8 @@ class JobOptions(Options):
 
     ranks_per_worker: int | None = None
     timeout: float = 1800.0
-    rank_files: bool = False
+    rank_files: bool | None = None
+    allow_missing_ranks: bool = False
     shard: bool | tuple[str, ...] = False
     local_metrics: bool = False
     price: float | None = None
@@ -62,7 +65,9 @@ class JobOptions(Options):
         if isinstance(self.timeout, timedelta):
             object.__setattr__(self, "timeout", self.timeout.total_seconds())
         self._check_number("timeout", float, 4, 10**7, " (seconds)")
-        self._check_flag("rank_files")
+        if self.rank_files is not None:
+            self._check_flag("rank_files")
+        self._check_flag("allow_missing_ranks")
         self._check_flag("local_metrics")
         if self.price is not None:
             self._check_number("price", float, 0, 10**9, " (for a node and an hour)")

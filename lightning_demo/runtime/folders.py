@@ -1,11 +1,12 @@
 """The folder that holds a checkpoint's parts, on a node's disk or at an fsspec URL."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from fnmatch import filter as matching
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from fsspec.core import url_to_fs
@@ -53,7 +54,7 @@ class Folder:
         self._files, self._path = url_to_fs(self._url)
 
     def __truediv__(self, name: str) -> str:
-        return f"{self._url}/{name}"
+        return f"{self._url}/{_checked(name)}"
 
     def names(self, pattern: str) -> list[str]:
         self._files.invalidate_cache()  # other ranks write here too
@@ -65,18 +66,37 @@ class Folder:
         self._files.makedirs(self._path, exist_ok=True)
 
     def save(self, name: str, item: Any) -> None:
-        if self.local is not None:
-            write_atomically(self.local / name, lambda path: torch.save(item, path))
-            return
-        with self._files.open(f"{self._path}/{name}", "wb") as file:
-            torch.save(item, file)
+        """Under a name that no checkpoint points to yet, as a file that is cut short by a kill stays for a while."""
+        try:
+            if self.local is not None:
+                torch.save(item, self / name)
+                flush_to_disk(self.local / name)
+            else:
+                with self._files.open(f"{self._path}/{name}", "wb") as file:
+                    torch.save(item, file)
+        except BaseException:
+            self.remove([name])  # closing the file has uploaded what there was of it
+            raise
 
-    def load(self, name: str) -> Any:
+    def open(self, name: str) -> BinaryIO:
+        return self._files.open(f"{self._path}/{_checked(name)}", "rb")
+
+    def load(self, name: str, mmap: bool) -> Any:
         if self.local is not None:
-            return torch.load(self.local / name, map_location="cpu", weights_only=True, mmap=True)
-        with self._files.open(f"{self._path}/{name}", "rb") as file:
+            return torch.load(self / name, map_location="cpu", weights_only=True, mmap=mmap)
+        with self.open(name) as file:
             return torch.load(file, map_location="cpu", weights_only=True)
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
-            remove(self / name)
+            remove(f"{self._url}/{name}")
+
+
+def _checked(name: object) -> str:
+    """The names come from checkpoints, and must not lead out of their folder."""
+    if not (isinstance(name, str) and re.fullmatch(r"\.?\w[\w.-]*", name)):
+        raise ValueError(
+            f"The checkpoint names {name!r}, which is not one of its own files, so it is not loaded. Resume from"
+            " another checkpoint."
+        )
+    return name

@@ -1,21 +1,28 @@
 """A checkpoint's optimizer state as one file for each rank, which needs no gather and no shared disk."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.runtime.folders import Folder
+from lightning_demo.runtime.job import Job
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
 
 Entry = Mapping[str, Any]
 
+_PATTERN = "optimizer*_step*_rank*.pt"
+
 
 class RankFiles:
-    """The files in a folder. Their names hold the step, so a new save never overwrites what the last one needs."""
+    """The files in a folder. Their names hold the save's id, so a save never overwrites what another one needs."""
 
     def __init__(self, folder: Folder, topology: Topology) -> None:
         self._folder, self._topology, self._rank = folder, topology, topology.world.rank
@@ -23,61 +30,118 @@ class RankFiles:
     def write(self, entries: Sequence[Entry]) -> None:
         """This rank's entry of each optimizer."""
         for number, entry in enumerate(entries):
-            self._folder.save(_name(number, entry["step"], self._rank), entry)
+            self._folder.save(_name(number, entry, self._rank), entry)
 
-    def older(self, entries: Sequence[Entry]) -> set[str]:
-        """This rank's files from other saves, and those of ranks that the job no longer has."""
-        names, size = self._folder.names(_name("*", "*", "*")), self._topology.world.size
-        ranks = {name: int(name.rpartition("_rank")[2].removesuffix(".pt")) for name in names}
-        current = {_name(number, entry["step"], self._rank) for number, entry in enumerate(entries)}
-        return {name for name, rank in ranks.items() if rank == self._rank or rank >= size} - current
+    def survey(self, save_id: str) -> tuple[list[int], set[str]]:
+        """The ranks that have written this save's files to this disk, and the files of other saves."""
+        names = set(self._folder.names(_PATTERN))
+        current = {name for name in names if f"_{save_id}_rank" in name}
+        return sorted(int(name.rpartition("_rank")[2].removesuffix(".pt")) for name in current), names - current
 
-    def complete(self, number: int, saved: Entry, needs_all: bool = False) -> Entry:
-        """The entry from the main file, with the ranks' files that this rank needs."""
-        if saved.get("partial", True):  # any file here is from another save
-            return saved
-        ranks, topology = saved["num_ranks"], self._topology
-        needs_all |= (ranks, saved["num_workers"]) != (topology.world.size, topology.workers)
+    def complete(self, number: int, saved: Entry, needs_all: bool = False) -> tuple[Entry, list[str]]:
+        """The entry from the main file with the ranks' files that this rank needs, and what is wrong with any."""
+        ranks, workers, topology = saved["num_ranks"], saved["num_workers"], self._topology
+        needs_all |= (ranks, workers) != (topology.world.size, topology.workers)
         wanted = [rank for rank in (range(ranks) if needs_all else [self._rank]) if rank not in saved["ranks"]]
-        found = {rank: entry for rank in wanted if (entry := self._read(number, saved["step"], rank))}
-        merged = checkpoint.merge([*found.values(), saved])
-        # A worker that lacks one of its ranks' files is left out whole.
-        for rank in set(wanted) - set(found):
-            merged["workers"].pop(rank * saved["num_workers"] // ranks, None)
-        return merged
+        condense = _Condenser(topology, workers)
+        merged = condense(saved) if needs_all else checkpoint.merge([saved])
+        problems: dict[int, str] = {}
+        for rank in wanted:
+            entry = self._read(number, saved, rank, mmap=not needs_all)
+            if isinstance(entry, str):
+                problems[rank] = entry
+            else:
+                merged = checkpoint.merge([merged, condense(entry) if needs_all else entry])
+            del entry  # before the next one is read
+        for rank in problems:  # a worker that lacks one of its ranks' files is left out whole
+            merged["workers"].pop(rank * workers // ranks, None)
+        return merged, list(problems.values())
 
-    def _read(self, number: int, step: int, rank: int) -> Entry | None:
-        name = _name(number, step, rank)
+    def _read(self, number: int, saved: Entry, rank: int, mmap: bool) -> Entry | str:
+        """The file's entry, or why it cannot be used."""
+        name = _name(number, saved, rank)
+        path = self._folder / name
         try:
-            entry: Entry = self._folder.load(name)
-            if entry["step"] == step and rank in entry["ranks"]:
-                return entry
-            problem = f"holds step {entry['step']} of rank {min(entry['ranks'])}"
+            entry: Entry = self._folder.load(name, mmap)
+            if (entry.get("save"), entry["step"]) != (saved.get("save"), saved["step"]):
+                return f"{path} is from another save, at step {entry['step']}"
+            return entry if rank in entry["ranks"] else f"{path} holds the state of rank {min(entry['ranks'])}"
+        except FileNotFoundError:
+            return f"{path} is missing"
         except Exception as error:  # what a damaged archive raises depends on where it was cut
-            problem = f"cannot be read ({type(error).__name__})" if self._folder.names(name) else "is missing"
-        stale = [other for other in self._folder.names(_name(number, "*", rank)) if other != name]
-        aside = f" {stale[-1]} is from another step, and is not used." if stale else ""
-        warnings.warn(
-            f"{self._folder / name} {problem}, so rank {rank}'s optimizer state is lost.{aside}", stacklevel=2
-        )
-        return None
+            return f"{path} cannot be read ({type(error).__name__})"
 
 
-def _name(number: int | str, step: int | str, rank: int | str) -> str:
-    return f"optimizer{number}_step{step}_rank{rank}.pt"
+class _Condenser:
+    """Lets a rank read every rank's file, with memory that does not grow with their number.
+
+    A worker goes on from its own state or from the workers' mean. So the other workers' tensors all become one running
+    mean, and of what else they saved, one worker's is kept.
+    """
+
+    def __init__(self, topology: Topology, saved_workers: int) -> None:
+        self._rank, self._worker = topology.world.rank, topology.worker % saved_workers
+        self._keeps_own = saved_workers == topology.workers
+        self._means: dict[tuple[Any, ...], Tensor] = {}
+        self._counts: Counter[tuple[Any, ...]] = Counter()
+
+    def __call__(self, entry: Entry) -> dict[str, Any]:
+        condensed = {**entry, "workers": {}}
+        for worker, state in entry["workers"].items():
+            is_kept = self._keeps_own and worker == self._worker
+            condensed["workers"][worker] = state if is_kept else self._add_to_means(state, ())
+        condensed["ranks"] = {rank: each if rank in (0, self._rank) else {} for rank, each in entry["ranks"].items()}
+        if "optimizers" in entry:  # the first worker's stands in for one that is missing
+            condensed["optimizers"] = {w: each for w, each in entry["optimizers"].items() if w in (0, self._worker)}
+        return condensed
+
+    def _add_to_means(self, item: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(item, Mapping):
+            return {key: self._add_to_means(value, (*path, key)) for key, value in item.items()}
+        if not (isinstance(item, Tensor) and item.is_floating_point()):
+            return item
+        key = (*path, item.shape)
+        term = item.to("cpu", torch.promote_types(item.dtype, torch.float32), copy=key not in self._means)
+        self._counts[key] += 1
+        return self._means.setdefault(key, term).lerp_(term, 1 / self._counts[key])
+
+
+def _name(number: int, entry: Entry, rank: int) -> str:
+    save_id = f"_{entry['save']}" if "save" in entry else ""  # formats 1 and 2 have none
+    return f"optimizer{number}_step{entry['step']}{save_id}_rank{rank}.pt"
 
 
 @contextmanager
-def loading_rank_files(items: Iterable[Any], folder: Callable[[], Folder]) -> Iterator[None]:
+def loading_rank_files(job: Job | None, items: Iterable[Any], folder: Callable[[], Folder]) -> Iterator[None]:
     """While a framework loads the optimizers among these items, add the ranks' files to what it read."""
 
     def add_files(number: int, engine: Engine, saved: Entry) -> Entry:
+        if saved.get("partial", True) or len(saved["ranks"]) == saved["num_ranks"]:  # it points to no files
+            return saved
         # Without two hops, the workers take on what each tile's owner had kept.
-        changes_exchange = saved.get("settings", {}).get("exchange", "auto") != engine.rule.settings()["exchange"]
-        return RankFiles(folder(), engine.topology).complete(saved.get("number", number), saved, changes_exchange)
+        changes_exchange = saved["settings"].get("exchange", "auto") != engine.rule.settings().get("exchange", "auto")
+        files = RankFiles(folder(), engine.topology)
+        entry, problems = files.complete(saved.get("number", number), saved, changes_exchange)
+        if job is not None:
+            _stop_unless_whole(job, problems)
+        return entry
 
     with ExitStack() as stack:
         for number, engine in enumerate(map(engine_of, filter(has_engine, items))):
             engine.add_rank_files = partial(add_files, number, engine)
             stack.callback(setattr, engine, "add_rank_files", None)
         yield
+
+
+def _stop_unless_whole(job: Job, own_problems: list[str]) -> None:
+    found = job.gather_if_all_arrive("a load of rank files", own_problems)
+    problems = list(dict.fromkeys(problem for each in found for problem in each))
+    if problems and not job.job_options.allow_missing_ranks:
+        more = f", and {len(problems) - 1} more file(s) cannot be used" if len(problems) > 1 else ""
+        raise RuntimeError(
+            f"The checkpoint lacks a part of its optimizer state: {problems[0]}{more}. Copy the rank files along with"
+            " the checkpoint; on another number of workers, every node needs all of them. To go on without that state,"
+            " set allow_missing_ranks=True."
+        )
+    if own_problems:
+        warnings.warn(f"{'; '.join(own_problems)}, so that optimizer state is left out.", stacklevel=2)

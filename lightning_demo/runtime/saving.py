@@ -19,6 +19,9 @@ from lightning_demo.runtime.shard_files import older_shards, write_shards
 from lightning_demo.runtime.staging import Staging
 from lightning_demo.sync.checkpoint import KEY
 from lightning_demo.sync.engine import has_engine
+from lightning_demo.sync.params import tensors_of
+
+_MOST_GATHERED_PARAMETERS = 1 << 20  # of all workers together, which is at most 16 MiB of state
 
 
 class Save:
@@ -37,12 +40,25 @@ class Save:
         self._world, self._context = job.topology.world, context.current()
         self.is_after_failure = self._world.watchdog is not None and bool(self._world.watchdog.cause)
         self.is_in_background = False  # from step 4 on
-        self._id = uuid.uuid4().hex[:8]
-        if self.is_together:
-            self._id = self._world.all_gather_object(self._id)[0]
+        self.id: str = self.of_rank_0(uuid.uuid4().hex[:8])
+        self.shares_rank_0s_disk = False  # known after step 3
         self._entries: list[Any] = []
         self._staging: Staging | None = None
         self._remove_older_parts: Callable[[], None] = lambda: None
+
+    def of_rank_0(self, item: Any) -> Any:
+        """Collective, if the ranks are saving together."""
+        return self._world.all_gather_object(item)[0] if self.is_together else item
+
+    def is_too_large_to_gather(self) -> bool:
+        """Collective, if the ranks are saving together. With one worker, the state is no larger than under DDP."""
+        workers = self._job.topology.workers
+        numbers = sum(param.numel() for engine in self._job.engines for param in tensors_of(engine.groups))
+        return bool(self.of_rank_0(workers > 1 and workers * numbers > _MOST_GATHERED_PARAMETERS))
+
+    @property
+    def has_rank_files(self) -> bool:
+        return bool(self._entries)
 
     def gathered_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """With the state of every rank that is saving."""
@@ -59,28 +75,28 @@ class Save:
             return state_dict
         pointer = {"workers": {}, "ranks": {}, "partial": False, "number": len(self._entries)}
         pointer |= {"optimizers": {}} if "optimizers" in state_dict[KEY] else {}
-        self._entries.append(state_dict[KEY])
-        return {**state_dict, KEY: {**state_dict[KEY], **pointer}}
+        self._entries.append({**state_dict[KEY], "save": self.id})
+        return {**state_dict, KEY: {**self._entries[-1], **pointer}}
 
     def write_parts(self, folder: Folder, sharded: Sequence[Mapping[str, Any]] = ()) -> list[dict[str, str]]:
         """Returns what stands for each of the ``sharded`` state dicts in the main file."""
         folder.make()
-        files, pointers = (
-            RankFiles(folder, self._job.topology),
-            write_shards(sharded, folder, self._id, self._job.topology),
-        )
+        files = RankFiles(folder, self._job.topology)
+        pointers = write_shards(sharded, folder, self.id, self._job.topology)
         files.write(self._entries)
-        if self.is_together:  # listed now, as a later save may have begun by the time they are removed
-            self._remove_older_parts = partial(
-                folder.remove, files.older(self._entries) | older_shards(folder, pointers)
-            )
+        if self.is_together:
             self._job.require("the end of its rank file")
+            # Listed now, as a later save may have begun by the time they are removed.
+            ranks_on_disk, older = files.survey(self.id)
+            self.shares_rank_0s_disk = 0 in ranks_on_disk
+            if self._world.rank <= min(ranks_on_disk, default=self._world.rank):  # one for each disk is enough
+                self._remove_older_parts = partial(folder.remove, older | older_shards(folder, pointers))
         self._entries = []
         return pointers
 
     def stage(self, home: Path, target: Path) -> Path:
         """A new folder in ``home``, whose files :meth:`commit` will move to ``target``."""
-        self._staging = Staging(home, target, self._id, self._world.rank)
+        self._staging = Staging(home, target, self.id, self._world.rank)
         return self._staging.path
 
     def commit(self) -> None:
@@ -111,7 +127,7 @@ class Save:
         if self.is_together and not self.is_in_background:
             self._job.require(occasion)
         elif self.is_together and self._context is not None:
-            self._context.barrier.require_in_background(occasion, self._id)
+            self._context.barrier.require_in_background(occasion, self.id)
 
     def warn_of_partial(self) -> None:
         warnings.warn(

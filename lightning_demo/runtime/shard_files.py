@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.runtime.folders import Folder
-from lightning_demo.torch_patches import is_dtensor, names_in_distributed_checkpoint
+from lightning_demo.torch_patches import is_dtensor
 
 POINTER = "sharded_weights_in"  # the only key of what stands for such a model in the main file
 
@@ -45,13 +45,21 @@ def read_shards(saved: Mapping[str, Any], folder: Folder, module: Module) -> Map
         return saved
     import torch.distributed.checkpoint as dcp
 
+    from lightning_demo.runtime.shard_reader import METADATA, ShardReader
+
     path = folder / saved[POINTER]
-    if not Folder(path).names(".metadata"):
+    if not Folder(path).names(METADATA):
         raise FileNotFoundError(f"The checkpoint's weights belong in {path}, which is missing or incomplete.")
-    names = names_in_distributed_checkpoint(path)
+    reader = ShardReader(Folder(path))
+    if reader.saved_as != saved[POINTER]:
+        raise ValueError(
+            f"{path} holds the weights of another save, {reader.saved_as}. Put back this checkpoint's own folder, or"
+            " resume from another checkpoint."
+        )
+    names = reader.metadata.state_dict_metadata
     own = {name: value for name, value in module.state_dict().items() if name in names}
     try:
-        dcp.load(own, checkpoint_id=path)
+        dcp.load(own, storage_reader=reader)
     except dcp.CheckpointException as error:  # not an Exception, so the frameworks would not handle it
         rank, (cause, _) = next(iter(error.failures.items()))
         raise RuntimeError(f"Rank {rank} cannot read the weights in {path}: {cause!r}") from error

@@ -13,7 +13,7 @@ from pathlib import Path
 from lightning_demo.runtime.folders import flush_to_disk, remove
 
 _STAGING, _MARK = ".saving_", ".committed_"
-_MARKED_BY_FORMAT_1 = ".saved_*"
+_MARKED_BY_FORMAT_1 = ".saved_"
 
 
 class Staging:
@@ -45,18 +45,20 @@ def committed_saves(home: Path) -> list[str]:
     return [mark.name.removeprefix(_MARK) for mark in home.glob(f"{_MARK}*")]
 
 
-def finish_saves(home: Path, target: Path, committed: Collection[str]) -> None:
-    for pattern in (_MARKED_BY_FORMAT_1, *(f"{_STAGING}{save_id}_*" for save_id in committed)):
-        for staged in home.glob(pattern):
-            _move_in(staged, target)
+def finish_saves(home: Path, target: Path, committed: Collection[str], only: str | None = None) -> None:
+    """``only`` is the name of the checkpoint's one file, if ``target`` holds other files too."""
+    prefixes = (_MARKED_BY_FORMAT_1, *(f"{_STAGING}{save_id}_" for save_id in committed))
+    for staged in home.glob(".*"):
+        if staged.name.startswith(prefixes) and not staged.is_symlink():
+            _move_in(staged, target, only)
 
 
-def _move_in(staged: Path, target: Path) -> None:
-    """Several ranks may do this at once."""
+def _move_in(staged: Path, target: Path, only: str | None = None) -> None:
+    """Several ranks may do this at once. A checkpoint that is being loaded may replace no file but its own."""
     for parent, _, names in os.walk(staged):
-        folder = target / Path(parent).relative_to(staged)
-        folder.mkdir(exist_ok=True)
-        for name in names:
-            with suppress(FileNotFoundError):
-                os.replace(Path(parent, name), folder / name)
+        for path in (Path(parent, name).relative_to(staged) for name in names):
+            if only in (None, str(path)) and (target / path).parent.resolve().is_relative_to(target.resolve()):
+                (target / path).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):
+                    os.replace(staged / path, target / path)
     shutil.rmtree(staged, ignore_errors=True)

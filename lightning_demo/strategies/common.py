@@ -22,7 +22,13 @@ from lightning_demo.runtime.folders import Folder, local_path
 from lightning_demo.runtime.job import Job
 from lightning_demo.runtime.node_replica import DDP_ARGUMENTS, NodeReplica, shares_buffers
 from lightning_demo.runtime.saving import Save
-from lightning_demo.strategies.writer import Writer, finish_interrupted_save, rank_folder
+from lightning_demo.strategies.writer import (
+    Writer,
+    finish_interrupted_save,
+    path_beside_rank_0s,
+    rank_folder,
+    writes_to_its_path,
+)
 
 # DDPStrategy's arguments that mean something without its wrapper. It would swallow any other, typos included.
 _LAUNCH_ARGUMENTS = "accelerator parallel_devices cluster_environment checkpoint_io process_group_backend start_method"
@@ -55,6 +61,7 @@ class CommonHooks:
         self._is_spawned = launch.get("start_method", "popen") != "popen"
         self._mesh: DeviceMesh | None = None
         self._save: Save | None = None
+        self._splits_state = False  # of that save, into rank files
         self._writer = Writer()
         self._skips_barrier = False
         self._loaded_path: Any = None
@@ -102,15 +109,22 @@ class CommonHooks:
         return NodeReplica(module, node, **arguments) if trains and node.size > 1 and self._mesh is None else module
 
     @property
-    def _has_rank_files(self) -> bool:
+    def _always_has_parts(self) -> bool:
         return bool(self._job_options.rank_files or self._job_options.shard)
+
+    def _begin_save(self, job: Job) -> Save:
+        self._save = save = Save(job)
+        # Another CheckpointIO may keep its file anywhere, so no folder is put beside it unasked.
+        may_choose = self._job_options.rank_files is None and writes_to_its_path(self.checkpoint_io)
+        self._splits_state = save.is_together and (
+            self._always_has_parts or (may_choose and save.is_too_large_to_gather())
+        )
+        return save
 
     def _optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if (save := self._save) is None:  # scripts ask for it on one rank, so it must not be a collective
             return optimizer.state_dict()
-        return (save.state_for_rank_file if save.is_together and self._has_rank_files else save.gathered_state)(
-            optimizer
-        )
+        return save.state_for_rank_file(optimizer) if self._splits_state else save.gathered_state(optimizer)
 
     @property
     def num_nodes(self) -> int:
@@ -129,9 +143,12 @@ class CommonHooks:
         return cast(Any, super()).num_nodes
 
     def _write(self, save: Save, contents: dict[str, Any], path: Any, storage_options: Any) -> None:
-        has_parts = save.is_together and self._has_rank_files
-        write = self._writer.write_with_parts if has_parts else self._writer.write_single_file
-        write(self, save, contents, path, storage_options)
+        if self._splits_state and (self._always_has_parts or save.has_rank_files):
+            # Under DDP only rank 0's path counts, and the others' may differ, as by a metric in the name.
+            agreed = path_beside_rank_0s(path, save.of_rank_0(str(path)), keeps_folder=self._always_has_parts)
+            self._writer.write_with_parts(self, save, contents, path, agreed, storage_options)
+        else:
+            self._writer.write_single_file(self, save, contents, path, storage_options)
         self._skips_barrier = not save.is_together  # the one that ends a save would hang if this rank saved alone
 
     def _takes_barrier(self) -> bool:
@@ -141,14 +158,14 @@ class CommonHooks:
     def _begin_load(self, path: Any) -> Any:
         """Returns the path to load."""
         self._writer.wait()
-        if self._has_rank_files:
-            job: Job | None = self._job
-            gather = partial(job.gather_if_all_arrive, "a load") if job else Communicator().all_gather_object
-            path = finish_interrupted_save(path, gather)
-        self._loaded_path = path
-        return path
+        job: Job | None = self._job
+        gather = partial(job.gather_if_all_arrive, "a load") if job else Communicator().all_gather_object
+        self._loaded_path = finish_interrupted_save(path, gather)
+        return self._loaded_path
 
     def _folder_to_load(self) -> Folder:
         """``last.ckpt`` may be a link to another checkpoint."""
-        folder, local = rank_folder(self._loaded_path), local_path(self._loaded_path)
-        return folder if local is None or folder.names("*") else rank_folder(local.resolve())
+        local = local_path(self._loaded_path)
+        if local is not None and (folder := rank_folder(local.resolve())).names("*"):
+            return folder
+        return rank_folder(self._loaded_path)

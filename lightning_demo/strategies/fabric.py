@@ -13,7 +13,6 @@ from lightning_demo import lightning_patches
 from lightning_demo.runtime import sharding
 from lightning_demo.runtime.loop import LoopJob
 from lightning_demo.runtime.rank_files import loading_rank_files
-from lightning_demo.runtime.saving import Save
 from lightning_demo.runtime.savings import ClosingReport, Savings
 from lightning_demo.runtime.shard_files import read_shards
 from lightning_demo.strategies.common import CommonHooks
@@ -90,7 +89,7 @@ class FabricHooks(CommonHooks, _Base):
         if self._job is None:
             super().save_checkpoint(path, state, storage_options, filter)
             return
-        self._save = save = Save(self._job)
+        save = self._begin_save(self._job)
         try:
             self._write(save, lightning_patches.state_dicts(self, state, filter), path, storage_options)
         finally:
@@ -100,7 +99,7 @@ class FabricHooks(CommonHooks, _Base):
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
         path = self._begin_load(path)
         items = state.values() if isinstance(state, dict) else [state]
-        with loading_rank_files(items, self._folder_to_load):
+        with loading_rank_files(self._job, items, self._folder_to_load):
             return super().load_checkpoint(path, state, *args, **kwargs)
 
     @override

@@ -16,7 +16,6 @@ from lightning_demo.lightning_patches import pl
 from lightning_demo.runtime import sharding
 from lightning_demo.runtime.job import Job
 from lightning_demo.runtime.rank_files import loading_rank_files
-from lightning_demo.runtime.saving import Save
 from lightning_demo.runtime.shard_files import read_shards
 from lightning_demo.strategies.common import CommonHooks
 from lightning_demo.strategies.stops import Stops
@@ -136,7 +135,8 @@ class TrainerHooks(CommonHooks, _Base):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._job is None and self._mesh is not None:
             raise RuntimeError("With shard, a Trainer saves only during or after fit(). Call fit() first.")
-        self._save = None if self._job is None else Save(self._job)  # this is a save's first call
+        if self._job is not None:
+            self._begin_save(self._job)  # this is a save's first call
         return super().lightning_module_state_dict()
 
     @override
@@ -160,7 +160,7 @@ class TrainerHooks(CommonHooks, _Base):
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
-        if not self._has_rank_files:
+        if not (self._always_has_parts or self._writer.has_parts(filepath)):
             super().remove_checkpoint(filepath)
         elif self.local_rank == 0:
             self._writer.remove(filepath)
@@ -177,7 +177,7 @@ class TrainerHooks(CommonHooks, _Base):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with loading_rank_files(self.optimizers, self._folder_to_load):
+        with loading_rank_files(self._job, self.optimizers, self._folder_to_load):
             super().load_optimizer_state_dict(checkpoint)
 
     @override

@@ -1,15 +1,18 @@
 """Writes and removes Lightning's checkpoints, so that at every instant all nodes have one whole checkpoint."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_demo.runtime.folders import Folder, local_path, remove, write_atomically
+from lightning_demo.runtime.folders import Folder, flush_to_disk, local_path, remove
+from lightning_demo.runtime.leftovers import Claim, remove_leftovers
 from lightning_demo.runtime.saving import Save
 from lightning_demo.runtime.shard_files import has_shards
 from lightning_demo.runtime.staging import committed_saves, finish_saves
@@ -23,27 +26,39 @@ class Writer:
     def __init__(self) -> None:
         self._executor: ThreadPoolExecutor | None = None
         self._pending: deque[Future[None]] = deque()
+        self._tidied: set[Path] = set()
+        self._written_to: dict[str, Any] = {}  # where that is not the path that this rank was given
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Writer, ()
 
     def write_single_file(self, strategy: Any, save: Save, contents: Any, path: Any, options: Any) -> None:
-        if save.is_after_failure and rank_folder(path).names("*"):
+        if save.is_after_failure and self.has_parts(path):
             path = save.beside(path)
+        if not strategy.is_global_zero:
+            return
         io, local = strategy.checkpoint_io, local_path(path)
-        if strategy.is_global_zero and _is_plain(io) and local:
-            # Lightning's own writer goes through the system's temporary folder, and from another disk that is a copy.
-            write_atomically(local, lambda to: io.save_checkpoint(contents, to, options))
-        elif strategy.is_global_zero:
+        if local is None or not _is_plain(io):
             io.save_checkpoint(contents, path, storage_options=options)
+            return
+        # Lightning's own writer goes through the system's temporary folder, and from another disk that is a copy.
+        with closing(self._claim(local, save, strategy.global_rank)) as claim:
+            io.save_checkpoint(contents, claim.path, options)
+            flush_to_disk(claim.path)
+            os.replace(claim.path, local)
+        remove(f"{local}.ranks")  # of the checkpoint that this one has replaced
 
-    def write_with_parts(self, strategy: Any, save: Save, contents: Any, path: Any, options: Any) -> None:
+    def write_with_parts(self, strategy: Any, save: Save, contents: Any, asked: Any, path: Any, options: Any) -> None:
+        """``asked`` is the path by which this rank's script knows the checkpoint."""
+        if str(asked) != str(path):
+            self._written_to[str(asked)] = path
         folder, io, local = rank_folder(path), strategy.checkpoint_io, local_path(path)
+        claim = self._claim(local, save, strategy.global_rank) if local and strategy.local_rank == 0 else None
         sharded = {key: value for key, value in contents.items() if has_shards(value)}
         contents = contents | dict(zip(sharded, save.write_parts(folder, [*sharded.values()]), strict=True))
-        writes = strategy.local_rank == 0 if local else strategy.is_global_zero
+        writes = strategy.is_global_zero or (claim is not None and not save.shares_rank_0s_disk)
         # AsyncCheckpointIO does not say when a file is complete, so our own thread does its work.
-        if is_async := any(cls.__name__ == "AsyncCheckpointIO" for cls in type(io).__mro__):
+        if is_async := _is_async(io):
             io, save.is_in_background = io.checkpoint_io, True
             contents = writes and apply_to_collection(contents, Tensor, lambda tensor: tensor.detach().clone())
 
@@ -54,11 +69,17 @@ class Writer:
                 io.save_checkpoint(contents, path, storage_options=options)
             save.commit()
             save.finish()
+            if claim is not None:
+                claim.close()
 
         self._run(write_main_file, is_async)
 
+    def has_parts(self, path: Any) -> bool:
+        return bool(rank_folder(self._written_to.get(str(path), path)).names("*"))
+
     def remove(self, path: Any) -> None:
         """With its parts, and only once the saves before this call are complete."""
+        path = self._written_to.pop(str(path), path)
 
         def remove_both() -> None:
             remove(path)
@@ -69,6 +90,12 @@ class Writer:
     def wait(self) -> None:
         while self._pending:
             self._pending.popleft().result()
+
+    def _claim(self, path: Path, save: Save, rank: int) -> Claim:
+        if path.parent not in self._tidied:  # once, as a later save may find an earlier one still in the background
+            self._tidied.add(path.parent)
+            remove_leftovers(path.parent, save.id)
+        return Claim(path, save.id, rank)
 
     def _run(self, work: Callable[[], None], in_background: bool) -> None:
         while self._pending and (self._pending[0].done() or not in_background):
@@ -93,9 +120,24 @@ def finish_interrupted_save(path: Any, gather: Callable[[Any], Sequence[Any]]) -
         return path
     for name, committed in gather((own.name, committed_saves(Path(f"{own}.ranks")))):
         for each in (own, own.with_name(name)):
-            finish_saves(Path(f"{each}.ranks"), each.parent, committed)
+            finish_saves(Path(f"{each}.ranks"), each.parent, committed, only=each.name)
         path = own.with_name(name) if committed and own.with_name(name).exists() else path
     return path
+
+
+def path_beside_rank_0s(own: Any, first: str, keeps_folder: bool) -> Any:
+    """Rank 0's path, or with ``keeps_folder`` its file name in this rank's folder."""
+    if str(own) == first:
+        return own
+    return os.path.join(os.path.dirname(own), os.path.basename(first)) if keeps_folder else first
+
+
+def writes_to_its_path(io: Any) -> bool:
+    return _is_plain(io.checkpoint_io if _is_async(io) else io)
+
+
+def _is_async(io: Any) -> bool:
+    return any(cls.__name__ == "AsyncCheckpointIO" for cls in type(io).__mro__)
 
 
 def _is_plain(io: Any) -> bool:

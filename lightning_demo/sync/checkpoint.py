@@ -10,7 +10,7 @@ from lightning_demo.sync.engine import Engine
 from lightning_demo.sync.params import State, tensors_of
 
 KEY = "demo"
-VERSION = 2
+VERSION = 3
 # Left in the first parameter group, which is all that another optimizer keeps of our checkpoint.
 MARK = "saved_by_demo"
 

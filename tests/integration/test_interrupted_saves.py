@@ -74,7 +74,7 @@ class Interrupted(OwnDisks):
         original = getattr(owner, name)
 
         def fail(*args, **kwargs):
-            if owner is torch and ".unfinished" in str(args[1]):  # the rank file
+            if owner is torch and "_rank" in Path(str(args[1])).name:  # the rank file
                 return original(*args, **kwargs)
             time.sleep(0.5)  # so that the other rank gets as far as it can
             if self.is_disk_full:
@@ -197,9 +197,7 @@ def test_rank_files_and_shards_go_to_a_url(ranks, tmp_path, front, scheme, optio
     for result, warned in ranks(4).run(at_a_url, tmp_path, Run(front, "mtdao", options, path=path, resume_after=5)):
         assert "partial" not in warned
         assert identical(result["final"], whole[0][0]["final"])
-    assert sorted(file.name for file in tmp_path.rglob("optimizer*")) == [
-        f"optimizer0_step5_rank{n}.pt" for n in range(4)
-    ]
+    assert len(list(tmp_path.rglob("optimizer*"))) == len(list(tmp_path.rglob("optimizer0_step5_*"))) == 4
 
 
 def save_twice_and_keep_one(folder):

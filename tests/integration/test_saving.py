@@ -1,6 +1,7 @@
 """Checkpoints through the front ends: other sizes, other strategies, damage and kills."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -40,7 +41,7 @@ def test_weights_load_without_our_package(ranks, tmp_path):
         "for method in ('demo', 'mtdao'):\n"
         "    saved = torch.load(method, weights_only=True)\n"
         "    assert saved['state_dict']['net.0.weight'].shape == (70, 20)\n"
-        "    assert saved['optimizer_states'][0]['demo']['version'] == 2",
+        "    assert saved['optimizer_states'][0]['demo']['version'] == 3",
         cwd=tmp_path,
     )
 
@@ -98,23 +99,42 @@ def test_saving_on_the_main_process_alone_is_marked_partial(ranks, tmp_path, fro
     assert identical(first["final"], second["final"])
 
 
-@everywhere
-@pytest.mark.parametrize("damage", ["is missing", "cannot be read", "holds step 3", "is from another step"])
-def test_damaged_rank_file_is_named_and_left_out(ranks, tmp_path, front, method, damage):
-    path, older = tmp_path / "saved", tmp_path / "older"
+def error_of(run):
+    with pytest.raises(RuntimeError) as error:
+        run()
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("front", "method", "damage"),
+    [
+        ("trainer", "demo", "is missing"),
+        ("trainer", "mtdao", "is from another save"),
+        ("fabric", "demo", "holds the state of rank 0"),
+        ("fabric", "mtdao", "is missing"),
+        ("accelerate", "demo", "is from another save"),
+        ("accelerate", "mtdao", "cannot be read"),
+    ],
+)
+def test_a_damaged_rank_file_stops_all_ranks_unless_it_may_be_left_out(ranks, tmp_path, front, method, damage):
+    path, other = tmp_path / "saved", tmp_path / "other"
     ranks(2).run(Run(front, method, FILES, steps=5, path=path, save_after=(5,)))
     file = rank_file(path, 1)
-    if "step" in damage:
-        ranks(2).run(Run(front, method, FILES, steps=3, path=older, save_after=(3,)))
-        file.unlink()
-        shutil.copy(rank_file(older, 1), file if damage == "holds step 3" else file.parent)
+    if damage == "is from another save":
+        ranks(2).run(Run(front, method, FILES, steps=5, path=other, save_after=(5,)))
+        shutil.copy(rank_file(other, 1), file)
+    elif damage == "holds the state of rank 0":
+        shutil.copy(rank_file(path, 0), file)
     elif damage == "is missing":
         file.unlink()
     else:
         os.truncate(file, file.stat().st_size // 2)
-    (first, _), (second, warned) = ranks(2).run(warnings_of, Run(front, method, FILES, path=path, resume_after=5))
-    assert str(file) in warned
-    assert damage in warned
+    for error in ranks(2).run(error_of, Run(front, method, path=path, resume_after=5)):
+        assert f"{file} {damage}" in error
+        assert "allow_missing_ranks=True" in error
+    run = Run(front, method, {"allow_missing_ranks": True}, path=path, resume_after=5)
+    (first, _), (second, warned) = ranks(2).run(warnings_of, run)
+    assert f"{file} {damage}" in warned
     assert identical(first["final"], second["final"])
 
 
@@ -174,7 +194,7 @@ def on_own_disk(method, folder, resume):
         host.save_checkpoint("saved.ckpt")
     finally:
         os.chdir(before)
-    return model.history[-1], sorted(path.name for path in disk.rglob("*.pt"))
+    return model.history[-1], [re.sub("_[0-9a-f]{8}_", "_", path.name) for path in disk.rglob("*.pt")]
 
 
 def uninterrupted(method):
