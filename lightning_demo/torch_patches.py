@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -248,6 +248,32 @@ def call_before_backward(callback: Callable[[Tensor], None]) -> None:
     Tensor.backward, torch.amp.GradScaler.scale = report_and_backward, scale_and_remember  # type: ignore[method-assign, assignment]
 
 
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """From a hook in a backward pass: once it has ended, and DDP and FSDP2 have written their gradients."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))  # theirs may be queued later in the pass
+
+
+@contextmanager
+def replacing_clipping(
+    by_norm: Callable[..., Any], by_value: Callable[..., Any], total_norm: Callable[..., Any]
+) -> Iterator[None]:
+    """Each replacement gets torch's own function as its first argument.
+
+    Scripts import these functions by name, so the change is made inside them: in what their ``no_grad`` wrappers call.
+    """
+    replacements = {"clip_grad_norm_": by_norm, "clip_grad_value_": by_value, "get_total_norm": total_norm}
+    with ExitStack() as stack:
+        for name, replacement in replacements.items():
+            if hasattr(torch.nn.utils, name):  # the last is new in torch 2.6
+                (cell,) = getattr(torch.nn.utils, name).__closure__
+                stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                cell.cell_contents = torch.compiler.disable(
+                    wraps(replacement)(partial(replacement, cell.cell_contents))
+                )
+        yield
+
+
 def call_before_scaler_update(callback: Callable[[], None]) -> None:
     update = torch.amp.GradScaler.update
 
@@ -279,6 +305,11 @@ def unseen_by_autograd(tensors: Iterable[Tensor]) -> Iterator[None]:
         for tensor in tensors:
             stack.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))
         yield
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with every write in place, except one through ``.data``."""
+    return tensor._version
 
 
 def is_addressable(tensor: Tensor) -> bool:

@@ -52,6 +52,12 @@ def shard_number(tensor: Tensor) -> int:
     return int(dtensor.device_mesh.get_coordinate()[0]) if is_dtensor(tensor) else 0
 
 
+def replicated_like(value: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """A value that all ranks share, as a DTensor if any of these is one."""
+    like: Any = next(filter(is_dtensor, tensors), None)
+    return value if like is None else type(like.data).from_local(value, like.device_mesh, _placements([None]))
+
+
 def with_plain_tensors(value: Any) -> Any:
     """A copy of nested dicts and lists that ``weights_only`` can load: each DTensor is its shard and its layout."""
     if isinstance(value, Tensor) and is_dtensor(value):

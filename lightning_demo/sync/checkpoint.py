@@ -27,6 +27,7 @@ def save(engine: Engine) -> dict[str, Any]:
         "num_workers": engine.topology.workers,
         "num_ranks": engine.topology.world.size,
         "ranks": {rank: engine.extras_to_save},
+        "norm_estimates": {rank: engine.norm_estimator.state_dict()},
         **({"reducer": reducer} if reducer else {}),
         **of_method,
     }

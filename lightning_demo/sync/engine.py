@@ -17,7 +17,9 @@ from lightning_demo import torch_patches
 from lightning_demo.distributed.communicator import Pending
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.distributed.traffic import Traffic
+from lightning_demo.sync import clipping
 from lightning_demo.sync.header import LockStep
+from lightning_demo.sync.mean_norm import Estimator
 from lightning_demo.sync.params import Group, State, tensors_of
 from lightning_demo.sync.reducers import AllGather, Reducer
 from lightning_demo.sync.rule import Rule
@@ -60,6 +62,8 @@ class Engine(ABC):
         self.has_rank_files = False  # during a save in which the other ranks write their state beside ours
         self.add_rank_files: Callable[[Any], Any] | None = None  # to a checkpoint entry, during a load
         self.is_inside_state_dict = False  # of a wrapper, which may call the optimizer's
+        self.norm_estimator = Estimator()
+        self.clipped_by: Tensor | None = None  # the factor that the script's clipping has put on this step's gradient
         self._hooks: list[Any] = []
         # What a front end keeps for each rank in a checkpoint.
         self.extras_to_save: dict[str, Any] = {}
@@ -87,6 +91,8 @@ class Engine(ABC):
         self.topology = topology
         self.reducer: Reducer = AllGather(topology, self.traffic)  # of compressed packets
         self._lock_step = LockStep(self.options.title, topology, self._warn_once)
+        if topology.workers > 1:
+            clipping.follow(self)
 
     @property
     def optimizer(self) -> Any:
@@ -105,8 +111,9 @@ class Engine(ABC):
         """``scaled``: a loss scaler is in use. ``overflowed``: it found this rank's gradients unusable."""
         if (watchdog := self.topology.world.watchdog) is not None:
             watchdog.begin_step()
+        clipping.before_step(self)
         self._step(overflowed, scaled)
-        self.steps += 1
+        self.steps, self.clipped_by = self.steps + 1, None
         self.gathered, self.extras_to_save = {}, {}
         self.traffic.add(steps=1)
         torch_patches.mark_stepped(self.optimizer)
@@ -150,6 +157,11 @@ class Engine(ABC):
     def period(self) -> int:
         """The steps from one exchange to the next."""
         return 1
+
+    @property
+    def exchanges_next(self) -> bool:
+        """Whether the coming step ends in an exchange. All ranks give the same answer."""
+        return True
 
     @property
     def receives_late(self) -> bool:
@@ -235,6 +247,8 @@ class Engine(ABC):
         self._lock_step.dropped_in_a_row = {}
         world = self.topology.world
         self.extras_loaded = saved["ranks"].get(world.rank) if saved and saved.get("num_ranks") == world.size else None
+        estimates = saved.get("norm_estimates", {}) if saved else {}
+        self.norm_estimator = Estimator(estimates[world.rank]) if world.rank in estimates else Estimator()
         is_same_size = saved is not None and saved["num_workers"] == self.topology.workers
         self.reducer.load_state_dict(saved.get("reducer", {}) if saved and is_same_size else {})
 

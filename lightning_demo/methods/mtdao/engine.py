@@ -129,6 +129,11 @@ class MTDAOEngine(Engine):
     def period(self) -> int:
         return self.rule.weights_every
 
+    @property
+    @override
+    def exchanges_next(self) -> bool:
+        return bool(self.rule.due(self.steps + 1))
+
     @override
     def room_to_enclose(self) -> int:
         return int(ENCLOSED_SHARE * self.expected_bytes()[0] * self.period / self.topology.world.size)
