@@ -141,6 +141,10 @@ def install() -> None:
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())
+    # The script may change its directory before it imports Accelerate, or before it starts a child.
+    path = os.environ.get(_SWITCH_VARIABLE, "").strip()
+    if path.lower() not in (*_METHODS, "mt-dao", "mt_dao", "ddp") and os.path.isfile(path):
+        os.environ[_SWITCH_VARIABLE] = os.path.abspath(path)
     for name, action in _ACTIONS.items():
         if action is _register_strategies and name in sys.modules:
             _act(name, sys.modules[name])

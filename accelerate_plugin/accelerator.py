@@ -42,7 +42,12 @@ def _prepare(original: Original, accelerator: Any, *items: Any, **kwargs: Any) -
     for item in items:
         if isinstance(item, Module):  # whatever the order, optimizers must find the shards
             _shard(accelerator, item)
-    return original(accelerator, *items, **kwargs)
+    if len(items) < 2 or kwargs.get("device_placement") is not None:
+        return original(accelerator, *items, **kwargs)
+    # Optimizers go after the models, which say what is shared between the ranks.
+    order = sorted(range(len(items)), key=lambda place: not isinstance(items[place], Module))
+    prepared = original(accelerator, *(items[place] for place in order), **kwargs)
+    return tuple(prepared[order.index(place)] for place in range(len(items)))
 
 
 def _shard(accelerator: Any, model: Module) -> None:
@@ -67,6 +72,7 @@ def _prepare_model(
     is_wrapped = isinstance(uncompiled(model), Replica | NodeReplica)
     if is_wrapped:
         patches.set_prepared(model, True)
+        _take_back(accelerator, uncompiled(model).get_submodule("module"))
     trains = any(param.requires_grad for param in model.parameters())
     # Stock Accelerate leaves a frozen model unwrapped, except on CPUs, where DDP refuses it.
     if is_wrapped or evaluation_mode or not trains or accelerator.distributed_type == utils.DistributedType.NO:
@@ -79,7 +85,7 @@ def _prepare_model(
     with _compiling_postponed(accelerator) as compile_model:
         inner = original(accelerator, model, device_placement, evaluation_mode=True)
     patches.set_prepared(inner, False)
-    job, arguments = require_session(accelerator).job, {} if handler is None else handler.to_kwargs()
+    job, arguments = require_session(accelerator).job, _ddp_arguments(accelerator)
     job.add_model(inner, share_buffers=shares_buffers(arguments))
     if job.topology.intra_node.size > 1 and not sharding.is_sharded(inner):
         prepared = compile_model(NodeReplica(inner, job.topology.intra_node, **arguments))
@@ -87,6 +93,17 @@ def _prepare_model(
         prepared = compile_model(Replica(inner, next(inner.parameters()).device))
     patches.set_prepared(prepared, True)
     return prepared
+
+
+def _take_back(accelerator: Any, inner: Module) -> None:
+    """A model keeps its wrapper through ``free_memory``, which empties the job."""
+    job = require_session(accelerator).job
+    if inner not in job.models:
+        job.add_model(inner, share_buffers=shares_buffers(_ddp_arguments(accelerator)))
+
+
+def _ddp_arguments(accelerator: Any) -> dict[str, Any]:
+    return {} if accelerator.ddp_handler is None else accelerator.ddp_handler.to_kwargs()
 
 
 @contextmanager
@@ -185,9 +202,10 @@ def _clip_grad_norm_(original: Original, accelerator: Any, *args: Any, **kwargs:
 
 
 def _backward(original: Original, accelerator: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    original(accelerator, loss, *args, **kwargs)
     if job := job_of(accelerator):
-        job.meter.add_loss(loss, 1 / accelerator.gradient_accumulation_steps)
+        job.before_backward(loss, 1 / accelerator.gradient_accumulation_steps)
+    original(accelerator, loss, *args, **kwargs)
+    if job:
         job.after_backward()
 
 

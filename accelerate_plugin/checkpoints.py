@@ -6,7 +6,7 @@ Accelerate and the Trainer write rank 0's optimizer alone. Every other rank adds
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from torch.nn import Module
 from accelerate_plugin.patches import prepared_optimizers
 from accelerate_plugin.session import job_of, require_session
 from lightning_demo.runtime.folders import Folder, remove, write_atomically
-from lightning_demo.runtime.rank_files import loading_rank_files
 from lightning_demo.runtime.saving import Save
 from lightning_demo.runtime.shard_files import has_shards, read_shards
 from lightning_demo.runtime.sharding import is_sharded
@@ -47,8 +46,9 @@ class FolderSave(Save):
         sharded = weights if weights and any(map(has_shards, weights)) else []
         pointers = self.write_parts(_parts_in(folder), sharded)
         sharded.clear()
-        for optimizer in self._optimizers if self.is_together else ():
-            engine_of(optimizer).gathered = {"save": self.id}  # so that the framework's file points to the ranks'
+        for number, optimizer in enumerate(self._optimizers if self.is_together else ()):
+            # So that the framework's file points to the ranks' files.
+            engine_of(optimizer).gathered = {**self.whereabouts(_parts_in(folder)), "number": number}
         if main_folder and self._writes_main_files and (pointers or Path(folder, _SHARDS_FILE).exists()):
             write_atomically(Path(main_folder, _SHARDS_FILE), lambda to: to.write_text(json.dumps(pointers)))
 
@@ -146,7 +146,8 @@ def _load_whole(model: Module, folder: Path, suffix: str) -> None:
 @contextmanager
 def loading(accelerator: Any, folder: Callable[[], str | Path]) -> Iterator[None]:
     """While the framework loads the optimizers, add the ranks' files to what it read."""
-    with loading_rank_files(job_of(accelerator), prepared_optimizers(accelerator), lambda: _parts_in(folder())):
+    job, optimizers = job_of(accelerator), prepared_optimizers(accelerator)
+    with job.rank_files.loading(optimizers, lambda: _parts_in(folder())) if job else nullcontext():
         yield
     if (totals := Path(folder(), _TOTALS_FILE)).exists():
         require_session(accelerator).savings.restore(torch.load(totals, weights_only=True))

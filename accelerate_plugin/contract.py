@@ -32,3 +32,4 @@ class Launch:
     processes: int
     on_cpu: bool
     device: str | None  # the user's own value of GUARD_VARIABLE
+    place: str | None = None  # set by a worker, for its children: which rank of which group it is

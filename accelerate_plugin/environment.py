@@ -24,6 +24,7 @@ def read_options() -> tuple[Options, JobOptions]:
             return config.parse_block({"method": value})
         if not (path := Path(value).expanduser()).is_file():
             raise ValueError(f"Set it to demo, to mtdao, or to the path of a YAML file.{did_you_mean(value, METHODS)}")
+        os.environ[SWITCH_VARIABLE] = str(path.absolute())  # for children that start in another directory
         text = config.read_text(path)
         # Without the block's name, the whole file is its contents.
         found = config.parse_if_ours(text if config.BLOCK in text else f"{config.BLOCK}:\n{indent(text, '  ')}", ())

@@ -31,9 +31,20 @@ if TYPE_CHECKING:
 
 def start_worker() -> None:
     if LAUNCH_VARIABLE in os.environ:
-        _follow_launcher()
-    elif environment.requested():
+        launch = Launch(**json.loads(os.environ[LAUNCH_VARIABLE]))
+        # A worker's children inherit its environment. Only one that takes the worker's place is a part of the launch.
+        if launch.place is None or (launch.place == _place() and "RANK" in os.environ):
+            os.environ[LAUNCH_VARIABLE] = json.dumps(vars(launch) | {"place": _place()})
+            _follow_launcher(launch)
+            return
+        del os.environ[LAUNCH_VARIABLE]
+        os.environ.pop(LOADS_ONCE_VARIABLE, None)
+    if environment.requested():
         _follow_environment()
+
+
+def _place() -> str:
+    return " ".join(os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"))
 
 
 def _follow_environment() -> None:
@@ -84,8 +95,7 @@ def extend_models(module: ModuleType) -> None:
         wrap(module.PreTrainedModel, from_pretrained=keep_once_a_node)
 
 
-def _follow_launcher() -> None:
-    launch = Launch(**json.loads(os.environ[LAUNCH_VARIABLE]))
+def _follow_launcher(launch: Launch) -> None:
     plugin = Plugin(launch.method, launch.options)
     savings: list[Savings] = []
 

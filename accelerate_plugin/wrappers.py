@@ -1,7 +1,6 @@
 """What ``prepare`` returns for a model and for an optimizer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +10,8 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from accelerate_plugin.session import Session
+from lightning_demo.optim.rank_parameters import shares_nothing
+from lightning_demo.runtime import unheld
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.torch_patches import module_state
 
@@ -30,16 +31,13 @@ class Replica(DistributedDataParallel):
         self.module, self.device = module, device
         self.training = module.training
         self.reducer = _NoReducer()
-        self.require_backward_grad_sync = self.require_forward_param_sync = False
+        self.require_backward_grad_sync, self.require_forward_param_sync = True, False
+        unheld.follow_no_sync(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.device.type != "cpu":  # DDP does, and scripts with an unprepared data loader rely on it
             args, kwargs = send_to_device((args, kwargs), self.device)
         return self.module(*args, **kwargs)
-
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        yield
 
     def train(self, mode: bool = True) -> "Replica":
         Module.train(self, mode)
@@ -74,4 +72,6 @@ class PreparedOptimizer(AcceleratedOptimizer):
     @property
     def step_was_skipped(self) -> bool:
         """The weights move unless every rank overflowed. Schedulers follow this, so it is the same on all ranks."""
+        if shares_nothing(self.optimizer):
+            return bool(super().step_was_skipped)
         return engine_of(self.optimizer).step_was_skipped

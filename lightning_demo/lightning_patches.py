@@ -57,13 +57,16 @@ class AnyPackageStrategy:
 
 
 class _SyncControl:
+    def __init__(self, no_sync: Callable[[Any], AbstractContextManager[None]]) -> None:
+        self._no_sync = no_sync
+
     def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[None]:
-        return module.no_sync() if enabled and hasattr(module, "no_sync") else nullcontext()
+        return self._no_sync(module) if enabled else nullcontext()
 
 
-def allow_no_backward_sync(fabric_strategy: Any) -> None:
+def allow_no_backward_sync(fabric_strategy: Any, no_sync: Callable[[Any], AbstractContextManager[None]]) -> None:
     """Fabric's own control insists on a DDP wrapper, which a model has only if its worker has several ranks."""
-    fabric_strategy._backward_sync_control = _SyncControl()
+    fabric_strategy._backward_sync_control = _SyncControl(no_sync)
 
 
 class TrainerPatches:

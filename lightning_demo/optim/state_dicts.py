@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_demo.ops import shards
+from lightning_demo.optim import rank_parameters
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of
 from lightning_demo.sync.params import tensors_of
@@ -26,11 +27,19 @@ def own_entry(optimizer: Optimizer) -> dict[str, Any]:
     """This rank's part of the checkpoint entry."""
     engine = engine_of(optimizer)
     if "state_dict" not in vars(optimizer):
-        return checkpoint.save(engine)
+        return _entry(engine)
     with _inside_state_dict(engine):
         theirs = shards.with_plain_tensors(type(optimizer).state_dict(optimizer))
     # In a list, so that merging the ranks' entries does not look inside.
-    return {**checkpoint.save(engine), _OWN: {engine.topology.worker: {_shard_number(engine): [theirs]}}}
+    return {**_entry(engine), _OWN: {engine.topology.worker: {_shard_number(engine): [theirs]}}}
+
+
+def _entry(engine: Engine) -> dict[str, Any]:
+    entry, rank = checkpoint.save(engine), engine.topology.world.rank
+    own = rank_parameters.rank_parameters_of(engine.optimizer)
+    if own is not None and (saved := own.state_dict(engine.optimizer)):
+        entry["ranks"] = {rank: {**entry["ranks"][rank], rank_parameters.KEY: saved}}
+    return entry
 
 
 def consolidate(optimizer: Optimizer) -> None:
@@ -64,7 +73,10 @@ def completed(state_dict: StateDict, engine: Engine) -> StateDict:
             " broadcast_from_rank0."
         )
     if checkpoint.KEY in state_dict and engine.add_rank_files is not None:
-        return {**state_dict, checkpoint.KEY: engine.add_rank_files(state_dict[checkpoint.KEY])}
+        state_dict = {**state_dict, checkpoint.KEY: engine.add_rank_files(state_dict[checkpoint.KEY])}
+    if (own := rank_parameters.rank_parameters_of(engine.optimizer)) is not None:
+        world, entry = engine.topology.world, state_dict.get(checkpoint.KEY, {})
+        own.expect(rank_parameters.saved_for(world.rank, world.size, state_dict, entry), is_resume=not engine.steps)
     return state_dict
 
 
@@ -106,6 +118,8 @@ def extend_state_dicts(optimizer: Optimizer, on_load: Callable[[Optimizer, State
                 type(optimizer).load_state_dict(optimizer, theirs_in(state_dict, engine), *args, **kwargs)
             if saved:
                 engine.install(state, saved)
+            if (own := rank_parameters.rank_parameters_of(engine.optimizer)) is not None:
+                own.install(engine.optimizer)
 
     vars(optimizer).update(state_dict=state_dict, load_state_dict=load_state_dict)
     vars(optimizer)["consolidate_state_dict"] = lambda: consolidate(_alive(reference))

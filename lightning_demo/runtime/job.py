@@ -1,10 +1,11 @@
 """One strategy's or one Accelerator's models and optimizers, and the points at which their ranks synchronize."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from math import inf
 from typing import Any, cast
-from weakref import WeakSet
+from weakref import WeakSet, proxy, ref
 
 from torch import Tensor
 from torch.nn import Module
@@ -12,20 +13,25 @@ from torch.optim import Optimizer
 
 from lightning_demo.distributed import context
 from lightning_demo.distributed.stragglers import Stragglers
+from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
+from lightning_demo.optim.rank_parameters import shares_nothing
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
 from lightning_demo.runtime import replicas, sharding
 from lightning_demo.runtime.agreement import copy_rank_0s_weights, weights_differ
 from lightning_demo.runtime.buffer_stream import BufferStream
 from lightning_demo.runtime.buffers import SharedBuffers
+from lightning_demo.runtime.finite_buffers import FiniteBuffers
 from lightning_demo.runtime.lone_saves import LoneSaves
 from lightning_demo.runtime.meter import Meter
+from lightning_demo.runtime.rank_files import RankFileLoader
 from lightning_demo.runtime.skipped_steps import SkippedSteps
 from lightning_demo.runtime.sources import layers_of
-from lightning_demo.runtime.takeover import OPTIMIZERS, take_over
+from lightning_demo.runtime.takeover import OPTIMIZERS, sort_parameters, take_over
+from lightning_demo.runtime.unheld import UnheldParameters
 from lightning_demo.sync.engine import Engine, engine_of, has_engine, has_own_engine
-from lightning_demo.sync.params import tensors_of
+from lightning_demo.sync.params import ParamSet, tensors_of
 from lightning_demo.sync.reducers import AllReduce
 from lightning_demo.torch_patches import call_before_zero_grad, is_dtensor, persistent_buffers
 
@@ -40,18 +46,23 @@ class Job:
         self.options, self.job_options, self._scaler = options, job_options, scaler
         self.topology = context.join(local_rank, job_options, options.describe())
         self.takes_local_steps = takes_local_steps(options)
+        self.models: list[Module] = []
+        self._unheld = UnheldParameters(self.topology, lambda: self._stepping_engines)
+        self.rank_files = RankFileLoader(proxy(self), job_options.allow_missing_ranks)
         self.forget()
         self.meter = Meter(self.topology, job_options, self.takes_local_steps)
         self._stragglers: Stragglers | None = None
         if (ours := context.current()) is not None:
-            ours.exit_hooks.append(self._before_exit)
+            ours.exit_hooks.append(partial(_before_exit, ref(self)))  # the context lasts as long as the process
             call_before_zero_grad(_before_zero_grad)
             _jobs.add(self)
             self._stragglers = Stragglers(ours.watchdog) if cast(Any, options).diagnostics else None
 
     def forget(self) -> None:
         """Hold no model and no optimizer. Local."""
-        self.models: list[Module] = []
+        self._let_go_of_models()
+        self.models = []
+        self._finite_buffers, self._is_told_of_losses = FiniteBuffers(), False
         self.optimizers: list[Optimizer] = []
         self._with_buffers: list[Module] = []
         self._sharded_units: list[Any] = []
@@ -66,6 +77,10 @@ class Job:
     @property
     def engines(self) -> list[Engine]:
         return list(map(engine_of, self.optimizers))
+
+    @property
+    def _stepping_engines(self) -> list[Engine]:
+        return [engine_of(each) for each in self.optimizers if not shares_nothing(each)]
 
     @property
     def weights_may_differ(self) -> bool:
@@ -83,8 +98,12 @@ class Job:
                 f"The model is sharded, but {whole[0]} is not, so nothing would average its gradient within the node."
                 " Apply fully_shard to a module that holds it."
             )
-        replicas.replicate(module, self.topology)
+        replicas.replicate(module, self.topology, self._free_to_step)
         self.models.append(module)
+        self._unheld.add_model(module, replicas.shared(module, module.named_parameters()))
+        self._finite_buffers.follow(self.models)
+        for optimizer in self.optimizers:
+            sort_parameters(optimizer, self._shared_parameters)
         if units and self.topology.intra_node.size > 1 and (ours := context.current()) is not None:
             self._lone_saves = self._lone_saves or LoneSaves(self, ours)
             self._lone_saves.add_model(module)
@@ -105,9 +124,11 @@ class Job:
             # The new one starts from the averaged weights. Should an earlier one step again, it is taken back in.
             self.swap_in_average("a new optimizer")
             self.optimizers = [each for each in self.optimizers if each not in earlier]
-        line = take_over(optimizer, self.options, self.topology)
+        line = take_over(optimizer, self.options, self.topology, self._shared_parameters)
         self.optimizers.append(optimizer)
-        self.meter.measure_link(_params(optimizer))
+        self.rank_files.serve(engine_of(optimizer))
+        self._unheld.watch()
+        self.meter.measure_link([param.tensor for param in ParamSet(optimizer.param_groups).all])
         return line
 
     def replace_optimizers(self, optimizers: Sequence[Optimizer]) -> list[str]:
@@ -119,6 +140,10 @@ class Job:
         # With no optimizer configured, Lightning puts in one that has no groups.
         lines = [self.take_over(each) for each in optimizers if each.param_groups and not is_known(each)]
         self.optimizers = list(filter(has_engine, optimizers))
+        for optimizer in self.optimizers:
+            sort_parameters(optimizer, self._shared_parameters)
+            self.rank_files.serve(engine_of(optimizer))
+        self._unheld.watch()
         return lines
 
     def expect_steps(self, total: float) -> None:
@@ -128,7 +153,15 @@ class Job:
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
         """Wrap the framework's step of an optimizer."""
+        if has_engine(optimizer):
+            sort_parameters(optimizer, partial(self._shared_parameters, awaits_models=False))
+            if shares_nothing(optimizer):
+                yield
+                return
         engine = engine_of(optimizer) if has_engine(optimizer) else None
+        if self._finite_buffers.has_buffers and not self._is_told_of_losses:  # the script calls loss.backward() itself
+            gradients = [local(param.grad).to_dense() for param in _params(optimizer) if param.grad is not None]
+            self._finite_buffers.repair(reductions.norm(gradients, _params(optimizer)[0].device))
         with self._streaming_buffers(engine), engine.under_scaler(self._scaler()) if engine else nullcontext():
             yield
         self._skipped.after_step()
@@ -136,16 +169,23 @@ class Job:
 
     @contextmanager
     def _streaming_buffers(self, engine: Engine | None) -> Iterator[None]:
-        if engine is None or [engine] != self.engines[:1] or self.topology.world.size == 1:
+        if engine is None or [engine] != self._stepping_engines[:1] or self.topology.world.size == 1:
             yield
             return
         self._stream.before_step(engine)
         yield
         self._stream.after_step(engine)
 
+    def before_backward(self, loss: Tensor, share: float = 1.0) -> None:
+        """``share`` is this loss's part in the step's."""
+        self.meter.add_loss(loss, share)
+        if isinstance(loss, Tensor):
+            self._is_told_of_losses = True
+            self._finite_buffers.repair(local(loss))
+
     def after_backward(self) -> None:
         self._restore_extras()
-        self._skipped.after_backward(self.engines)
+        self._skipped.after_backward(self._stepping_engines)
 
     def sit_out_skipped_steps(self, discarded: Iterable[Tensor]) -> bool:
         """Join the other workers in a step that this rank's script has skipped. Returns whether there was one."""
@@ -235,6 +275,8 @@ class Job:
         self._restore_extras()
         if self._buffers.own:
             self._buffers.restore_local(dict(self._named_buffers()))
+        if self.holds_average:  # the script may have loaded or moved the model since the last step
+            self._finite_buffers.follow(self.models)
         self.holds_average = False
 
     def note_forward_pass(self) -> None:
@@ -281,12 +323,26 @@ class Job:
     def release(self) -> None:
         """The models are the user's again, and the ranks may part."""
         self.meter.stop()
-        for model in self.models:
-            replicas.release(model)
+        self._let_go_of_models()
         for engine in self.engines:
             engine.release_buffers()  # so that moving the state to the CPU frees the device
         if (watchdog := self.topology.world.watchdog) is not None:
             watchdog.is_armed = False
+
+    def _let_go_of_models(self) -> None:
+        self._unheld.forget()
+        for model in self.models:
+            replicas.release(model)
+
+    def _shared_parameters(self, awaits_models: bool = True) -> set[Tensor] | None:
+        """None if nothing says yet. With one rank, Accelerate wraps no model."""
+        if not self.models and (awaits_models or self.topology.world.size == 1):
+            return None
+        return replicas.shared_parameters()
+
+    def _free_to_step(self) -> Collection[Tensor]:
+        """With no optimizer at all, the script has forgotten to hand its own over, and would only run DDP."""
+        return self._unheld.averaged() if self.optimizers else ()
 
     def _reshard(self) -> None:
         """After an evaluation FSDP2 keeps gathered weights, which would not follow a change to the shards."""
@@ -312,7 +368,8 @@ class Job:
     def _saved_buffers(self) -> dict[str, Tensor]:
         """Those that are in a state dict. The others are caches and constants."""
         models = [(number, model) for number, model in enumerate(self._with_buffers) if model in self.models]
-        return {f"{number}.{name}": each for number, model in models for name, each in persistent_buffers(model)}
+        named = ((number, replicas.shared(model, persistent_buffers(model))) for number, model in models)
+        return {f"{number}.{name}": each for number, buffers in named for name, each in buffers}
 
     def _buffer(self, name: str) -> Tensor | None:
         number, _, rest = name.partition(".")
@@ -324,15 +381,21 @@ class Job:
         """Parameters that no optimizer has count too, as a moving average follows its rank's own weights."""
         trained = {param for optimizer in self.optimizers for param in _params(optimizer)}
         for number, model in enumerate(self._with_buffers):
-            yield from model.named_buffers(prefix=str(number))
+            named: list[tuple[str, Tensor]] = list(model.named_buffers())
             if not self._sharded_units:
-                yield from ((name, p) for name, p in model.named_parameters(prefix=str(number)) if p not in trained)
+                named += [(name, param) for name, param in model.named_parameters() if param not in trained]
+            yield from ((f"{number}.{name}", tensor) for name, tensor in replicas.shared(model, named))
 
     def _before_exit(self) -> None:
         """A script may export its model on rank 0 after the other ranks have run out of script."""
         ours, may_export = context.current(), self.weights_may_differ and not self.is_synchronized
         if may_export and ours and ours.barrier.is_wanted_before_leaving(_AVERAGING):
             self.swap_in_average()
+
+
+def _before_exit(reference: "ref[Job]") -> None:
+    if (job := reference()) is not None:
+        job._before_exit()
 
 
 def _before_zero_grad(params: Iterable[Tensor]) -> None:

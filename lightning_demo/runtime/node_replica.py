@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.runtime import unheld
 from lightning_demo.torch_patches import drop_reducer
 
 # These go to the node's DDP, so they have no effect where a worker is a single rank.
@@ -39,6 +40,7 @@ class NodeReplica(DistributedDataParallel):
             "device_ids": None if device.type == "cpu" else [device],
         }
         self._wrap(module)
+        unheld.follow_no_sync(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._frozen and torch.is_grad_enabled() and any(param.requires_grad for param in self._frozen):

@@ -1,18 +1,20 @@
 """A checkpoint's optimizer state as one file for each rank, which needs no gather and no shared disk."""
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
+from weakref import proxy
 
 import torch
 from torch import Tensor
 
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.optim.rank_parameters import rank_parameters_of
 from lightning_demo.runtime.folders import Folder
-from lightning_demo.runtime.job import Job
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
 
@@ -111,37 +113,65 @@ def _name(number: int, entry: Entry, rank: int) -> str:
     return f"optimizer{number}_step{entry['step']}{save_id}_rank{rank}.pt"
 
 
-@contextmanager
-def loading_rank_files(job: Job | None, items: Iterable[Any], folder: Callable[[], Folder]) -> Iterator[None]:
-    """While a framework loads the optimizers among these items, add the ranks' files to what it read."""
+class _Job(Protocol):
+    def gather_if_all_arrive(self, topic: str, item: Any) -> list[Any]: ...
 
-    def add_files(number: int, engine: Engine, saved: Entry) -> Entry:
-        if saved.get("partial", True) or len(saved["ranks"]) == saved["num_ranks"]:  # it points to no files
-            return saved
+
+class RankFileLoader:
+    """Adds the ranks' files to each checkpoint entry that one of a job's optimizers loads."""
+
+    def __init__(self, job: _Job, allows_missing: bool) -> None:
+        self._job, self._allows_missing = job, allows_missing
+        self.last_read: Folder | None = None  # of a checkpoint that the framework has handed to the script
+
+    def serve(self, engine: Engine) -> None:
+        """For a script that reads the main file, and calls ``load_state_dict`` itself."""
+        engine.add_rank_files = partial(self._add_files, proxy(engine), 0, None)
+
+    @contextmanager
+    def loading(self, items: Iterable[Any], folder: Callable[[], Folder]) -> Iterator[None]:
+        """Wrap a framework's load of the optimizers among these items."""
+        optimizers = list(filter(has_engine, items))
+        for number, engine in enumerate(map(engine_of, optimizers)):
+            engine.add_rank_files = partial(self._add_files, proxy(engine), number, folder)
+        try:
+            yield
+        finally:
+            for optimizer in optimizers:
+                self.serve(engine_of(optimizer))
+        for optimizer in optimizers:  # last, as the framework may have given every rank rank 0's
+            if (own := rank_parameters_of(engine_of(optimizer).optimizer)) is not None:
+                own.restore_weights()
+
+    def _add_files(self, engine: Engine, number: int, folder: Callable[[], Folder] | None, saved: Entry) -> Entry:
+        if saved.get("partial", True) or len(saved["ranks"]) == saved["num_ranks"] or "is_completed" in saved:
+            return saved  # it points to no files
         # Without two hops, the workers take on what each tile's owner had kept.
         changes_exchange = saved["settings"].get("exchange", "auto") != engine.rule.settings().get("exchange", "auto")
-        files = RankFiles(folder(), engine.topology)
+        files = RankFiles(folder() if folder else self._find_folder(saved), engine.topology)
         entry, problems = files.complete(saved.get("number", number), saved, changes_exchange)
-        if job is not None:
-            _stop_unless_whole(job, problems)
-        return entry
+        self._stop_unless_whole(problems)
+        return {**entry, "is_completed": True}
 
-    with ExitStack() as stack:
-        for number, engine in enumerate(map(engine_of, filter(has_engine, items))):
-            engine.add_rank_files = partial(add_files, number, engine)
-            stack.callback(setattr, engine, "add_rank_files", None)
-        yield
+    def _find_folder(self, saved: Entry) -> Folder:
+        """A checkpoint's word on where it was written is followed only on a disk, and only to this save's files."""
+        if self.last_read is not None and ("save" not in saved or self.last_read.names(f"*_{saved['save']}_rank*")):
+            return self.last_read
+        written_to = str(saved.get("written_to", ""))
+        is_on_disk = os.path.isabs(written_to) and not any(mark in written_to for mark in ("::", "://"))
+        return Folder(written_to if is_on_disk else ".")
 
-
-def _stop_unless_whole(job: Job, own_problems: list[str]) -> None:
-    found = job.gather_if_all_arrive("a load of rank files", own_problems)
-    problems = list(dict.fromkeys(problem for each in found for problem in each))
-    if problems and not job.job_options.allow_missing_ranks:
-        more = f", and {len(problems) - 1} more file(s) cannot be used" if len(problems) > 1 else ""
-        raise RuntimeError(
-            f"The checkpoint lacks a part of its optimizer state: {problems[0]}{more}. Copy the rank files along with"
-            " the checkpoint; on another number of workers, every node needs all of them. To go on without that state,"
-            " set allow_missing_ranks=True."
-        )
-    if own_problems:
-        warnings.warn(f"{'; '.join(own_problems)}, so that optimizer state is left out.", stacklevel=2)
+    def _stop_unless_whole(self, own_problems: list[str]) -> None:
+        found = [own_problems]
+        with suppress(ReferenceError):  # the script has kept only the optimizer
+            found = self._job.gather_if_all_arrive("a load of rank files", own_problems)
+        problems = list(dict.fromkeys(problem for each in found for problem in each))
+        if problems and not self._allows_missing:
+            more = f", and {len(problems) - 1} more file(s) cannot be used" if len(problems) > 1 else ""
+            raise RuntimeError(
+                f"The checkpoint lacks a part of its optimizer state: {problems[0]}{more}. Keep the rank files with"
+                " the checkpoint, and let the framework load it. On another number of workers, every node needs all of"
+                " them. To go on without that state, set allow_missing_ranks=True."
+            )
+        if own_problems:
+            warnings.warn(f"{'; '.join(own_problems)}, so that optimizer state is left out.", stacklevel=2)

@@ -1,9 +1,11 @@
 """A model's copies on the ranks, with no DDP wrapper to keep them equal."""
 
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakMethod, WeakSet
 
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
@@ -17,20 +19,34 @@ from lightning_demo.sync.engine import has_engine
 from lightning_demo.sync.params import check_sharding, tensors_of
 from lightning_demo.torch_patches import ignored_by_ddp, is_dtensor
 
-_replicas: "WeakSet[Module]" = WeakSet()
+# For each wrapped model: the parameters that another optimizer may step, as their gradients are averaged.
+_replicas: "WeakKeyDictionary[Module, WeakMethod[Callable[[], Collection[Tensor]]]]" = WeakKeyDictionary()
+_wrapped: "WeakSet[Module]" = WeakSet()  # a script may go on with one after its job has let go of it
 _guard: list[Any] = []
 
 
-def replicate(module: Module, topology: Topology) -> None:
-    """Give every rank rank 0's parameters and buffers, and let only our optimizers step them from here on."""
+def replicate(module: Module, topology: Topology, free_to_step: Callable[[], Collection[Tensor]]) -> None:
+    """Give every rank rank 0's parameters and buffers, and let no optimizer part them from here on."""
     copy_from_rank_0(module, topology.world)
     shards = {name: param for name, param in module.named_parameters() if is_dtensor(param)}
     for name, param in shards.items():
         check_sharding(param, name, topology)
     topology.replicate.broadcast_changed(local(param) for param in shards.values() if local(param).numel())
-    _replicas.add(module)
+    _replicas[module] = WeakMethod(free_to_step)
+    _wrapped.add(module)
     if not _guard:
         _guard.append(register_optimizer_step_pre_hook(_refuse_local_step))
+
+
+def shared(module: Module, named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Without the tensors that the model tells DDP to ignore, which belong to their rank."""
+    ignored = set(ignored_by_ddp(module))
+    return ((name, tensor) for name, tensor in named if name not in ignored)
+
+
+def shared_parameters() -> set[Tensor]:
+    """Those of all wrapped models."""
+    return {param for module in _wrapped for _, param in shared(module, module.named_parameters())}
 
 
 def copy_from_rank_0(module: Module, communicator: Communicator) -> None:
@@ -40,12 +56,7 @@ def copy_from_rank_0(module: Module, communicator: Communicator) -> None:
             "The model is already wrapped in DistributedDataParallel, which would all-reduce its gradients."
             " Pass the plain module."
         )
-    if ignored := ignored_by_ddp(module):
-        raise ValueError(
-            f"The model tells DDP to ignore {ignored[0]}, but here every parameter is shared by all ranks."
-            " Keep a rank's own parameters in another module, with an optimizer that the framework does not see."
-        )
-    tensors = dict(chain(module.named_parameters(), module.named_buffers()))
+    tensors = dict(shared(module, chain(module.named_parameters(), module.named_buffers())))
     if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
         raise RuntimeError(f"{lazy[0]} is not initialized yet. Run one forward pass before training is set up.")
     if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
@@ -60,17 +71,21 @@ def copy_from_rank_0(module: Module, communicator: Communicator) -> None:
 
 
 def release(module: Module) -> None:
-    _replicas.discard(module)
+    _replicas.pop(module, None)
 
 
 def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Under DDP any optimizer keeps the replicas equal. Here one that we never saw would let them drift apart."""
+    """Under DDP any optimizer keeps the replicas equal. Here one that we never saw could let them drift apart."""
     if has_engine(optimizer) or not _replicas or Communicator().size == 1:
         return
-    shared = {id(param) for module in _replicas for param in module.parameters()}
-    if any(id(param) in shared for param in tensors_of(optimizer.param_groups)):
+    params = set(tensors_of(optimizer.param_groups))
+    for module, reference in list(_replicas.items()):
+        stepped = params.intersection(param for _, param in shared(module, module.named_parameters()))
+        free_to_step = reference()
+        if not stepped or free_to_step is None or stepped.issubset(free_to_step()):
+            continue
         raise RuntimeError(
             f"{type(optimizer).__name__} is about to step a model that lightning-demo trains, but was never handed"
-            " over, so each rank would learn alone. Return it from configure_optimizers(), or pass it to"
+            " over, so the method cannot follow its steps. Return it from configure_optimizers(), or pass it to"
             " fabric.setup() or accelerator.prepare()."
         )

@@ -43,6 +43,7 @@ class Save:
         self.id: str = self.of_rank_0(uuid.uuid4().hex[:8])
         self.shares_rank_0s_disk = False  # known after step 3
         self._entries: list[Any] = []
+        self._pointers: list[dict[str, Any]] = []  # what stands for the entries in the main file
         self._staging: Staging | None = None
         self._remove_older_parts: Callable[[], None] = lambda: None
 
@@ -76,7 +77,8 @@ class Save:
         pointer = {"workers": {}, "ranks": {}, "partial": False, "number": len(self._entries)}
         pointer |= {"optimizers": {}} if "optimizers" in state_dict[KEY] else {}
         self._entries.append({**state_dict[KEY], "save": self.id})
-        return {**state_dict, KEY: {**self._entries[-1], **pointer}}
+        self._pointers.append({**self._entries[-1], **pointer})
+        return {**state_dict, KEY: self._pointers[-1]}
 
     def write_parts(self, folder: Folder, sharded: Sequence[Mapping[str, Any]] = ()) -> list[dict[str, str]]:
         """Returns what stands for each of the ``sharded`` state dicts in the main file."""
@@ -84,6 +86,8 @@ class Save:
         files = RankFiles(folder, self._job.topology)
         pointers = write_shards(sharded, folder, self.id, self._job.topology)
         files.write(self._entries)
+        for pointer in self._pointers:
+            pointer.update(self.whereabouts(folder))
         if self.is_together:
             self._job.require("the end of its rank file")
             # Listed now, as a later save may have begun by the time they are removed.
@@ -91,8 +95,12 @@ class Save:
             self.shares_rank_0s_disk = 0 in ranks_on_disk
             if self._world.rank <= min(ranks_on_disk, default=self._world.rank):  # one for each disk is enough
                 self._remove_older_parts = partial(folder.remove, older | older_shards(folder, pointers))
-        self._entries = []
+        self._entries, self._pointers = [], []
         return pointers
+
+    def whereabouts(self, folder: Folder) -> dict[str, str]:
+        """The keys by which an entry in the main file finds its rank files."""
+        return {"save": self.id, "written_to": str(folder.local or "")}
 
     def stage(self, home: Path, target: Path) -> Path:
         """A new folder in ``home``, whose files :meth:`commit` will move to ``target``."""

@@ -11,6 +11,7 @@ from lightning_demo import torch_patches
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.optim.base import WorkerOptimizer
+from lightning_demo.optim.rank_parameters import RankParameters, Shared, rank_parameters_of, shares_nothing
 from lightning_demo.optim.state_dicts import StateDict, extend_state_dicts
 from lightning_demo.options import Options
 from lightning_demo.runtime.sources import layers_of, parts_of, source_of
@@ -20,7 +21,9 @@ from lightning_demo.sync.engine import Engine, engine_of, has_engine
 OPTIMIZERS: dict[str, type[WorkerOptimizer]] = {"demo": DeMo, "mtdao": MTDAO}
 
 
-def take_over(optimizer: Optimizer, options: Options, topology: Topology | None = None) -> str:
+def take_over(
+    optimizer: Optimizer, options: Options, topology: Topology | None = None, shared: Shared = lambda: None
+) -> str:
     """Make the optimizer one of the options' method, and return the start-up line. Call it on every rank.
 
     The change is made in place, as schedulers and scripts hold on to the object. The front end has already made
@@ -36,20 +39,38 @@ def take_over(optimizer: Optimizer, options: Options, topology: Topology | None 
                 " they differ. Use one method, and set its options in one place."
             )
         engine.set_topology(topology)
+        sort_parameters(inner, shared)
         engine.connect(broadcast=False)
     else:
-        engine = _attach_engine(inner, options, topology)
+        own = RankParameters(inner, steps_itself=bool(parts_of(inner)))
+        own.sort(inner, shared)
+        engine = _attach_engine(inner, options, topology, own)
     for each in (*wrappers, *parts_of(inner)):
         engine.claim(each)
     if wrappers:
         extend_state_dicts(optimizer, _load_under_saved_rule)
     engine.is_managed = True
+    if shares_nothing(inner):
+        return f"{name} holds no parameter of a model that is set up so far, so each rank steps it alone, as under DDP."
     if topology.workers > 1 and topology.world.rank == 0 and (shortfall := engine.known_shortfall()):
         warnings.warn(f"{shortfall} Compare a short run with DDP before a long one.", stacklevel=2)
     return _start_up_line(name, engine)
 
 
-def _attach_engine(optimizer: Optimizer, options: Options, topology: Topology) -> Engine:
+def sort_parameters(optimizer: Optimizer, shared: Shared) -> None:
+    """Follow a change in which of an optimizer's parameters belong to their rank."""
+    engine = engine_of(optimizer)
+    own = rank_parameters_of(engine.optimizer)
+    if own is not None and own.sort(engine.optimizer, shared):
+        engine.rule = replace(engine.rule)  # so that the engine looks at its parameters again
+        engine.detach()
+        if not shares_nothing(optimizer):
+            engine.attach(engine.optimizer)
+
+
+def _attach_engine(
+    optimizer: Optimizer, options: Options, topology: Topology, own: RankParameters | None = None
+) -> Engine:
     cls, name = OPTIMIZERS[options.method], type(optimizer).__name__
     rule = cls._engine_class.rule_class.following(source_of(optimizer), options)
     if not torch_patches.runs_step_hooks(optimizer):
@@ -72,7 +93,11 @@ def _attach_engine(optimizer: Optimizer, options: Options, topology: Topology) -
         optimizer.state.clear()
         torch_patches.change_class(optimizer, cls)
     optimizer.param_groups[0].pop(checkpoint.MARK, None)
+    if own is not None:
+        own.attach(optimizer)
     engine.attach(optimizer)
+    if shares_nothing(optimizer):
+        engine.detach()
     return engine
 
 
@@ -93,7 +118,7 @@ def _load_under_saved_rule(optimizer: Optimizer, state_dict: StateDict) -> bool:
         old.optimizer.state.clear()
         new = _attach_engine(inner, replace(old.options, **rule), old.topology)
         old.detach()
-        new.is_managed = old.is_managed
+        new.is_managed, new.add_rank_files = old.is_managed, old.add_rank_files
         for each in (*layers_of(optimizer, old.options.title), *parts_of(inner)):
             new.claim(each)
     inner.load_state_dict(state_dict)

@@ -1,7 +1,7 @@
 """What the Trainer's and Fabric's strategies share."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -161,7 +161,13 @@ class CommonHooks:
         job: Job | None = self._job
         gather = partial(job.gather_if_all_arrive, "a load") if job else Communicator().all_gather_object
         self._loaded_path = finish_interrupted_save(path, gather)
+        if job is not None:
+            job.rank_files.last_read = self._folder_to_load()
         return self._loaded_path
+
+    def _loading(self, optimizers: Iterable[Any]) -> AbstractContextManager[None]:
+        job: Job | None = self._job
+        return nullcontext() if job is None else job.rank_files.loading(optimizers, self._folder_to_load)
 
     def _folder_to_load(self) -> Folder:
         """``last.ckpt`` may be a link to another checkpoint."""

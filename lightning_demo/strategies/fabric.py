@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_demo import lightning_patches
-from lightning_demo.runtime import sharding
+from lightning_demo.runtime import sharding, unheld
 from lightning_demo.runtime.loop import LoopJob
-from lightning_demo.runtime.rank_files import loading_rank_files
 from lightning_demo.runtime.savings import ClosingReport, Savings
 from lightning_demo.runtime.shard_files import read_shards
 from lightning_demo.strategies.common import CommonHooks
+from lightning_demo.torch_patches import uncompiled
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import DDPStrategy as _Base
@@ -26,7 +26,7 @@ else:
 class FabricHooks(CommonHooks, _Base):
     def __init__(self, method: str, /, **keywords: Any) -> None:
         super().__init__(method, "precision", keywords)
-        lightning_patches.allow_no_backward_sync(self)
+        lightning_patches.allow_no_backward_sync(self, _no_sync)
         self._savings = Savings()
         self._job: LoopJob | None = None
 
@@ -60,7 +60,7 @@ class FabricHooks(CommonHooks, _Base):
 
     @override
     def backward(self, tensor: Tensor, module: Module | None, *args: Any, **kwargs: Any) -> None:
-        self._launched_job.meter.add_loss(tensor)
+        self._launched_job.before_backward(tensor)
         super().backward(tensor, module, *args, **kwargs)
         self._launched_job.after_backward()
 
@@ -99,7 +99,7 @@ class FabricHooks(CommonHooks, _Base):
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
         path = self._begin_load(path)
         items = state.values() if isinstance(state, dict) else [state]
-        with loading_rank_files(self._job, items, self._folder_to_load):
+        with self._loading(items):
             return super().load_checkpoint(path, state, *args, **kwargs)
 
     @override
@@ -115,3 +115,7 @@ class FabricHooks(CommonHooks, _Base):
 
     def _scaler(self) -> Any:
         return getattr(self.precision, "scaler", None)
+
+
+def _no_sync(module: Any) -> AbstractContextManager[None]:
+    return module.no_sync() if hasattr(module, "no_sync") else unheld.no_sync(uncompiled(module))

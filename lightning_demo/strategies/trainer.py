@@ -1,7 +1,7 @@
 """The Trainer's hooks, for either package's ``DDPStrategy``."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
@@ -13,9 +13,8 @@ from lightning_demo import lightning_patches
 from lightning_demo.callbacks import CommSavings
 from lightning_demo.distributed import context
 from lightning_demo.lightning_patches import pl
-from lightning_demo.runtime import sharding
+from lightning_demo.runtime import sharding, unheld
 from lightning_demo.runtime.job import Job
-from lightning_demo.runtime.rank_files import loading_rank_files
 from lightning_demo.runtime.shard_files import read_shards
 from lightning_demo.strategies.common import CommonHooks
 from lightning_demo.strategies.stops import Stops
@@ -114,10 +113,17 @@ class TrainerHooks(CommonHooks, _Base):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        assert self.lightning_module is not None
+        with super().block_backward_sync(), unheld.no_sync(self.lightning_module):
+            yield
+
+    @override
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)
         if self._job is not None:
-            self._job.meter.add_loss(closure_loss)
+            self._job.before_backward(closure_loss)
 
     @override
     def post_backward(self, closure_loss: Tensor) -> None:
@@ -177,7 +183,7 @@ class TrainerHooks(CommonHooks, _Base):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with loading_rank_files(self._job, self.optimizers, self._folder_to_load):
+        with self._loading(self.optimizers):
             super().load_optimizer_state_dict(checkpoint)
 
     @override

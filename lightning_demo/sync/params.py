@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from lightning_demo.torch_patches import is_dtensor
 Group = Mapping[str, Any]
 Entry = dict[str, Any]
 State = MutableMapping[Tensor, Entry]
+
+# For each optimizer, by id: the parameters that are outside the wrapped models, and so belong to this rank.
+RANK_OWNED: "WeakKeyDictionary[Any, dict[int, Tensor]]" = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -63,14 +67,16 @@ class ParamSet:
     """The parameters at one moment, each once. Every rank has the same, whatever part of each it holds.
 
     A frozen one that has ``state`` counts as ``trainable``, so that toggling ``requires_grad`` changes nothing.
+    Those that belong to one rank are left out.
     """
 
     def __init__(self, groups: Sequence[Group], state: State | None = None, keep_empty: bool = True) -> None:
         self.groups = groups
         found: dict[int, Param] = {}  # a tied weight may be listed twice
+        left_out = rank_owned(groups)
         flat = ((number, group, tensor) for number, group in enumerate(groups) for tensor in group["params"])
         for index, (number, group, tensor) in enumerate(flat):
-            if keep_empty or tensor.numel():
+            if (keep_empty or tensor.numel()) and id(tensor) not in left_out:
                 found.setdefault(id(tensor), Param(tensor, index, group, number))
         self.all = list(found.values())
         self.trainable: list[Param] = []
@@ -114,6 +120,11 @@ class ParamSet:
 def tensors_of(groups: Iterable[Group]) -> list[Tensor]:
     """In the order of their indices in a state dict."""
     return [tensor for group in groups for tensor in group["params"]]
+
+
+def rank_owned(groups: Sequence[Group]) -> Mapping[int, Tensor]:
+    """Of the optimizer that has these groups."""
+    return next((own for optimizer, own in RANK_OWNED.items() if optimizer.param_groups is groups), {})
 
 
 def describe(params: Iterable[Param], topology: Topology, label: str = "parameter") -> dict[str, str]:

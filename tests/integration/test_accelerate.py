@@ -173,6 +173,7 @@ def use_the_wrapper():
     assert identical(copy.deepcopy(model).parameters(), model.parameters())
     assert identical(pickle.loads(pickle.dumps(model)).parameters(), model.parameters())
     assert not model.eval().module.training
+    accelerator.prepare(adamw(model.parameters()))
     with collectives() as names:
         with accelerator.no_sync(model.train()), accelerator.trigger_sync_in_backward(model):
             accelerator.backward(loss_of(model, own_batches()[0]))

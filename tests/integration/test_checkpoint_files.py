@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate.utils import ProjectConfiguration
-from fronts import Run, accelerator, trainer
+from fronts import METHODS, Run, accelerator, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_toys import Toy
 from ranks import identical, rank, snapshot
@@ -192,3 +192,20 @@ def test_automatic_names_go_on_after_a_resume(ranks, tmp_path, limit, kept):
     assert identical(first[1], second[0])
     assert identical(second[1], third[0])
     assert names_in(tmp_path / "checkpoints") == [f"checkpoint_{number}" for number in kept]
+
+
+class LoadsByItself(Run):
+    def _loop(self, *args):
+        read = torch.load if self.method == "demo" else self.host.load
+        saved, self.resume_after = read(self.path), 5
+        self.net.load_state_dict(saved["model"])
+        self.stepper.load_state_dict(saved["optimizer"])
+        super()._loop(*args)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_script_that_loads_the_main_file_itself_gets_its_rank_files(ranks, tmp_path, method):
+    options, path = {"rank_files": True}, tmp_path / "saved"
+    ranks(2).run(Run("fabric", method, options, steps=5, path=path, save_after=(5,)))
+    resumed = ranks(2).run(LoadsByItself("fabric", method, options, path=path))
+    assert identical(resumed[1]["final"], ranks(2).run(Run("fabric", method))[1]["final"])

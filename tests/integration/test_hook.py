@@ -66,6 +66,12 @@ def test_pth_file_is_silent_when_the_hook_is_broken(tmp_path, hook):
     assert python("import site; site.addsitedir('.')", "-S", cwd=tmp_path) == ""
 
 
+def test_a_relative_path_in_the_switch_outlasts_a_change_of_directory(tmp_path):
+    (tmp_path / "options.yaml").touch()
+    code = "import os; os.chdir('/'); assert os.path.isfile(os.environ['LIGHTNING_DEMO'])"
+    python(code, cwd=tmp_path, env={"LIGHTNING_DEMO": "options.yaml"})
+
+
 def test_installing_twice_adds_one_finder():
     _lightning_demo_hook.install()
     _lightning_demo_hook.install()

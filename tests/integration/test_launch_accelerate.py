@@ -163,6 +163,18 @@ def test_the_environment_variable_under_torchrun(warm_python):
     assert "LIGHTNING_DEMO=demo turned it on" in output
 
 
+def test_a_workers_child_is_no_part_of_the_launch(launch, tmp_path):
+    child = "import accelerate; print('child', hasattr(accelerate.Accelerator(cpu=True), '_demo_session'))"
+    (tmp_path / "train.py").write_text(
+        "import os, subprocess, sys, accelerate\n"
+        "if accelerate.Accelerator().is_main_process:\n"
+        "    theirs = 'RANK', 'LOCAL_', 'WORLD_SIZE', 'MASTER_', 'TORCHELASTIC_'\n"
+        "    rest = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}\n"
+        f"    subprocess.run([sys.executable, '-c', {child!r}], env=rest, check=True)\n"
+    )
+    assert "child False" in succeed(*launch, "--config", DEMO, "train.py", cwd=tmp_path)
+
+
 def test_an_fsdp2_config_keeps_a_pretrained_model_once_a_node(launch, tmp_path):
     pytest.importorskip("torch", minversion="2.6")
     config = GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2)
