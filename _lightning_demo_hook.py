@@ -59,8 +59,10 @@ def _extend_trainer(module: "ModuleType") -> None:
     # Only a process that uses the plugin has imported this.
     if "accelerate_plugin.plugin" in sys.modules:
         from accelerate_plugin.hf_trainer import extend_trainer
+        from accelerate_plugin.trainer_saves import extend_saves
 
         extend_trainer(module)
+        extend_saves(module)
 
 
 def _extend_models(module: "ModuleType") -> None:

@@ -25,6 +25,7 @@ from lightning_demo.sync.engine import engine_of
 
 _RANK_FOLDER = "demo_ranks"
 _SHARDS_FILE = "demo_shards.json"  # for each model, where its weights are
+_REPLACING_MARK = ".being_replaced"  # by a save that cannot write its files beside the old ones first
 _TOTALS_FILE = "demo_savings.pt"  # written last, so it also shows that a save was completed
 
 
@@ -59,6 +60,7 @@ class FolderSave(Save):
         savings.collect(self._optimizers)
         if self._accelerator.is_local_main_process:
             write_atomically(Path(folder, _TOTALS_FILE), lambda path: torch.save(savings.totals(), path))
+            Path(folder, _REPLACING_MARK).unlink(missing_ok=True)
         self.finish()
         for optimizer in self._optimizers:
             engine_of(optimizer).gathered = {}
@@ -70,14 +72,15 @@ class FolderSave(Save):
         """
         project = self._accelerator.project_configuration
         newest = max(_numbered(project.project_dir), default=-1)
-        found = self._world.all_gather_object(newest) if self.is_together else [newest]
-        project.iteration = max(project.iteration, max(found) + 1)
+        project.iteration = max(project.iteration, max(self.of_each_rank(newest)) + 1)
 
     def keep_newest(self, project_dir: str, limit: int | None) -> None:
         """Among automatically named checkpoints. Accelerate would remove the old ones before it writes the new one."""
         # A node with a disk of its own has rank files there, whoever writes the main files.
         numbered = _numbered(project_dir) if self._accelerator.is_local_main_process else {}
-        complete = sorted(number for number, folder in numbered.items() if _is_complete(folder))
+        # One node's mark shows that all have written their files.
+        found = self.of_each_rank([number for number, folder in numbered.items() if _is_complete(folder)])
+        complete = sorted({number for each in found for number in each})
         kept = complete if limit is None else complete[-max(limit, 1) :]
         for number in numbered.keys() - kept:
             remove(numbered[number])
@@ -85,6 +88,11 @@ class FolderSave(Save):
 
 def holds_checkpoint(folder: str | Path) -> bool:
     return any(Path(folder).glob("optimizer*"))
+
+
+def mark_as_being_replaced(folder: Path) -> None:
+    if holds_checkpoint(folder):
+        (folder / _REPLACING_MARK).touch()
 
 
 def finish_interrupted_save(accelerator: Any, folder: str | Path) -> None:
@@ -149,5 +157,10 @@ def loading(accelerator: Any, folder: Callable[[], str | Path]) -> Iterator[None
     job, optimizers = job_of(accelerator), prepared_optimizers(accelerator)
     with job.rank_files.loading(optimizers, lambda: _parts_in(folder())) if job else nullcontext():
         yield
+    if any(_gather(accelerator, Path(folder(), _REPLACING_MARK).exists())):
+        raise RuntimeError(
+            f"Another run began to save over {folder()} and did not finish, so its weights and its optimizer state may"
+            " come from different runs. Resume from another checkpoint."
+        )
     if (totals := Path(folder(), _TOTALS_FILE)).exists():
         require_session(accelerator).savings.restore(torch.load(totals, weights_only=True))

@@ -6,6 +6,7 @@ They offer no hook for what we change. test_private_hooks.py fails when one of t
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lightning_demo.versions import require
@@ -35,6 +36,7 @@ WRAPPED = {
         # The first two run on every rank and get the checkpoint's folder, which no public hook does.
         "_save_optimizer_and_scheduler": "self output_dir",
         "_load_optimizer_and_scheduler": "self checkpoint",
+        "_save_checkpoint": "self model trial",
         "_move_model_to_device": "self",
         **dict.fromkeys(("save_model", "evaluate", "train", "create_accelerator_and_postprocess"), "self"),
         "log": "self logs",
@@ -71,6 +73,11 @@ def _wrapped(original: Original, wrapper: Callable[..., Any]) -> Original:
 def change_class(prepared_optimizer: Any, subclass: type) -> None:
     """Accelerate builds and keeps the wrapper of an optimizer itself, with no way to choose its class."""
     prepared_optimizer.__class__ = subclass
+
+
+def trainer_checkpoint_folder(trainer: Any, trial: Any) -> Path:
+    """Where a transformers ``Trainer`` would save now."""
+    return Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
 
 
 def has_prepared(accelerator: Any) -> bool:

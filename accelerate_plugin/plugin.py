@@ -15,6 +15,7 @@ from accelerate_plugin.handshake import handshake_in_group
 from accelerate_plugin.hf_trainer import extend_trainer
 from accelerate_plugin.patches import has_prepared
 from accelerate_plugin.session import Session, session_of
+from accelerate_plugin.trainer_saves import extend_saves
 from lightning_demo.distributed.context import apply_timeout
 from lightning_demo.options import DeMoKeywords, MTDAOKeywords
 from lightning_demo.options.job import METHODS, JobKeywords, split_options
@@ -59,6 +60,7 @@ class Plugin:
         extend_accelerator()
         if "transformers.trainer" in sys.modules:
             extend_trainer(sys.modules["transformers.trainer"])
+            extend_saves(sys.modules["transformers.trainer"])
         if dist.is_initialized():
             apply_timeout(self._job_options)
         handshake_in_group(self._options, on_cpu=accelerator.device.type == "cpu")

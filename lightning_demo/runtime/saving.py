@@ -2,7 +2,7 @@
 
 import uuid
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from lightning_demo.runtime.job import Job
 from lightning_demo.runtime.rank_files import RankFiles
 from lightning_demo.runtime.shard_files import older_shards, write_shards
 from lightning_demo.runtime.staging import Staging
-from lightning_demo.sync.checkpoint import KEY
+from lightning_demo.sync.checkpoint import KEY, merge
 from lightning_demo.sync.engine import has_engine
 from lightning_demo.sync.params import tensors_of
 
@@ -47,9 +47,12 @@ class Save:
         self._staging: Staging | None = None
         self._remove_older_parts: Callable[[], None] = lambda: None
 
-    def of_rank_0(self, item: Any) -> Any:
+    def of_each_rank(self, item: Any) -> list[Any]:
         """Collective, if the ranks are saving together."""
-        return self._world.all_gather_object(item)[0] if self.is_together else item
+        return self._world.all_gather_object(item) if self.is_together else [item]
+
+    def of_rank_0(self, item: Any) -> Any:
+        return self.of_each_rank(item)[0]
 
     def is_too_large_to_gather(self) -> bool:
         """Collective, if the ranks are saving together. With one worker, the state is no larger than under DDP."""
@@ -72,8 +75,21 @@ class Save:
     def state_for_rank_file(self, optimizer: Optimizer) -> dict[str, Any]:
         """Keep this rank's state for its file, and return a state dict that points to the ranks' files."""
         state_dict = optimizer.state_dict()
-        if KEY not in state_dict:
-            return state_dict
+        return self._set_aside(state_dict) if KEY in state_dict else state_dict
+
+    def with_all_ranks_states(self, contents: dict[str, Any], in_rank_files: bool) -> dict[str, Any]:
+        """Complete the optimizers' state dicts that the script has taken itself, each on its own rank."""
+        first, *others = self.of_each_rank(list(_paths_to_one_ranks_state(contents)))
+        for path in first if others else ():
+            if all(path in other for other in others):
+                contents = _replaced(contents, path, self._set_aside if in_rank_files else self._gathered)
+        return contents
+
+    def _gathered(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        entry = merge(self._world.gather_state(state_dict[KEY]))
+        return {**state_dict, KEY: {**entry, "partial": False}}
+
+    def _set_aside(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         pointer = {"workers": {}, "ranks": {}, "partial": False, "number": len(self._entries)}
         pointer |= {"optimizers": {}} if "optimizers" in state_dict[KEY] else {}
         self._entries.append({**state_dict[KEY], "save": self.id})
@@ -143,3 +159,21 @@ class Save:
             " it resumes, but not bit-exactly. To get a whole one, save on every rank.",
             stacklevel=2,
         )
+
+
+def _paths_to_one_ranks_state(item: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    if type(item) is dict and "param_groups" in item and isinstance(item.get(KEY), dict):
+        if item[KEY].get("partial") and len(item[KEY]["ranks"]) == 1:
+            yield path
+    elif type(item) in (dict, list):
+        for key, value in item.items() if type(item) is dict else enumerate(item):
+            yield from _paths_to_one_ranks_state(value, (*path, key))
+
+
+def _replaced(item: Any, path: Sequence[Any], change: Callable[[Any], Any]) -> Any:
+    """A copy, as the containers are the script's."""
+    if not path:
+        return change(item)
+    copy = item.copy()
+    copy[path[0]] = _replaced(item[path[0]], path[1:], change)
+    return copy

@@ -143,6 +143,7 @@ class CommonHooks:
         return cast(Any, super()).num_nodes
 
     def _write(self, save: Save, contents: dict[str, Any], path: Any, storage_options: Any) -> None:
+        contents = save.with_all_ranks_states(contents, self._splits_state)
         if self._splits_state and (self._always_has_parts or save.has_rank_files):
             # Under DDP only rank 0's path counts, and the others' may differ, as by a metric in the name.
             agreed = path_beside_rank_0s(path, save.of_rank_0(str(path)), keeps_folder=self._always_has_parts)

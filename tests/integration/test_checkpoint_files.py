@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate.utils import ProjectConfiguration
-from fronts import METHODS, Run, accelerator, trainer
+from fronts import Run, accelerator, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_toys import Toy
 from ranks import identical, rank, snapshot
@@ -194,6 +194,14 @@ def test_automatic_names_go_on_after_a_resume(ranks, tmp_path, limit, kept):
     assert names_in(tmp_path / "checkpoints") == [f"checkpoint_{number}" for number in kept]
 
 
+class SavesStateDicts(Run):
+    def _loop(self, model, backward, reduce, save):
+        def save_state_dicts():
+            self.host.save(self.path, {"model": self.net.state_dict(), "optimizer": self.stepper.state_dict()})
+
+        super()._loop(model, backward, reduce, save_state_dicts)
+
+
 class LoadsByItself(Run):
     def _loop(self, *args):
         read = torch.load if self.method == "demo" else self.host.load
@@ -203,9 +211,9 @@ class LoadsByItself(Run):
         super()._loop(*args)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_script_that_loads_the_main_file_itself_gets_its_rank_files(ranks, tmp_path, method):
-    options, path = {"rank_files": True}, tmp_path / "saved"
-    ranks(2).run(Run("fabric", method, options, steps=5, path=path, save_after=(5,)))
+@pytest.mark.parametrize(("method", "rank_files"), [("demo", True), ("mtdao", True), ("demo", False)])
+def test_a_script_that_handles_the_state_dicts_itself_resumes_whole(ranks, tmp_path, method, rank_files):
+    options, path = {"rank_files": rank_files}, tmp_path / "saved"
+    ranks(2).run(SavesStateDicts("fabric", method, options, steps=5, path=path, save_after=(5,)))
     resumed = ranks(2).run(LoadsByItself("fabric", method, options, path=path))
     assert identical(resumed[1]["final"], ranks(2).run(Run("fabric", method))[1]["final"])

@@ -42,6 +42,23 @@ def test_trainer_trains_logs_and_resumes_bit_exactly(ranks, tmp_path, method):
     assert [text.count("6 steps, 2 workers") for text in printed] == [1, 0, 1, 0]
 
 
+def resume_after_a_second_run_failed(folder):
+    def fail(*_):
+        raise OSError("disk full")
+
+    first, second, third = (with_plugin("demo", lambda: tiny_trainer(folder, use_cpu=True)) for _ in range(3))
+    first.train()
+    second._save_optimizer_and_scheduler = fail
+    with pytest.raises(OSError, match="disk full"):
+        second.train()
+    with pytest.raises(RuntimeError, match="may come from different runs"):
+        third.train(str(folder / "checkpoint-3"))
+
+
+def test_a_checkpoint_that_another_run_began_to_replace_is_refused(ranks, tmp_path):
+    ranks(2).run(resume_after_a_second_run_failed, tmp_path)
+
+
 def count_collectives(folder, steps):
     arguments = {"use_cpu": True, "max_steps": steps, "save_strategy": "no", "logging_steps": 100}
     trainer = with_plugin("mtdao", lambda: tiny_trainer(folder, **arguments), sync_every=100)
