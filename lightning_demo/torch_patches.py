@@ -164,14 +164,6 @@ def is_called_by_distributed_checkpoint() -> bool:
     return any(each.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for each in _callers())
 
 
-def names_in_distributed_checkpoint(path: str) -> list[str]:
-    """Its public readers take no URL."""
-    from torch.distributed.checkpoint._storage_utils import _storage_setup
-
-    reader: Any = _storage_setup(None, path, reader=True)
-    return list(reader.read_metadata().state_dict_metadata)
-
-
 def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
 

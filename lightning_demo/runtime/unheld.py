@@ -20,18 +20,13 @@ from lightning_demo.ops.shards import local
 from lightning_demo.sync.engine import Engine
 from lightning_demo.sync.params import tensors_of
 from lightning_demo.sync.reducers import AllReduce
+from lightning_demo.torch_patches import call_after_backward
 
 _BUCKET_BYTES = 32 << 20
 _PASSES_BEFORE_WARNING = 8  # a script may take a few gradients before it builds its optimizer
 
 _accumulating: "weakref.WeakSet[Module]" = weakref.WeakSet()
 _wrappers: "weakref.WeakKeyDictionary[Module, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
-
-
-def call_after_backward(callback: Callable[[], None]) -> None:
-    """From a hook in a backward pass: once it has ended, and DDP and FSDP2 have written their gradients."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(callback))  # theirs may be queued later in the pass
 
 
 def follow_no_sync(wrapper: DistributedDataParallel) -> None:

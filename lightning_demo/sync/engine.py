@@ -59,7 +59,6 @@ class Engine(ABC):
         self.diagnostics: dict[str, float] = {}  # the latest, if the option of that name is set
         self.gathered: dict[str, Any] = {}  # all ranks' checkpoint entry, until it is saved or stale
         self.is_managed = False  # by a front end, which also handles the loss scaler
-        self.has_rank_files = False  # during a save in which the other ranks write their state beside ours
         self.add_rank_files: Callable[[Any], Any] | None = None  # to a checkpoint entry, during a load
         self.is_inside_state_dict = False  # of a wrapper, which may call the optimizer's
         self.norm_estimator = Estimator()
