@@ -5,7 +5,7 @@ No engine exchanges their steps, so their gradients are averaged after each back
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -46,13 +46,14 @@ def no_sync(module: Module) -> Iterator[None]:
 
 
 class UnheldParameters:
-    """Most jobs have none. Their first backward pass shows that, and removes the hooks."""
+    """Most models have none. Their first backward pass shows that, and removes their hooks."""
 
     def __init__(self, topology: Topology, engines: Callable[[], Sequence[Engine]]) -> None:
         self._topology, self._engines = topology, engines
         self._of_model: dict[Module, dict[str, Tensor]] = {}
-        self._hooks: list[Any] = []
-        self._is_due, self._passes = False, 0
+        self._hooks: dict[Module, list[Any]] = {}
+        self._due: set[Module] = set()  # the models that the running backward pass has reached
+        self._passes = 0
 
     def add_model(self, module: Module, params: Iterable[tuple[str, Tensor]]) -> None:
         self._of_model[module] = {name: param for name, param in params if param.requires_grad}
@@ -60,42 +61,45 @@ class UnheldParameters:
 
     def watch(self) -> None:
         """Call it whenever the optimizers' parameters change."""
-        self._remove_hooks()
         for module, params in self._of_model.items() if self._topology.workers > 1 else ():
+            self._remove_hooks(module)
             # On all of them, as a rank must join the others even if it has used none of the unheld ones.
             hook = partial(_on_gradient, weakref.ref(self), weakref.ref(module))
-            self._hooks += [each.register_post_accumulate_grad_hook(hook) for each in params.values() if _trains(each)]
+            trained = [each for each in params.values() if each.requires_grad]
+            self._hooks[module] = [each.register_post_accumulate_grad_hook(hook) for each in trained]
 
     def forget(self) -> None:
-        self._remove_hooks()
-        self._of_model = {}
+        for module in self._of_model:
+            self._remove_hooks(module)
+        self._of_model, self._due = {}, set()
 
-    def averaged(self) -> dict[Tensor, tuple[Module, str]]:
-        """Each with its model and its name."""
+    def averaged(self) -> set[Tensor]:
+        return {param for module in self._of_model for param in self._unheld_in(module).values()}
+
+    def _unheld_in(self, module: Module) -> dict[str, Tensor]:
         held = {param for engine in self._engines() for param in tensors_of(engine.groups)}
-        named = ((param, module, name) for module, params in self._of_model.items() for name, param in params.items())
-        return {param: (module, name) for param, module, name in named if param not in held}
+        return {name: param for name, param in self._of_model[module].items() if param not in held}
 
-    def _remove_hooks(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+    def _remove_hooks(self, module: Module) -> None:
+        for hook in self._hooks.pop(module, ()):
+            hook.remove()
 
-    def _average(self) -> None:
-        is_due, self._is_due = self._is_due, False
-        if not is_due:
-            return
-        if not (unheld := self.averaged()):
-            self._remove_hooks()
-            return
-        params = [param for param, (module, _) in unheld.items() if _syncs(module)]
-        has_gradient = torch.tensor([param.grad is not None for param in params], dtype=torch.int32, device="cpu")
-        users = self._topology.world.sum_(has_gradient).tolist() if params else []
-        used = [param for param, count in zip(params, users, strict=True) if count]
-        with torch.no_grad():
-            for bucket in _buckets(used):
-                self._average_gradients(bucket)
-        if used:
-            self._count(used, unheld[used[0]][1])
+    def _after_backward(self) -> None:
+        due, self._due = self._due, set()
+        for module in filter(due.__contains__, self._of_model):  # in the same order on every rank
+            if unheld := self._unheld_in(module):
+                self._average(unheld)
+            else:
+                self._remove_hooks(module)
+
+    @torch.no_grad()
+    def _average(self, unheld: Mapping[str, Tensor]) -> None:
+        has_gradient = [param.grad is not None for param in unheld.values()]
+        users = self._topology.world.sum_(torch.tensor(has_gradient, dtype=torch.int32, device="cpu")).tolist()
+        used = [param for param, count in zip(unheld.values(), users, strict=True) if count]
+        for bucket in _buckets(used):
+            self._average_gradients(bucket)
+        self._count(list(unheld), sum(param.numel() * param.element_size() for param in used))
 
     def _average_gradients(self, params: Sequence[Tensor]) -> None:
         for param in params:
@@ -110,36 +114,32 @@ class UnheldParameters:
             if gradient.is_sparse:
                 param.grad = target.to_sparse(gradient.sparse_dim())
 
-    def _count(self, params: Sequence[Tensor], first_name: str) -> None:
-        nbytes = sum(param.numel() * param.element_size() for param in params)
+    def _count(self, names: Sequence[str], nbytes: int) -> None:
         sent = AllReduce.cost(nbytes, self._topology.workers).sent_bytes
         for engine in self._engines()[:1]:
             engine.traffic.add(sent_bytes=sent, received_bytes=sent, ddp_bytes=sent)
         self._passes += 1
         if self._passes == _PASSES_BEFORE_WARNING and self._topology.world.rank == 0:
             warnings.warn(
-                f"{len(params)} parameter(s), such as {first_name}, get gradients but are in no optimizer that the"
-                f" framework was given. Their {nbytes:,} bytes are averaged after every backward pass, as slowly as"
-                " under DDP. To avoid that, put them in such an optimizer, or call requires_grad_(False) on them.",
+                f"{len(names)} parameter(s), such as {names[0]}, require a gradient but are in no optimizer that the"
+                f" framework was given. Averaging their gradients costs a round trip and {nbytes:,} bytes at every"
+                " backward pass. To avoid that, put them in such an optimizer, or call requires_grad_(False) on them.",
                 stacklevel=2,
             )
 
 
 def _on_gradient(owner: "weakref.ref[UnheldParameters]", module: "weakref.ref[Module]", param: Tensor) -> None:
-    if (unheld := owner()) is not None and _syncs(module()):
-        unheld._is_due = True
-        call_after_backward(unheld._average)  # each time, as an earlier pass may have raised before its callback ran
+    unheld, model = owner(), module()
+    if unheld is not None and model is not None and _syncs(model):
+        unheld._due.add(model)
+        call_after_backward(unheld._after_backward)  # each time, as an earlier pass may have raised before its end
 
 
-def _syncs(module: Module | None) -> bool:
-    if module is None or module in _accumulating:
+def _syncs(module: Module) -> bool:
+    if module in _accumulating:
         return False
     wrapper = _wrappers[module]() if module in _wrappers else None
     return wrapper is None or wrapper.require_backward_grad_sync
-
-
-def _trains(param: Tensor) -> bool:
-    return param.requires_grad and param.is_leaf
 
 
 def _buckets(params: Iterable[Tensor]) -> Iterator[list[Tensor]]:

@@ -183,6 +183,18 @@ def test_unheld_gradients_are_averaged_as_by_ddp(ranks):
     assert identical(*ranks(2).run(step_an_optimizer_on_the_side))
 
 
+def collectives_of_a_backward_pass_beside_a_teacher():
+    host, net = accelerator("mtdao"), network()
+    model, teacher, _ = host.prepare(net, network(), adamw(net.parameters()))
+    with collectives() as names:
+        host.backward(loss_of(model, teacher(own_batches(1)[0]).detach()))
+    return names
+
+
+def test_a_model_that_the_backward_pass_does_not_reach_costs_nothing(ranks):
+    assert ranks(2).run(collectives_of_a_backward_pass_beside_a_teacher) == [[], []]
+
+
 class WithNaNs(Run):
     def batches(self):
         batches = super().batches()
