@@ -98,7 +98,7 @@ def test_tiles_may_come_in_several_runs():
         ({"transform": "dct"}, 2, "transform='identity'"),
         ({"update": "sign"}, 2, "update='adam'"),
         ({"weights": [torch.zeros(13, 20), torch.zeros(11), torch.zeros(4, 3, 3, 3)]}, 2, r"Parameter 0 is \[20, 13\]"),
-        ({}, 3, "format version 3"),
+        ({}, 4, "format version 4"),
     ],
 )
 def test_refused_checkpoint_leaves_the_optimizer_whole(options, version, message):
