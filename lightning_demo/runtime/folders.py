@@ -81,9 +81,9 @@ class Folder:
     def open(self, name: str) -> BinaryIO:
         return self._files.open(f"{self._path}/{_checked(name)}", "rb")
 
-    def load(self, name: str, mmap: bool) -> Any:
+    def load(self, name: str) -> Any:
         if self.local is not None:
-            return torch.load(self / name, map_location="cpu", weights_only=True, mmap=mmap)
+            return torch.load(self / name, map_location="cpu", weights_only=True, mmap=True)
         with self.open(name) as file:
             return torch.load(file, map_location="cpu", weights_only=True)
 

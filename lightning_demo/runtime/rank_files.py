@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from typing import Any, Protocol
 from weakref import proxy
@@ -49,7 +50,7 @@ class RankFiles:
         merged = condense(saved) if needs_all else checkpoint.merge([saved])
         problems: dict[int, str] = {}
         for rank in wanted:
-            entry = self._read(number, saved, rank, mmap=not needs_all)
+            entry = self._read(number, saved, rank)
             if isinstance(entry, str):
                 problems[rank] = entry
             else:
@@ -59,12 +60,12 @@ class RankFiles:
             merged["workers"].pop(rank * workers // ranks, None)
         return merged, list(problems.values())
 
-    def _read(self, number: int, saved: Entry, rank: int, mmap: bool) -> Entry | str:
+    def _read(self, number: int, saved: Entry, rank: int) -> Entry | str:
         """The file's entry, or why it cannot be used."""
         name = _name(number, saved, rank)
         path = self._folder / name
         try:
-            entry: Entry = self._folder.load(name, mmap)
+            entry: Entry = self._folder.load(name)
             if (entry.get("save"), entry["step"]) != (saved.get("save"), saved["step"]):
                 return f"{path} is from another save, at step {entry['step']}"
             return entry if rank in entry["ranks"] else f"{path} holds the state of rank {min(entry['ranks'])}"
@@ -88,20 +89,21 @@ class _Condenser:
         self._counts: Counter[tuple[Any, ...]] = Counter()
 
     def __call__(self, entry: Entry) -> dict[str, Any]:
-        condensed = {**entry, "workers": {}}
-        for worker, state in entry["workers"].items():
-            is_kept = self._keeps_own and worker == self._worker
-            condensed["workers"][worker] = state if is_kept else self._add_to_means(state, ())
-        condensed["ranks"] = {rank: each if rank in (0, self._rank) else {} for rank, each in entry["ranks"].items()}
+        kept = {**entry, "workers": {}}
+        kept["ranks"] = {rank: each if rank in (0, self._rank) else {} for rank, each in entry["ranks"].items()}
         if "optimizers" in entry:  # the first worker's stands in for one that is missing
-            condensed["optimizers"] = {w: each for w, each in entry["optimizers"].items() if w in (0, self._worker)}
-        return condensed
+            kept["optimizers"] = {w: each for w, each in entry["optimizers"].items() if w in (0, self._worker)}
+        kept = deepcopy(kept)  # any tensor of a file would keep all of it mapped into memory
+        for worker, state in entry["workers"].items():
+            is_own = self._keeps_own and worker == self._worker
+            kept["workers"][worker] = deepcopy(state) if is_own else self._add_to_means(state, ())
+        return kept
 
     def _add_to_means(self, item: Any, path: tuple[Any, ...]) -> Any:
         if isinstance(item, Mapping):
             return {key: self._add_to_means(value, (*path, key)) for key, value in item.items()}
         if not (isinstance(item, Tensor) and item.is_floating_point()):
-            return item
+            return deepcopy(item)
         key = (*path, item.shape)
         term = item.to("cpu", torch.promote_types(item.dtype, torch.float32), copy=key not in self._means)
         self._counts[key] += 1
