@@ -1,5 +1,7 @@
 """The transformers ``Trainer``, which trains through its ``Accelerator`` but saves and logs by itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -11,7 +13,6 @@ from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import Session, job_of, session_of
 from lightning_demo.options.trial import Trial
 from lightning_demo.runtime import sharding
-from lightning_demo.runtime.job import takes_local_steps
 
 
 def extend_trainer(module: ModuleType) -> None:
@@ -88,12 +89,27 @@ def _log(original: Original, trainer: Any, logs: dict[str, float], *args: Any, *
 def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if (session := session_of(trainer.accelerator)) is None:
         return original(trainer, *args, **kwargs)
-    if takes_local_steps(session.options):
-        # It gathers token counts on every step, to weigh the ranks in an all-reduce that no longer happens.
-        trainer.args.average_tokens_across_devices = False
-    result = original(trainer, *args, **kwargs)
+    with _averaging_at_epoch_ends(trainer):
+        result = original(trainer, *args, **kwargs)
     if job := job_of(trainer.accelerator):
         job.finish("the end of training")
         session.savings.collect(job.optimizers)
     session.report.show()
     return result
+
+
+@contextmanager
+def _averaging_at_epoch_ends(trainer: Any) -> Iterator[None]:
+    """Ahead of the script's callbacks, which may export the model on one rank there or at the end of training."""
+    from transformers import TrainerCallback
+
+    class Average(TrainerCallback):
+        def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
+            if (job := job_of(trainer.accelerator)) and job.takes_local_steps:
+                job.swap_in_average()
+
+    trainer.callback_handler.callbacks.insert(0, callback := Average())
+    try:
+        yield
+    finally:
+        trainer.remove_callback(callback)

@@ -1,4 +1,4 @@
-"""MT-DAO's bytes and DDP's, by the kernel's count and by ours. Linux only.
+"""MT-DAO's bytes at a fixed period and DDP's, by the kernel's count and by ours. Linux only.
 
 It runs in a private network namespace, where loopback carries this job alone. That needs root, or user namespaces.
 """
@@ -37,7 +37,11 @@ def loopback_bytes() -> int:
 def bytes_a_step(options: dict[str, Any] | None, steps: int) -> tuple[float, float]:
     """A worker's, by the kernel's count and by ours. ``options=None`` is DDP."""
     model = GPT() if options is not None else DistributedDataParallel(GPT())
-    optimizer: Any = torch.optim.AdamW(model.parameters()) if options is None else MTDAO(model.parameters(), **options)
+    optimizer: Any = (
+        torch.optim.AdamW(model.parameters())
+        if options is None
+        else MTDAO(model.parameters(), **({"sync_every": PERIOD} | options))
+    )
     windows = load_windows(steps, seed=dist.get_rank())[0].tensors[0]
     before = loopback_bytes()
     for batch in windows.split(1):

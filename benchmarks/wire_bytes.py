@@ -10,15 +10,13 @@ from dataclasses import replace
 from hosts import Refused, Wire, two_hosts
 from link_job import Run, measure
 
-from lightning_demo.options import MTDAOOptions
-
 # At this speed the shaper cuts offloaded packets into frames, so the kernel counts each frame's headers.
 WIRE = Wire(100)
-PERIOD = MTDAOOptions().sync_every
+PERIOD = 32
 RUNS = {
     "DDP": Run("ddp", 6, warm_up=2),
     "DeMo": Run("demo", 22, warm_up=2),
-    "MT-DAO": Run("mtdao", PERIOD + 2, warm_up=2),
+    "MT-DAO": Run("mtdao", PERIOD + 2, {"sync_every": PERIOD}, warm_up=2),
 }
 # It never averages, so all that crosses is the watchdog's traffic, which goes by time and not by steps.
 SILENT = Run("mtdao", 42, {"sync_every": 1000}, warm_up=2)

@@ -1,4 +1,4 @@
-# The same as demo.yaml, but with MT-DAO: each worker steps alone, and the workers are averaged every 32 steps.
+# The same as demo.yaml, but with MT-DAO: each worker steps alone, and the workers are averaged as they drift apart.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1
@@ -8,4 +8,3 @@ mixed_precision: 'no'
 
 demo_config:
   method: mtdao
-  sync_every: 32

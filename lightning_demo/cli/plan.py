@@ -54,6 +54,7 @@ def plan(args: Namespace) -> int:
     options: dict[str, Any] = {}
     if best is not None and best.method != "ddp":
         options = {"topk": demo.topk} if best.method == "demo" else {"sync_every": mtdao.sync_every}
+        options = {name: value for name, value in options.items() if value is not None}
         options |= {
             name: True
             for name, is_on in (("overlap", best.overlap), ("shard", memories[best].needs_shard(capacity)))

@@ -27,7 +27,8 @@ class MTDAO(WorkerOptimizer):
         + \lambda x \right).
 
     :math:`x`, each :math:`u^j` and :math:`v` are averaged over the workers, each with a period of its own. A slow
-    momentum outlives a period, and so keeps the workers heading the same way.
+    momentum outlives a period, and so keeps the workers heading the same way. By default the periods and the gain
+    :math:`\gamma` follow what the workers measure.
 
     Do not wrap the model in ``DistributedDataParallel``. In a process group, build the optimizer on every rank: like
     DDP, it starts by copying rank 0's parameters to the others. Validate and save inside :meth:`agreed_weights`.
@@ -64,9 +65,6 @@ class MTDAO(WorkerOptimizer):
 
     @contextmanager
     def agreed_weights(self) -> Iterator[None]:
-        """Hold the workers' mean weights inside the block. Enter it on every rank; training goes on unchanged."""
+        """Average the workers' weights for the block. Enter it on every rank. Training goes on from the average."""
         engine_of(self).swap_in_average()
-        try:
-            yield
-        finally:
-            engine_of(self).restore_local()
+        yield

@@ -14,8 +14,9 @@ Preset = Literal["paper", "local_adam", "local_adopt", "diloco", "adopt", "qhado
 Period = int | Literal["never"]
 
 CHUNK = 64  # the side of a tile on the compressed wire
+FIXED_PERIOD = 32  # the paper's
 
-_AS_PUBLISHED = {"gain": 1.0, "momentum_warmup": 0.0}
+_AS_PUBLISHED = {"gain": 1.0, "momentum_warmup": 0.0, "sync_every": FIXED_PERIOD}
 _SLOW_ADOPT = {**_AS_PUBLISHED, "base": "adopt", "betas": 0.999, "omegas": 0.95, "beta2": 0.9999}
 _PLAIN_ADOPT = {**_SLOW_ADOPT, "betas": 0.9, "omegas": 1.0}
 _PLAIN_ADAM = {**_AS_PUBLISHED, "base": "adam", "betas": 0.9, "omegas": 1.0}
@@ -52,7 +53,8 @@ class MTDAOOptions(Options):
     """Validated options. What is left as ``None`` follows the optimizer, or the other options.
 
     Attributes:
-        sync_every: Steps between averagings, for whatever has no period of its own.
+        sync_every: Steps between averagings, for whatever has no period of its own. By default the period follows
+            what the workers measure.
         weights_every: The parameters' period.
         momenta_every: One period for all first momenta, or one each. ``"never"`` keeps a momentum local.
         second_moment_every: The second moment's period, or ``"never"``.
@@ -63,12 +65,12 @@ class MTDAOOptions(Options):
         omegas: The weight of each first momentum in the update. The gradient has the rest.
         beta2: The second moment's decay.
         clip: The largest norm of a worker's gradient.
-        gain: A factor on the update, but not on the weight decay.
+        gain: A factor on the update, but not on the weight decay. It is measured if the period is.
         momentum_warmup: A momentum remembers at most this share of the steps so far. 0 turns the limit off.
         outer: What is done with the workers' mean change.
         outer_lr: A factor on the outer step.
         outer_momentum: The decay of the ``"nesterov"`` outer step's momentum.
-        wire: How an averaging is sent. ``"auto"`` is as wide as the parameter.
+        wire: How an averaging is sent. ``"auto"`` is bf16, or with a fixed period as wide as the parameter.
         topk: Coefficients sent for each 64 x 64 tile on the ``"compressed"`` wire.
         overlap: Average in the background, and apply the result a few steps later.
         diagnostics: Measure the paper's diagnostics whenever the parameters are averaged.
@@ -90,7 +92,7 @@ class MTDAOOptions(Options):
         "qhadopt": {**_SLOW_ADOPT, "sync_every": 1},
     }
 
-    sync_every: int = 32
+    sync_every: int | None = None
     weights_every: int | None = None
     momenta_every: tuple[Period, ...] | None = None
     second_moment_every: Period | None = None
@@ -117,13 +119,13 @@ class MTDAOOptions(Options):
             check_choice(name, getattr(self, name), get_args(choices))
         if self.preset is not None:
             check_choice("preset", self.preset, tuple(self.presets))
-        self._check_number("sync_every", int, 1, inf)
         self._check_number("period_warmup", int, 0, inf)
         self._check_number("topk", int, 1, CHUNK**2, f" (a tile holds {CHUNK} x {CHUNK})")
         self._check_flag("overlap")
         self._check_flag("diagnostics")
         for name, check in (
-            ("weights_every", lambda name, value: checked_number(name, value, int, 1, inf)),
+            ("sync_every", _steps),
+            ("weights_every", _steps),
             ("momenta_every", lambda name, value: tuple(_period(name, each) for each in _listed(value))),
             ("second_moment_every", _period),
             ("betas", lambda name, value: tuple(_decay(name, each) for each in _listed(value))),
@@ -161,6 +163,10 @@ class MTDAOOptions(Options):
 
 def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+
+
+def _steps(name: str, value: Any) -> int:
+    return checked_number(name, value, int, 1, inf)
 
 
 def _period(name: str, value: Any) -> Period:

@@ -46,6 +46,7 @@ class Job:
         self.options, self.job_options, self._scaler = options, job_options, scaler
         self.topology = context.join(local_rank, job_options, options.describe())
         self.takes_local_steps = takes_local_steps(options)
+        self.shows_agreed_after_step = True
         self.models: list[Module] = []
         self._unheld = UnheldParameters(self.topology, lambda: self._stepping_engines)
         self.rank_files = RankFileLoader(proxy(self), job_options.allow_missing_ranks)
@@ -67,7 +68,7 @@ class Job:
         self._with_buffers: list[Module] = []
         self._sharded_units: list[Any] = []
         self._lone_saves: LoneSaves | None = None
-        self._buffers, self.holds_average = SharedBuffers(), True
+        self._buffers, self.holds_average, self._shows_agreed = SharedBuffers(), True, False
         self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
         self._skipped = SkippedSteps()
 
@@ -159,6 +160,7 @@ class Job:
                 yield
                 return
         engine = engine_of(optimizer) if has_engine(optimizer) else None
+        self._restore_extras()  # Lightning runs the forward pass inside the step
         if self._finite_buffers.has_buffers and not self._is_told_of_losses:  # the script calls loss.backward() itself
             gradients = [local(param.grad).to_dense() for param in _params(optimizer) if param.grad is not None]
             self._finite_buffers.repair(reductions.norm(gradients, _params(optimizer)[0].device))
@@ -178,6 +180,8 @@ class Job:
 
     def before_backward(self, loss: Tensor, share: float = 1.0) -> None:
         """``share`` is this loss's part in the step's."""
+        if self.takes_local_steps:  # the script may have exported the model since the forward pass
+            self._restore_local_weights()
         self.meter.add_loss(loss, share)
         if isinstance(loss, Tensor):
             self._is_told_of_losses = True
@@ -217,6 +221,8 @@ class Job:
             self._stragglers.note_step(sum(each.traffic.total("wait_seconds") for each in self.engines))
             traffic.stragglers = self._stragglers.figures
         self.meter.after_step(traffic)
+        if self.shows_agreed_after_step:
+            self.show_agreed_weights([optimizer])
         if self._lone_saves is not None:
             self._lone_saves.note_update()
 
@@ -246,21 +252,47 @@ class Job:
         elif self.is_synchronized and not verify:
             return True
         elif not self.all_arrive(_AVERAGING):
+            self.show_agreed_weights()
             return False
         self._reshard()
-        engines, differ = self.engines, weights_differ(self.engines, self.topology)
-        if (differ and self.weights_may_differ) or any(engine.averages_state for engine in engines):
-            # A rank that ran a forward pass of its own has taken its weights back, so all start from there.
+        engines, world = self.engines, self.topology.world
+        # After a load, a rank that ran a training pass of its own is the only one to know that the weights differ.
+        if self.weights_may_differ and not all(world.all_gather_object(all(each.is_synchronized for each in engines))):
             self._restore_local_weights()
             for engine in engines:
                 engine.swap_in_average()
-            differ = weights_differ(engines, self.topology)
-        if differ:
+        if weights_differ(engines, self.topology):
             copy_rank_0s_weights(engines, self.topology)
         if self._with_buffers and self.topology.world.size > 1:
             self._buffers.swap_in_rank_0s(dict(self._named_buffers()), self.topology.world)
         self.holds_average = True
+        self.show_agreed_weights()
         return True
+
+    def show_agreed_weights(self, optimizers: Sequence[Optimizer] | None = None) -> None:
+        """Have the model hold the weights that the workers last agreed on, until :meth:`restore_local`. Local."""
+        if not (self.takes_local_steps and self._is_told_of_passes) or self._optimizers_overlap():
+            return
+        self._reshard()
+        self._shows_agreed = True
+        for engine in map(engine_of, self.optimizers if optimizers is None else optimizers):
+            cast(Any, engine).show_agreed_weights()
+
+    def agreed_weights_of(self, param: Tensor) -> Tensor:
+        """This rank's shard of them, also while the parameter holds the worker's own."""
+        engines = cast(list[Any], self.engines if self.takes_local_steps else [])
+        anchors = (engine.hidden_agreed_weights(param) for engine in engines)
+        return next((anchor for anchor in anchors if anchor is not None), local(param))
+
+    @property
+    def _is_told_of_passes(self) -> bool:
+        """Whether :meth:`restore_local` can be counted on before the next gradient."""
+        return True
+
+    def _optimizers_overlap(self) -> bool:
+        """Each would then have other agreed weights for one parameter."""
+        held = [set(_params(optimizer)) for optimizer in self.optimizers] if len(self.optimizers) > 1 else []
+        return sum(map(len, held)) > len(set().union(*held))
 
     @property
     def is_synchronized(self) -> bool:
@@ -269,8 +301,9 @@ class Job:
 
     def restore_local(self) -> None:
         """Call it before each training forward pass. Local."""
-        if self.holds_average:
+        if self.holds_average or self._shows_agreed:
             self._reshard()
+        self._shows_agreed = False
         self._restore_local_weights()
         self._restore_extras()
         if self._buffers.own:

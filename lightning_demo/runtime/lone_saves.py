@@ -25,9 +25,8 @@ _of_model: "weakref.WeakKeyDictionary[Module, weakref.ref[LoneSaves]]" = weakref
 
 class _Job(Protocol):
     optimizers: list[Optimizer]
-    holds_average: bool
 
-    def restore_local(self) -> None: ...
+    def agreed_weights_of(self, param: Tensor) -> Tensor: ...
 
 
 class LoneSaves:
@@ -91,9 +90,8 @@ class LoneSaves:
         numbers = {local(param).data_ptr(): number for number, param in enumerate(self._params)}
         wanted = {name: numbers[local(each).data_ptr()] for name, each in state_dict.items() if is_dtensor(each)}
         for number in set(wanted.values()):
-            wholes[number] = torch.cat(
-                [local(self._params[number]).cpu(), *(peer["weights"].pop(number) for peer in peers)]
-            )
+            own = self._job.agreed_weights_of(self._params[number]).cpu()
+            wholes[number] = torch.cat([own, *(peer["weights"].pop(number) for peer in peers)])
         return {name: wholes[number] for name, number in wanted.items()}
 
     def _place(self) -> tuple[int, int]:
@@ -106,8 +104,6 @@ class LoneSaves:
                 f"Rank {self._context.watchdog.rank} is saving without the others, and could not get their shards of"
                 " this step, so nothing is written. Save on every rank."
             )
-        if not all(peer["holds_average"] for peer in peers):
-            self._job.restore_local()
         return peers
 
     def _answer(self, question: str) -> dict[str, Any]:
@@ -118,9 +114,9 @@ class LoneSaves:
         if self._updated is not None:  # the main stream may be waiting for the rank that asks
             torch.cuda.set_stream(torch.cuda.Stream(self._params[0].device))
             self._updated.synchronize()
-        state = {"steps": watchdog.steps, "holds_average": self._job.holds_average}
+        state = {"steps": watchdog.steps}
         if question == "weights":
-            return {**state, "weights": dict(enumerate(map(local, self._params)))}
+            return {**state, "weights": dict(enumerate(map(self._job.agreed_weights_of, self._params)))}
         return {**state, "optimizers": list(map(own_entry, self._job.optimizers))}
 
 

@@ -1,4 +1,8 @@
-"""A job in a hand-written loop, where no hook says when training gives way to evaluation or export."""
+"""A job in a hand-written loop, where only the model's hooks say when it trains and when it is looked at.
+
+A training pass, from its forward call to the optimizer's step, runs on the worker's own weights. At any other time the
+model holds the weights that the workers last agreed on. If all ranks evaluate, export or wait, they agree anew first.
+"""
 
 import warnings
 from typing import Any
@@ -11,10 +15,10 @@ from typing_extensions import override
 
 from lightning_demo.distributed import context
 from lightning_demo.runtime.job import Job
+from lightning_demo.sync.params import tensors_of
 
-# What happens on this many steps in a row is part of training, like a teacher's pass or a moving average.
-_STEPS_IN_A_ROW = 4
-_EVALUATION, _EXPORT, _BARRIER = "evaluates the model", "calls state_dict()", "waits at a barrier"
+_EVALUATION, _EXPORT = "evaluates the model", "calls state_dict()"
+_COSTLY_RUN = 16  # steps in a row
 
 # Not in the hooks themselves, which a copy of the model would inherit.
 _jobs: "WeakKeyDictionary[Module, ref[LoopJob]]" = WeakKeyDictionary()
@@ -24,9 +28,12 @@ class LoopJob(Job):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._steps = 0
-        self._streaks: dict[str, tuple[int, int]] = {}  # the last step, and how many came in a row
-        self._tried: set[str] = set()  # since the last training pass, so that a rank that is alone asks once
         self._awaits_backward = False
+        # Whether each model was in train() mode in its latest pass with gradients, and in the last one before a step.
+        self._latest_modes: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
+        self._learning_modes: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
+        self._alone_at: dict[str, int] = {}  # the last step after which the others did not join this rank
+        self._averaged_at, self._averaged_in_a_row = 0, 0
         if context.current() is not None:
             context.report_sigterm()
 
@@ -61,11 +68,18 @@ class LoopJob(Job):
         super()._after_step(optimizer)
         self._steps += 1
         self._awaits_backward = False
+        self._learning_modes.update(self._latest_modes)
+
+    @property
+    @override
+    def _is_told_of_passes(self) -> bool:
+        return bool(self._latest_modes)  # a script that calls only the model's parts gets past the hooks
 
     @override
     def begin_save(self) -> bool:
-        self._tried.add(_EXPORT)
-        return super().begin_save()
+        if not (is_together := super().begin_save()):
+            self._alone_at[_EXPORT] = self._steps
+        return is_together
 
     @override
     def forget(self) -> None:
@@ -78,43 +92,56 @@ class LoopJob(Job):
         self._awaits_backward = False
 
     def before_barrier(self) -> None:
-        self._try_to_average(_BARRIER)
+        if self._steps:
+            self.swap_in_average(verify=True)
 
-    def before_forward(self, is_training: bool) -> None:
-        if is_training or torch.is_grad_enabled():
+    def before_forward(self, module: Module) -> None:
+        """Some scripts train in eval() mode, and others evaluate with gradients. Only the former go on to a step."""
+        if torch.is_grad_enabled():
+            self._latest_modes[module] = module.training
+            is_training = module.training or self._awaits_backward or not self._learning_modes.get(module, False)
+            self._awaits_backward |= is_training
+        else:  # a pass between another one and its backward belongs to that step
+            is_training = self._awaits_backward or (module.training and not self.takes_local_steps)
+        if is_training:
             self.restore_local()
-            self._tried.clear()
-            self._awaits_backward |= is_training and torch.is_grad_enabled()
-        else:
-            self._try_to_average(_EVALUATION)
+        elif not self._has_agreed and self._is_trained(module):
+            self._agree(_EVALUATION)
         self.note_forward_pass()
 
     def before_state_dict(self) -> None:
-        self._try_to_average(_EXPORT)
+        self._agree(_EXPORT)
 
-    def _try_to_average(self, what: str) -> None:
-        """Swap in the average, if the other ranks are at such a point too."""
-        # Weights must not change under a graph that is still to be differentiated.
-        if self._awaits_backward or (what in self._tried and what != _BARRIER) or not self._steps:
+    @property
+    def _has_agreed(self) -> bool:
+        return not self._steps or (self._averaged_at == self._steps and self.is_synchronized)
+
+    def _is_trained(self, module: Module) -> bool:
+        trained = {param for optimizer in self.optimizers for param in tensors_of(optimizer.param_groups)}
+        return not trained.isdisjoint(module.parameters())
+
+    def _agree(self, what: str) -> None:
+        """A rank that was alone here a step ago does not wait for the others again."""
+        if self._has_agreed:
             return
-        self._tried.add(what)
-        last, streak = self._streaks.get(what, (-1, 0))
-        if last != self._steps:
-            streak = streak + 1 if self._steps - last <= len(self.optimizers) else 1
-        self._streaks[what] = self._steps, streak
-        if streak == _STEPS_IN_A_ROW and self.weights_may_differ:
+        if self._is_recent(self._alone_at.get(what)) or not self.swap_in_average():
+            self._alone_at[what] = self._steps
+            self.show_agreed_weights()
+        else:
+            self._note_averaging(what)
+
+    def _note_averaging(self, what: str) -> None:
+        self._averaged_in_a_row = self._averaged_in_a_row + 1 if self._is_recent(self._averaged_at) else 1
+        self._averaged_at = self._steps
+        if self._averaged_in_a_row == _COSTLY_RUN and self.takes_local_steps and self.topology.workers > 1:
             warnings.warn(
-                f"The script {what} after every step. From now on each rank keeps its own weights there, as averaging"
-                " them every time would cost more than DDP. Do it less often to see the workers' average.",
+                f"The script {what} after every step, and the workers average their weights each time. That sends as"
+                " many bytes as DDP. Do it less often to save some.",
                 stacklevel=2,
             )
-        is_alone = streak < _STEPS_IN_A_ROW and not self.swap_in_average(verify=what == _BARRIER)
-        if is_alone and self.weights_may_differ and what != _BARRIER:
-            warnings.warn(
-                f"Rank {self.topology.world.rank} {what} without the others, so it sees its own weights and not the"
-                " workers' average. Put accelerator.wait_for_everyone() or fabric.barrier() before it.",
-                stacklevel=2,
-            )
+
+    def _is_recent(self, step: int | None) -> bool:
+        return step is not None and self._steps - step <= len(self.optimizers)
 
 
 def _job_of(module: Module) -> LoopJob | None:
@@ -124,7 +151,7 @@ def _job_of(module: Module) -> LoopJob | None:
 @torch.compiler.disable
 def _before_forward(module: Module, args: Any) -> None:
     if job := _job_of(module):
-        job.before_forward(module.training)
+        job.before_forward(module)
 
 
 def _before_state_dict(module: Module, prefix: str, keep_vars: bool) -> None:

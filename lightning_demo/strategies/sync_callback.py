@@ -12,11 +12,13 @@ from lightning_demo.runtime.job import Job
 
 class SyncCallback(Callback):
     def __init__(self) -> None:
-        self.is_in_batch = False
+        self.is_in_step = False
 
     @override
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         job = _job(trainer)
+        # Under manual optimization, another forward pass may follow a step at once.
+        job.shows_agreed_after_step = pl_module.automatic_optimization
         if _runs_whole_epochs(trainer):
             count = {"the number of batches": trainer.num_training_batches}
             if differences := job.topology.world.differences(count):
@@ -32,14 +34,9 @@ class SyncCallback(Callback):
             job.expect_steps(trainer.estimated_stepping_batches)
 
     @override
-    def on_train_batch_start(self, trainer: "pl.Trainer", *_: Any, **__: Any) -> None:
-        self.is_in_batch = True
-        _job(trainer).restore_local()
-        _job(trainer).note_forward_pass()
-
-    @override
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.is_in_batch = False
+    def on_train_batch_end(self, trainer: "pl.Trainer", *_: Any, **__: Any) -> None:
+        self.is_in_step = False
+        _job(trainer).show_agreed_weights()
 
     @override
     def on_validation_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
@@ -50,6 +47,8 @@ class SyncCallback(Callback):
     def on_train_epoch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         if _runs_whole_epochs(trainer):
             _job(trainer).require("the end of its epoch")
+        if _job(trainer).takes_local_steps:
+            _job(trainer).swap_in_average()
 
     @override
     def on_train_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:

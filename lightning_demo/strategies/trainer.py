@@ -108,6 +108,14 @@ class TrainerHooks(CommonHooks, _Base):
         super(TrainerHooks, type(self)).optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._job is not None:  # here, so that the hooks at the start of a batch still see the agreed weights
+            self._sync_callback.is_in_step = True
+            self._job.restore_local()
+            self._job.note_forward_pass()
+        return super().training_step(*args, **kwargs)
+
+    @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         with nullcontext() if self._job is None else self._job.stepping(optimizer):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
@@ -156,7 +164,7 @@ class TrainerHooks(CommonHooks, _Base):
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
         self._write(save, checkpoint, filepath, storage_options)
-        if self._sync_callback.is_in_batch:
+        if self._sync_callback.is_in_step:
             self._job.restore_local()
 
     @override
@@ -190,7 +198,7 @@ class TrainerHooks(CommonHooks, _Base):
     def teardown(self) -> None:
         if self._stops is not None:
             self._stops.remove()
-        self._stops, self._sync_callback.is_in_batch = None, False
+        self._stops, self._sync_callback.is_in_step = None, False
         if self._job is not None:
             self._job.release()
         super().teardown()

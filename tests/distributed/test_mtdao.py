@@ -1,12 +1,15 @@
 import copy
 import math
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 from marks import needs_muon
-from mtdao_runs import STEPS, advance, as_on_a_large_gpu_model, build, initial_weights, train
+from mtdao_runs import advance, as_on_a_large_gpu_model, assert_matches_reference, build, initial_weights, train
 from ranks import collectives, identical, rank, snapshot
 from recording import recorded_warnings
+from reference_mtdao import Settings
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from toys import loss_of, network, own_batches
@@ -98,9 +101,9 @@ def test_local_muon_alone_is_torchs_and_carries_on_from_its_state(adjust_lr_fn):
         (0.1, 1, {"momentum_warmup": 0}, (2, 2)),
     ],
 )
-def test_the_default_gain_warms_up_unless_the_step_is_small_for_the_fan_in(lr, steps, options, gains):
+def test_a_fixed_periods_gain_warms_up_unless_the_step_is_small_for_the_fan_in(lr, steps, options, gains):
     params = [torch.zeros(3), torch.zeros(3, 100)]
-    optimizer = MTDAO(params, lr, 0, **options)
+    optimizer = MTDAO(params, lr, 0, sync_every=32, **options)
     for _ in range(steps):
         for param in params:
             param.zero_().grad = -torch.ones_like(param)
@@ -129,7 +132,7 @@ def collectives_and_bytes():
 
     for options, least, most in (({}, 10, 11), ({"wire": "bf16"}, 20, 22), ({"wire": "compressed"}, 200, 2000)):
         model = network().append(nn.Linear(20, 20).requires_grad_(False))
-        optimizer = MTDAO(model.parameters(), **options)
+        optimizer = MTDAO(model.parameters(), sync_every=32, **options)
         fit(model, optimizer, own_batches(32))
         traffic, (ours, ddp) = engine_of(optimizer).traffic.take(), engine_of(optimizer).expected_bytes()
         assert least < traffic["ddp_bytes"] / traffic["sent_bytes"] < most
@@ -281,39 +284,55 @@ def test_disagreements_are_named_on_every_rank_or_repaired(ranks):
     assert identical(*ranks(2).run(disagreements))
 
 
-def agree_and_resume():
-    params, optimizer = build({"sync_every": 4})
-    engine = engine_of(optimizer)
-    assert engine.is_synchronized
-    advance(params, optimizer, range(4))
-    assert engine.is_synchronized
-    own = advance(params, optimizer, [4])[0]
-    assert not engine.is_synchronized
-    with torch.inference_mode():
-        engine.swap_in_average()
-    assert engine.is_synchronized
-    with collectives() as names:
-        engine.swap_in_average()
-        mean = snapshot(params)
-        params[1].detach().fill_(7)
-        engine.restore_local()
-    assert not names
-    assert not engine.is_synchronized
-    assert identical(snapshot(params), [own[0], torch.full((5,), 7.0), *own[2:]])
-
-    params, optimizer = build({"sync_every": 4})
-    for step in range(STEPS):  # the step resumes by itself
-        last = advance(params, optimizer, [step])[0]
-        with torch.inference_mode():
-            engine_of(optimizer).swap_in_average()
-    assert identical(last, train({"sync_every": 4})[-1])
-    return own, mean
+def agree_in_mid_period(options, after):
+    params, optimizer = build(options)
+    history = []
+    for step in range(13):
+        history += advance(params, optimizer, [step])
+        if step in after:
+            with torch.inference_mode(), optimizer.agreed_weights():
+                history[-1] = snapshot(params)
+            with collectives() as names, optimizer.agreed_weights():
+                assert not names
+    return history
 
 
-def test_agreeing_shows_the_mean_and_leaves_the_trajectory_alone(ranks):
-    own, means = zip(*ranks(3).run(agree_and_resume), strict=True)
-    assert identical(*means)
-    torch.testing.assert_close(means[0], [sum(each) / 3 for each in zip(*own, strict=True)])
+@pytest.mark.parametrize(
+    "settings",
+    [Settings(weights_every=4), Settings(weights_every=4, outer="nesterov", outer_lr=0.7), Settings(overlap=True)],
+    ids=["plain", "nesterov", "overlap"],
+)
+def test_training_goes_on_from_an_extra_averaging(ranks, settings):
+    histories = ranks(3).run(agree_in_mid_period, vars(settings), after := (0, 1, 5, 8))
+    assert all(identical(*(history[step] for history in histories)) for step in after)
+    assert_matches_reference(histories, settings, agree_after=after)
+
+
+def lose_rank_1_in_mid_averaging():
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    params, optimizer = build({"sync_every": 2, "outer": "nesterov", "process_group": group})
+    twins = build({"sync_every": 100})
+    with as_on_a_large_gpu_model():
+        expected = advance(*twins, range(2))[-1]
+        advance(params, optimizer, [0])
+        if rank() == 1:  # it leaves after most of the buckets
+            reducer_calls, start_sum_ = (
+                iter(range(12)),
+                (replicate := engine_of(optimizer).topology.replicate).start_sum_,
+            )
+            replicate.start_sum_ = lambda tensor: (next(reducer_calls), start_sum_(tensor))[1]
+        with pytest.raises(RuntimeError):
+            advance(params, optimizer, [1])
+    assert identical(snapshot(params), expected)
+    for param, twin in zip(params[:8], twins[0], strict=False):
+        ours, untouched = optimizer.state[param], twins[1].state[twin]
+        assert "outer_momentum" not in ours
+        assert all(torch.equal(ours[name], value) for name, value in untouched.items() if torch.is_tensor(value))
+    dist.barrier()
+
+
+def test_a_failed_averaging_changes_nothing(ranks):
+    ranks(2).run(lose_rank_1_in_mid_averaging)
 
 
 def diagnostics_of_steady_gradients():
@@ -343,9 +362,10 @@ def long_periods():
     with pytest.warns(UserWarning, match="every 128 steps, but its slowest momentum has a half-life of 6.6"):
         build({"preset": "local_adam", "sync_every": 128})
     with pytest.warns(UserWarning, match="every 32 steps, but the run has only 20"):
-        engine_of(build({})[1]).expect_steps(20)
-    params, optimizer = build({})
+        engine_of(build({"sync_every": 32})[1]).expect_steps(20)
+    params, optimizer = build({"sync_every": 32})
     with recorded_warnings() as messages:
+        engine_of(build({})[1]).expect_steps(2)
         engine_of(optimizer).expect_steps(32)
         advance(params, optimizer, range(2))
     assert not messages

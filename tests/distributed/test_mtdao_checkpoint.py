@@ -1,9 +1,9 @@
 import copy
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from mtdao_runs import STEPS, advance, as_on_a_large_gpu_model, build, initial_weights, train
 from ranks import identical, rank, snapshot
 from recording import recorded_warnings, through_a_file
@@ -16,7 +16,7 @@ from lightning_demo.sync.engine import engine_of
 
 PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5}
 VARIANTS = {
-    "defaults": PERIODS,
+    "plain": PERIODS,
     "nesterov on adopt, bf16": {**PERIODS, "base": "adopt", "outer": "nesterov", "wire": "bf16"},
     "muon": {**PERIODS, "base": "muon"},
     "compressed": {"sync_every": 4, "wire": "compressed", "diagnostics": True},
@@ -32,11 +32,12 @@ def load_weights(params, weights):
 
 
 def stop_and_resume_at_every_step(options, dtype):
+    """Each checkpoint is taken between averagings, as it is, so the run that saved them is the one that did not."""
     expected = train(options, dtype=dtype)
     params, optimizer = build(options, dtype=dtype)
     for stop in range(STEPS):
-        with optimizer.agreed_weights():
-            agreed, saved = through_a_file((snapshot(params), optimizer.state_dict()))
+        engine_of(optimizer).show_agreed_weights()
+        agreed, saved = through_a_file((snapshot(params), optimizer.state_dict()))
         for is_managed in (False, True):
             new_params, new = build(options, dtype=dtype)
             engine = engine_of(new)
@@ -51,8 +52,6 @@ def stop_and_resume_at_every_step(options, dtype):
                 assert engine.is_synchronized
                 assert identical(snapshot(new_params), agreed)
                 new.load_state_dict(through_a_file(new.state_dict()))
-                engine.restore_local()
-            assert identical(snapshot(new_params), snapshot(params))
             assert identical(advance(new_params, new, range(stop, STEPS))[-1], expected[-1])
         assert identical(advance(params, optimizer, [stop])[0], expected[stop])
 
@@ -149,8 +148,11 @@ def losses_after_ddp(make_optimizer, variants):
                 model(batch) - batch.roll(1, dims=1) - torch.randn(16, 20, generator=generator) / 4
             ).square().mean().backward()
             optimizer.step()
-            with torch.no_grad(), getattr(optimizer, "agreed_weights", nullcontext)():
-                losses.append(float(loss_of(model, validation)))
+            mean = network()  # apart from the model, as agreed_weights() would end the period
+            with torch.no_grad():
+                for own, param in zip(model.parameters(), mean.parameters(), strict=True):
+                    dist.all_reduce(param.copy_(own).div_(dist.get_world_size()))
+                losses.append(float(loss_of(mean, validation)))
         return max(losses)
 
     model = network()
@@ -164,7 +166,7 @@ def losses_after_ddp(make_optimizer, variants):
         optimizer = make_optimizer(model.parameters())
         if when == "before":
             optimizer.load_state_dict(copy.deepcopy(saved))
-        take_over(optimizer, MTDAOOptions.from_keywords({"sync_every": 8, **options}))
+        take_over(optimizer, MTDAOOptions.from_keywords({"sync_every": 8} | options))
         if when == "after":
             optimizer.load_state_dict(saved)
         worst.append(worst_loss(model, optimizer, 30))
@@ -172,7 +174,7 @@ def losses_after_ddp(make_optimizer, variants):
 
 
 def test_a_ddp_checkpoint_resumes_without_a_loss_spike(ranks):
-    variants = [({}, "before"), ({}, "after"), ({"base": "adopt"}, "after")]
+    variants = [({}, "before"), ({}, "after"), ({"base": "adopt"}, "after"), ({"sync_every": None}, "after")]
     variants += [({"gain": 2}, "after"), ({"gain": 2}, "never")]  # the default gain's warm-up would hide a fresh start
     ddp, *adopted, fresh = ranks(2).run(losses_after_ddp, partial(torch.optim.AdamW, lr=0.01), variants)[0]
     assert max(adopted) < 1.25 * ddp

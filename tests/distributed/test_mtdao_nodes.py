@@ -86,10 +86,12 @@ def train_sharded(ranks_per_worker, options, others=None):
     model = model_on(topology)
     optimizer = adamw_on(topology, model.parameters(), options)
     fit(model, optimizer, range(5))
-    with optimizer.agreed_weights():
-        agreed, saved = whole(model), through_a_file(optimizer.state_dict())
+    saved = through_a_file(optimizer.state_dict())  # in mid-period, so it has the worker's own weights
     expected, diagnostics = fit(model, optimizer, range(5, 9)), engine_of(optimizer).diagnostics
     diagnostics.pop("mtdao/mutual_information", None)  # it takes one variance for each shard
+
+    with optimizer.agreed_weights():
+        agreed = whole(model)
 
     def resumed(state_dict):
         model = model_on(topology)

@@ -65,11 +65,13 @@ def as_on_a_large_gpu_model():
         wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES = before
 
 
-def assert_matches_reference(histories, settings, atol=2e-5):
+def assert_matches_reference(histories, settings, atol=2e-5, agree_after=()):
     """``histories`` has each worker's weights after each step."""
     reference = Reference(initial_weights(), len(histories), settings)
     for step in range(STEPS):
         reference.step([gradients(step, worker) for worker in range(len(histories))], LR, WEIGHT_DECAY)
+        if step in agree_after:
+            reference.agree()
         for worker, history in enumerate(histories):
             expected = [weight.float() for weight in reference.weights(worker)]
             torch.testing.assert_close(history[step], expected, atol=atol, rtol=0)

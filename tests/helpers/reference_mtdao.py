@@ -1,10 +1,13 @@
 """MT-DAO's equations, plain and slow: all workers in one process, float64, and no buckets."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 import torch
 from reference_demo import newton_schulz
+
+from lightning_demo.ops.sketch import sketch
 
 
 @dataclass
@@ -109,6 +112,14 @@ class Reference:
         if not self.settings.overlap:
             self._land()
 
+    def agree(self):
+        """An extra averaging. It leaves the anchor, so the outer step still sees the whole period's change."""
+        self._land()
+        for copies in self.copies:
+            mean = sum(copy.values["x"] for copy in copies) / len(copies)
+            for copy in copies:
+                copy.values["x"] = mean
+
     def _send(self, index, name):
         copies = self.copies[index]
         users = [copy.values[name] for copy in copies if name in copy.changed]
@@ -132,3 +143,79 @@ class Reference:
             for copy, then in zip(self.copies[index], sent, strict=True):
                 copy.values[name] = copy.values[name] + copy.survival[name] * (target - then)
         self.in_flight = []
+
+
+class DefaultReference:
+    """The measured period and gain, for gradients that are all there and finite. Only the random map is borrowed."""
+
+    def __init__(self, weights, workers):
+        self.settings = Settings(momentum_warmup=0.1)
+        self.anchors = [weight.detach().double().clone() for weight in weights]
+        self.copies = [[Worker(anchor, self.settings) for _ in range(workers)] for anchor in self.anchors]
+        self.workers, self.steps, self.weights_at, self.moments_at = workers, 0, 0, 0
+        self.target, self.differ = 1.0, False
+        self.own = self.mean = self.persistence = self.spread = self.count = 0
+        self.deviations = None
+
+    weights = Reference.weights
+
+    def step(self, gradients, lr, weight_decay):
+        self.steps += 1
+        log_norms = [math.log(math.sqrt(sum(g.double().square().sum() for g in own))) for own in gradients]
+        if self.steps == self.weights_at + 1:
+            self.first = log_norms
+            self.sketches = torch.stack([sketch(own, 127, 0, torch.device("cpu")) for own in gradients]).double()
+        if self.differ or self.steps <= 12:
+            gradients = [[sum(each) / self.workers for each in zip(*gradients, strict=True)]] * self.workers
+        for worker, own in enumerate(gradients):
+            for copies, g in zip(self.copies, own, strict=True):
+                copies[worker].step(g.double(), lr, weight_decay)
+        if self.steps < self.weights_at + (period := int(self.target)):
+            return
+
+        stride = statistics.mean(map(self._stride, range(self.workers))) if period == 1 else 0
+        self._average("x")
+        self.anchors, self.weights_at = self.weights(0), self.steps
+        if self.steps >= self.moments_at + min(8 * period, max(self.steps // 8, 1)):
+            self._average(0)
+            self._average("v")
+            self.moments_at = self.steps
+        if not self.differ:
+            self._compare()
+        if not self.differ and self.steps >= 12:
+            self._choose(statistics.mean(log_norms) - statistics.mean(self.first), stride)
+
+    def _stride(self, worker):
+        pairs = [(x, anchor) for x, anchor in zip(self.weights(worker), self.anchors, strict=True) if x.numel()]
+        shares = [min(float((x - anchor).norm() / x.norm()), 1) for x, anchor in pairs]
+        return sum(share * x.numel() for share, (x, _) in zip(shares, pairs, strict=True)) / sum(
+            x.numel() for x, _ in pairs
+        )
+
+    def _average(self, name):
+        for copies in self.copies:
+            mean = sum(copy.values[name] for copy in copies) / self.workers
+            for copy in copies:
+                copy.values[name] = mean
+
+    def _compare(self):
+        self.count += 1
+        self.own = 0.9 * self.own + float(self.sketches.square().sum()) / self.workers
+        self.mean = 0.9 * self.mean + float(self.sketches.mean(dim=0).square().sum())
+        before, self.deviations = self.deviations, (self.sketches - self.sketches.mean(dim=0)).flatten()
+        cosine = 0 if before is None else float(torch.cosine_similarity(before, self.deviations, dim=0))
+        self.persistence += (cosine - self.persistence) / min(self.count, 64)
+        self.spread += (statistics.stdev(self.first) - self.spread) / min(self.count, 64)
+
+    def _choose(self, growth, stride):
+        t, persistence = self.steps, max(self.persistence - 0.5 / math.sqrt(min(self.count, 64)), 0)
+        if persistence > 0.2 or self.spread > 0.6:
+            for copy in (copy for copies in self.copies for copy in copies):
+                copy.values["v"] = copy.values["v"] / self.settings.gain**2
+            self.differ, self.target, self.settings.gain = True, 8, 1.0
+            return
+        excess = min(self.own / self.mean, self.workers)
+        self.settings.gain = math.sqrt(1 + (excess - 1) * (1 - 0.999 ** (t - 12)) / (1 - 0.999**t))
+        allowed = max(0.12 * (excess / self.workers) ** 2 * min(max(0.1 * t / 15, 1), 2), 0.02)
+        self.target *= math.exp(min(max(1.5 * (allowed - growth - 2 * persistence), -0.7), 0.7))
+        self.target = 1.0 if stride > 0.04 else max(min(self.target, t / 8, 64), 1.0)

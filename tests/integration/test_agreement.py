@@ -1,4 +1,4 @@
-"""Evaluation, checkpoints and the end of training see one model, and leave the trajectory alone."""
+"""Evaluation, checkpoints and the end of training see one model."""
 
 import pytest
 import torch
@@ -17,13 +17,14 @@ everywhere = pytest.mark.parametrize(("front", "method"), [(front, method) for f
 def plain_mtdao():
     model = network()
     optimizer = MTDAO(model.parameters(), lr=0.01, weight_decay=0.1, sync_every=PERIOD, beta2=0.99)
+    history = []
     for batch in own_batches(10):
         optimizer.zero_grad()
         loss_of(model, batch).backward()
         optimizer.step()
-    own = snapshot(model.parameters())
+        history.append(snapshot(model.parameters()))
     with optimizer.agreed_weights():
-        return own, snapshot(model.parameters())
+        return history, snapshot(model.parameters())
 
 
 @pytest.mark.parametrize("front", FRONTS)
@@ -31,9 +32,9 @@ def plain_mtdao():
 def test_mtdao_is_the_plain_optimizer_and_ends_on_the_mean(ranks, front, workers):
     results, expected = ranks(workers).run(Run(front, "mtdao", {"beta2": 0.99})), ranks(workers).run(plain_mtdao)
     for result, (own, agreed) in zip(results, expected, strict=True):
-        assert identical(result["history"][-1], own)
+        assert identical(result["history"][-1], own[-1 if workers == 1 else 2 * PERIOD - 1])  # the last agreed weights
         assert identical(result["final"], agreed, results[0]["final"])
-    for final, *own in zip(results[0]["final"], *(result["history"][-1] for result in results), strict=True):
+    for final, *own in zip(results[0]["final"], *(own[-1] for own, _ in expected), strict=True):
         torch.testing.assert_close(final, torch.stack(own).mean(dim=0))
 
 
@@ -50,8 +51,11 @@ class Steered(Run):
 
 @everywhere
 def test_evaluating_and_saving_see_one_model_and_change_nothing(ranks, tmp_path, front, method):
-    quiet = ranks(2).run(Steered(front, method, norm=True))
-    busy = ranks(2).run(Steered(front, method, norm=True, evaluate_every=3, path=tmp_path / "at", save_after=(5, 6)))
+    """MT-DAO averages for each, which changes nothing only at the end of a period."""
+    options, save_after = ({"sync_every": 3}, (3, 6)) if method == "mtdao" else ({}, (5, 6))
+    quiet = ranks(2).run(Steered(front, method, options, norm=True))
+    watching = {"evaluate_every": 3, "path": tmp_path / "at", "save_after": save_after}
+    busy = ranks(2).run(Steered(front, method, options, norm=True, **watching))
     assert len(busy[0]["evaluated"]) == 3
     for seen in zip(busy[0]["evaluated"], busy[1]["evaluated"], strict=True):
         assert identical(*seen)
@@ -112,12 +116,12 @@ class AloneOnRank0(Run):
         if step == 5 and rank() == 0:
             with torch.no_grad():
                 self.net.eval()(own_batches(1)[0])
+            self.evaluated.append(snapshot(self.net.state_dict().values()))
 
 
-def test_evaluating_on_one_rank_does_not_hang(ranks):
-    (result, warned), (other, silent) = ranks(2).run(warnings_of, AloneOnRank0("accelerate", "mtdao"))
-    assert "Rank 0 evaluates the model without the others" in warned
-    assert "without the others" not in silent
+def test_a_rank_that_evaluates_and_exports_alone_sees_the_last_agreed_weights(ranks):
+    result, other = ranks(2).run(AloneOnRank0("accelerate", "mtdao"))
+    assert identical(result["evaluated"][0], other["history"][5], other["history"][PERIOD - 1])
     assert identical(result["final"], other["final"], ranks(2).run(Run("accelerate", "mtdao"))[0]["final"])
 
 
@@ -134,9 +138,8 @@ def test_an_evaluation_inside_a_training_step_leaves_the_weights_alone(ranks):
     assert taught["losses"] == plain["losses"]
 
 
-def test_evaluating_after_every_step_stops_averaging_for_it(ranks):
-    (first, warned), (second, _) = ranks(2).run(warnings_of, Run("fabric", "mtdao", evaluate_every=1))
+def test_evaluating_after_every_step_averages_every_time(ranks):
+    (first, warned), (second, _) = ranks(2).run(warnings_of, Run("fabric", "mtdao", steps=24, evaluate_every=1))
     assert "evaluates the model after every step" in warned
-    assert identical(first["evaluated"][0], second["evaluated"][0])
-    assert not identical(first["evaluated"][-1], second["evaluated"][-1])
-    assert identical(first["final"], second["final"])
+    assert all(map(identical, first["evaluated"], second["evaluated"]))
+    assert not any(map(identical, first["evaluated"], first["evaluated"][1:]))

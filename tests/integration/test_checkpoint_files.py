@@ -214,6 +214,6 @@ class LoadsByItself(Run):
 @pytest.mark.parametrize(("method", "rank_files"), [("demo", True), ("mtdao", True), ("demo", False)])
 def test_a_script_that_handles_the_state_dicts_itself_resumes_whole(ranks, tmp_path, method, rank_files):
     options, path = {"rank_files": rank_files}, tmp_path / "saved"
-    ranks(2).run(SavesStateDicts("fabric", method, options, steps=5, path=path, save_after=(5,)))
+    whole = ranks(2).run(SavesStateDicts("fabric", method, options, path=path, save_after=(5,)))
     resumed = ranks(2).run(LoadsByItself("fabric", method, options, path=path))
-    assert identical(resumed[1]["final"], ranks(2).run(Run("fabric", method))[1]["final"])
+    assert identical(resumed[1]["final"], whole[1]["final"])

@@ -35,9 +35,11 @@ class Own(Run):
 
 @everywhere
 def test_evaluating_and_saving_see_one_model_and_change_nothing(ranks, tmp_path, front, method):
-    quiet = ranks(2).run(Own(front, method))
-    busy = ranks(2).run(Own(front, method, evaluate_every=3, path=tmp_path / "at", save_after=(5, 6)))
-    assert not identical(quiet[0]["history"][-1], quiet[1]["history"][-1])
+    """MT-DAO averages for each, which changes nothing only at the end of a period."""
+    options, save_after = ({"sync_every": 3}, (3, 6)) if method == "mtdao" else ({}, (5, 6))
+    quiet = ranks(2).run(Own(front, method, options))
+    busy = ranks(2).run(Own(front, method, options, evaluate_every=3, path=tmp_path / "at", save_after=save_after))
+    assert identical(quiet[0]["history"][-1], quiet[1]["history"][-1]) == (method == "mtdao")
     assert len(busy[0]["evaluated"]) == 3
     for seen in zip(busy[0]["evaluated"], busy[1]["evaluated"], strict=True):
         assert identical(*seen)
@@ -67,7 +69,7 @@ def test_nodes_and_shards(ranks, tmp_path, front, overlap, method, shard):
     arguments = {"options": {"shard": shard, "overlap": overlap}, "path": tmp_path / "saved"}
     whole = assert_resumes_exactly(lambda run: ranks(4).run(on_nodes, run), front, method, **arguments)
     assert identical(whole[0]["history"][-1], whole[1]["history"][-1])
-    assert not identical(whole[0]["history"][-1], whole[2]["history"][-1])
+    assert identical(whole[0]["history"][-1], whole[2]["history"][-1]) == (method == "mtdao")
 
 
 class ScheduleFree(Own):
@@ -120,6 +122,6 @@ class Wrapped(Own):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("front", ["trainer", "accelerate"])
 def test_a_wrapper_keeps_its_step_and_changes_nothing(ranks, tmp_path, front, method):
-    plain, path = ranks(2).run(Own(front, method)), tmp_path / "saved"
+    plain, path = ranks(2).run(Own(front, method, path=tmp_path / "plain", save_after=(5,))), tmp_path / "saved"
     for run in (Wrapped(front, method, path=path, save_after=(5,)), Wrapped(front, method, path=path, resume_after=5)):
         assert identical(plain[0]["final"], *(result["final"] for result in ranks(2).run(run)))

@@ -199,7 +199,7 @@ def write_to_the_weights(method, how, folder):
 def test_weights_that_the_script_wrote_are_made_equal_at_a_barrier_or_a_save(ranks, tmp_path, method, how, saves):
     results = ranks(2).run(warnings_of, partial(write_to_the_weights, method, how, saves and tmp_path))
     assert identical(*(weights for weights, _ in results))
-    is_copied = (method, how) == ("demo", "prune differently")  # MT-DAO averages instead
+    is_copied = how == "prune differently"
     assert all(("has written different values" in warned) == is_copied for _, warned in results)
 
 

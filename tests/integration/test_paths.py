@@ -75,8 +75,7 @@ class Nudged(Run):
 def test_nudged_weight_does_not_stay_different(ranks, front, method):
     results, warned = zip(*ranks(2).run(warnings_of, Nudged(front, method, steps=2 * PERIOD)), strict=True)
     assert identical(results[0]["history"][-1], results[1]["history"][-1])
-    # MT-DAO's workers differ anyway, and a nudge is averaged like any other change.
-    assert ("Parameter 0 differs between ranks" in warned[0]) == (method == "demo")
+    assert ("Parameter 0 differs between ranks" if method == "demo" else "written different values") in warned[0]
 
 
 class Plateau(Run):

@@ -178,7 +178,8 @@ def test_kill_during_a_save_leaves_the_last_checkpoint_whole(
     ended = processes.run(run)
     assert (ended[on_rank].status, ended[1 - on_rank].status) == (-signal.SIGKILL, 1)
     resumed = ranks(2).run(Run(front, method, options, path=path, resume_after=5))
-    assert identical(resumed[0]["final"], ranks(2).run(Run(front, method))[0]["final"])
+    whole = ranks(2).run(Run(front, method, path=tmp_path / "other", save_after=(5,)))
+    assert identical(resumed[0]["final"], whole[0]["final"])
 
 
 def on_own_disk(method, folder, resume):

@@ -59,17 +59,20 @@ def test_a_checkpoint_that_another_run_began_to_replace_is_refused(ranks, tmp_pa
     ranks(2).run(resume_after_a_second_run_failed, tmp_path)
 
 
-def count_collectives(folder, steps):
+def count_collectives(folder, steps, weighs_tokens=False):
     arguments = {"use_cpu": True, "max_steps": steps, "save_strategy": "no", "logging_steps": 100}
     trainer = with_plugin("mtdao", lambda: tiny_trainer(folder, **arguments), sync_every=100)
+    trainer.args.average_tokens_across_devices = weighs_tokens
     with collectives() as names:
         trainer.train()
     return len(names)
 
 
-def test_local_steps_add_no_collective(ranks, tmp_path):
+def test_local_steps_add_no_collective_but_the_count_of_tokens(ranks, tmp_path):
     ranks(2).run(count_collectives, tmp_path, 1)  # the first job also makes the groups
-    assert ranks(2).run(count_collectives, tmp_path, 3) == ranks(2).run(count_collectives, tmp_path, 9)
+    count = ranks(2).run(count_collectives, tmp_path, 3)[0]
+    assert ranks(2).run(count_collectives, tmp_path, 9)[0] == count
+    assert ranks(2).run(count_collectives, tmp_path, 3, True)[0] == count + 3
 
 
 def train_with_a_new_accelerator(folder):

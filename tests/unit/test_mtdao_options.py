@@ -59,11 +59,29 @@ def test_periods_follow_sync_every_unless_the_wire_is_compressed():
     def periods(**keywords):
         return list(MTDAORule(MTDAOOptions.from_keywords(keywords)).periods.values())
 
-    assert periods() == [32, 32, 32]
+    assert periods(weights_every=4) == [32, 32, 4]
     assert periods(sync_every=8, second_moment_every=64) == [8, 64, 8]
-    assert periods(wire="compressed") == ["never", "never", 32]
-    assert periods(wire="compressed", betas=[0.9, 0.99], omegas=[0.1, 0.2], momenta_every=4) == [4, 4, "never", 32]
+    assert periods(sync_every=32, wire="compressed") == ["never", "never", 32]
+    two = {"betas": [0.9, 0.99], "omegas": [0.1, 0.2]}
+    assert periods(sync_every=32, wire="compressed", momenta_every=4, **two) == [4, 4, "never", 32]
     assert periods(preset="qhadopt") == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({}, ["measured", ["measured"], "measured", "measured"]),
+        ({"gain": 3, "momenta_every": 16}, ["measured", [16], "measured", 3]),
+        ({"wire": "compressed"}, ["measured", ["never"], "never", "measured"]),
+        ({"sync_every": 32}, [32, [32], 32, None]),
+        ({"outer": "nesterov"}, [32, [32], 32, None]),
+        ({"preset": "paper"}, [32, [32], 32, 1]),
+    ],
+    ids=str,
+)
+def test_only_what_is_left_open_is_measured(keywords, expected):
+    settings = MTDAORule(MTDAOOptions.from_keywords(keywords)).settings()
+    assert [settings[name] for name in ("weights_every", "momenta_every", "second_moment_every", "gain")] == expected
 
 
 def test_the_period_of_the_weights_alone_doubles_during_its_warmup():

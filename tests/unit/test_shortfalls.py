@@ -19,8 +19,6 @@ from lightning_demo.runtime.takeover import take_over
         ("demo", "RMSprop", 0.003, 8, "under Adafactor"),
         ("demo", "SGD", 0.1, 8, "under SGD"),
         ("demo", "SGD", 0.1, 4, None),
-        ("mtdao", "AdamW", 0.003, 8, "MT-DAO's loss"),
-        ("mtdao", "AdamW", 0.003, 4, None),
     ],
 )
 def test_rank_0_warns_once(method, cls, lr, workers, warning):

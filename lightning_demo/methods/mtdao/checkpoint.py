@@ -1,26 +1,35 @@
 """MT-DAO's state in a checkpoint, by worker, parameter and first row. docs/mtdao.md describes the format."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_demo.methods.mtdao.rules import WEIGHTS, MTDAORule
-from lightning_demo.methods.mtdao.state import ANCHOR, OUTER_MOMENTUM, SENT, new_buffer
+from lightning_demo.methods.mtdao.state import ANCHOR, OUTER_STATE, SENT, new_buffer
 from lightning_demo.ops import shards
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.sync.params import Entry, Param, State
-from lightning_demo.sync.stash import Stash, Stashed
 
 Worker = Mapping[int, Any]  # one worker's saved entries, by parameter
 
-_SHARED = (ANCHOR, OUTER_MOMENTUM)  # the same on every worker
+_SHARED = (ANCHOR, *OUTER_STATE)  # the same on every worker
 _WEIGHTS = (WEIGHTS, SENT + WEIGHTS)
 
 
-def save(params: Sequence[Param], state: State, stash: Stash, with_weights: bool) -> dict[int, Any]:
-    """This rank's part of its worker's entries."""
+class LoadedWeights(NamedTuple):
+    """A worker's own weights from a checkpoint that was saved between two averagings."""
+
+    own: Tensor
+    stand_ins: frozenset[int]  # checksums. A parameter with any other has been overwritten on purpose
+
+    def are_replaced_by(self, weights: Tensor) -> bool:
+        return int(checksum(weights)) in self.stand_ins
+
+
+def save(params: Sequence[Param], state: State, set_aside: Mapping[int, Tensor], with_weights: bool) -> dict[int, Any]:
+    """This rank's part of its worker's entries. ``set_aside`` has its own weights where the model holds others."""
     saved = {}
     for param in params:
         if not (entry := state.get(param.tensor)):
@@ -29,9 +38,7 @@ def save(params: Sequence[Param], state: State, stash: Stash, with_weights: bool
             entry = {**entry, ANCHOR: param.weights.clone()}
         run: dict[str, Any] = {name: value for name, value in entry.items() if isinstance(value, Tensor)}
         if with_weights:
-            stashed = stash.get(param.index)
-            is_stashed = stashed and stashed.is_replaced_by(param.weights)
-            run[WEIGHTS] = stash[param.index].own if is_stashed else param.weights.to("cpu", copy=True)
+            run[WEIGHTS] = set_aside.get(param.index, param.weights).to("cpu", copy=True)
             run["checksum"] = int(checksum(param.weights))
         counts = {name: value for name, value in entry.items() if name not in run}
         saved[param.index] = {**counts, "rows": {shards.first_row(param.tensor): run} if param.weights.numel() else {}}
@@ -47,19 +54,22 @@ def load(params: Sequence[Param], workers: Mapping[int, Worker], sources: Sequen
     return state
 
 
-def take_weights(params: Sequence[Param], workers: Mapping[int, Worker], state: State, is_fresh: bool) -> Stash:
+def take_weights(
+    params: Sequence[Param], workers: Mapping[int, Worker], state: State, is_fresh: bool
+) -> dict[int, LoadedWeights]:
     """The model may be loaded before or after the optimizer, from any worker's weights.
 
     In mid-run the script may also load the optimizer alone. The weights that it has then are not replaced.
     """
-    stash = {}
+    loaded = {}
     for param in params:
         if WEIGHTS in state.get(param.tensor, ()):
             runs = [run for each in workers.values() for run in each.get(param.index, {"rows": {}})["rows"].values()]
             stand_ins = {run["checksum"] for run in runs if "checksum" in run}
+            stand_ins.add(int(checksum(state[param.tensor][ANCHOR])))
             stand_ins |= {int(checksum(param.weights))} if is_fresh else set()
-            stash[param.index] = Stashed(state[param.tensor].pop(WEIGHTS), frozenset(stand_ins))
-    return stash
+            loaded[param.index] = LoadedWeights(state[param.tensor].pop(WEIGHTS), frozenset(stand_ins))
+    return loaded
 
 
 def check_settings(then: Mapping[str, Any], rule: MTDAORule) -> None:

@@ -41,7 +41,7 @@ class Diagnostics:
             momentum = segment.of(entry[self._slowest])  # it points against the change
             self._add(segment.param, momentum=_dot(momentum, momentum), own_momentum=-_dot(own, momentum))
 
-    def report(self, params: Sequence[Param], state: State, topology: Topology) -> dict[str, float]:
+    def report(self, params: Sequence[Param], state: State, topology: Topology, period: int) -> dict[str, float]:
         """After an averaging: the means over the workers. Collective."""
         sums = torch.zeros(len(_SUMS), dtype=torch.float64, device="cpu")
         for (is_sharded, name), value in self._sums.items():
@@ -56,7 +56,7 @@ class Diagnostics:
         beta = max((self._rule.decay(self._slowest, param.group, max(e["step"], 1)) for param, e in found), default=0.0)
         return {
             "mtdao/half_life": half_life(beta),
-            "mtdao/momentum_survival": beta**self._rule.weights_every,
+            "mtdao/momentum_survival": beta**period,
             "mtdao/mutual_information": means[2].item(),
             "mtdao/drift": means[3].sqrt().item(),
             "mtdao/cosine_mean_change": means[0].item(),

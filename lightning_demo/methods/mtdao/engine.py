@@ -1,7 +1,9 @@
 """One rank's side of MT-DAO."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,35 +14,47 @@ from typing_extensions import override
 
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.methods.mtdao import checkpoint
+from lightning_demo.methods.mtdao import checkpoint, repairs
+from lightning_demo.methods.mtdao.agreed import AgreedWeights
 from lightning_demo.methods.mtdao.averaging import Averaging, Users
 from lightning_demo.methods.mtdao.diagnostics import Diagnostics
 from lightning_demo.methods.mtdao.dispatch import gradient_norm, take_step
+from lightning_demo.methods.mtdao.gauge import Gauge
 from lightning_demo.methods.mtdao.local import LocalInput
-from lightning_demo.methods.mtdao.rules import WEIGHTS, MTDAORule
+from lightning_demo.methods.mtdao.pace import LONGEST_PERIOD, Pace
+from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, WEIGHTS, MTDAORule
+from lightning_demo.methods.mtdao.sharing import share_gradients
 from lightning_demo.methods.mtdao.state import (
     ANCHOR,
-    OUTER_MOMENTUM,
     absorb_aliases,
     adopt,
-    buffer_of,
     entry_of,
-    last_average,
+    start_again_from_weights,
     sync_state,
 )
+from lightning_demo.methods.mtdao.writes import Writes
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.transfers import HostCopy
-from lightning_demo.sync import stash
 from lightning_demo.sync.checkpoint import choose_sources
 from lightning_demo.sync.engine import ENCLOSED_SHARE, Engine
 from lightning_demo.sync.header import Header, HeaderFormat, fingerprint
-from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards
+from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards, tensors_of
 from lightning_demo.sync.reducers import AllGather, AllReduce
+from lightning_demo.torch_patches import unseen_by_autograd
 
 # Devices on which a gradient that is not finite is masked, so that the host need not wait to learn of it.
 MASKING_DEVICES = ("cuda",)
-_MANY_WORKERS = 8
 _MOST_HALF_LIVES = 10  # in a period
+_WRITTEN = "written"  # a header's flag for a parameter, beside those of its quantities
+
+
+class _Heard(NamedTuple):
+    """What the ranks' headers said."""
+
+    headers: list[Header]
+    users: Users
+    written: list[Param]
+    readings: Tensor  # a row for each rank
 
 
 class _Uncounted(NamedTuple):
@@ -62,10 +76,13 @@ class MTDAOEngine(Engine):
         self._fingerprint, self._format = 0, HeaderFormat(0, "d", 0)  # as the ranks last agreed on them
         self._uncounted: _Uncounted | None = None
         self._has_drifted = False  # the workers' own weights differ from the anchor
-        self._stash: stash.Stash = {}
+        self._agreed = AgreedWeights()
+        self._written: set[int] = set()  # the parameters that the script has written to since the last header
+        self._pace, self._gauge, self._writes = Pace(), Gauge(), Writes()
+        self._averagings, self._checks_all = 0, False
+        self._loaded: dict[int, checkpoint.LoadedWeights] = {}  # until the model has been loaded too
+        self._was_loaded = False
         self._sync_state: dict[Tensor, Entry] = {}  # as of the last step, in case the script resets the state
-        self._was_loaded_in_mid_run = False
-        self._holds_average = False
         self._started_at: int | None = None  # the step after which a background averaging began
         self._background: Averaging | None = None  # missing after a load, and then sent again
 
@@ -73,45 +90,145 @@ class MTDAOEngine(Engine):
     def _step(self, overflowed: bool, scaled: bool) -> None:
         """One step of MT-DAO. tests/helpers/reference_mtdao.py is its plain twin."""
         self._catch_up()
-        rule, params, step = self.rule, ParamSet(self.groups), self.steps + 1
+        params, step = ParamSet(self.groups), self.steps + 1
         params.check_trainable("MT-DAO")
 
         # g is this worker's gradient. If its norm is not finite, the whole worker sits the step out.
         # u_j <- beta_j u_j + (1 - beta_j) g;  v <- beta2 v + (1 - beta2) g^2
         # x <- (1 - decay) x - step size * ((1 - sum(omega)) g + sum(omega_j u_j)) / (sqrt(v) + eps)
-        inputs, finite = self._step_locally(params, overflowed)
-        self._count(params, inputs, finite, scaled)
+        stepped, finite = self._step_locally(params, overflowed)
+        self._count(params, stepped, finite, scaled)
 
         # Under overlap, an earlier averaging takes effect after its delay, or before the next one starts.
-        due = rule.due(step)
-        if self._started_at is not None and (due or step >= self._started_at + rule.delay):
+        due, follows_write = self._due(step), self._writes.are_due(step)
+        is_delay_over = self._started_at is not None and step >= self._started_at + self._delay_at(self._pace)
+        if is_delay_over or (self._started_at is not None and (due or follows_write)):
             self._complete_background()
 
         # Each of x, u_j and v is replaced by the workers' mean when its own period is over.
         if due:
-            headers, users = self._exchange_headers(due, ("unshared",))
-            self._repair(headers, users)
-            averaging = self._new_averaging(users, due)
-            if rule.delay:
-                averaging.start()
-                self._background, self._started_at = averaging, step
-            else:
-                averaging.run(self._params())
-                self._has_drifted = WEIGHTS not in due
-        self._sync_state = {tensor: sync_state(entry) for tensor, entry in self.state.items() if ANCHOR in entry}
+            self._average(due, step)
+        if follows_write and WEIGHTS not in due:
+            self._average_extra(step, only=self._writes.indices)
+        self._remember_sync_state()
 
-    def _step_locally(self, params: ParamSet, overflowed: bool) -> tuple[list[LocalInput], Tensor]:
+    def _step_locally(self, params: ParamSet, overflowed: bool) -> tuple[list[Param], Tensor]:
         """Returns what had a gradient, and whether that was finite."""
-        inputs = self._inputs(params, overflowed)
-        norm = gradient_norm(inputs, params.device, self._shard_holders(params), overflowed)
+        inputs, norm = self._read_gradients(params, overflowed)
         finite, is_masked = norm.isfinite(), params.device.type in MASKING_DEVICES
         if is_masked or finite:
-            take_step(self.rule, inputs, norm, finite if is_masked else None)
-        return inputs, finite
+            rule = self.rule.on_shared_gradients if self._shares_gradients else self.rule
+            take_step(rule, inputs, norm, finite if is_masked else None)
+        return [each.param for each in inputs], finite
 
-    def _inputs(self, params: ParamSet, overflowed: bool) -> list[LocalInput]:
-        gradients = ((param, param.dense_gradient()) for param in ([] if overflowed else params.trainable))
-        return [LocalInput(param, entry_of(param, self.state), g) for param, g in gradients if g is not None]
+    def _read_gradients(
+        self, params: ParamSet, overflowed: bool, loss_scale: Tensor | None = None
+    ) -> tuple[list[LocalInput], Tensor]:
+        """What the step is taken on, and its norm. ``loss_scale`` is a factor that the gradients still carry."""
+
+        def read() -> tuple[list[LocalInput], Tensor]:
+            found = ((param, param.dense_gradient()) for param in ([] if overflowed else params.trainable))
+            inputs = [LocalInput(p, entry_of(p, self.state), g, self._pace.gain) for p, g in found if g is not None]
+            return inputs, gradient_norm(inputs, params.device, self._shard_holders(params), overflowed)
+
+        inputs, norm = read()
+        if self._measures:
+            self._gauge.observe(inputs, norm, loss_scale, self.clipped_by)
+        if self._shares_gradients:
+            is_finite = bool(norm.isfinite())
+            own = {each.param.index for each in inputs if is_finite}
+            users = self._exchange_headers(lambda param: (WEIGHTS,) if param.index in own else ()).users
+            share_gradients(self, self.rule, [param for _, param in users], is_finite, loss_scale)
+            return read() if is_finite else (inputs, norm)
+        return inputs, norm
+
+    @property
+    def _measures(self) -> bool:
+        return self.rule.measures_period and self.topology.workers > 1 and not self._pace.workers_differ
+
+    @property
+    def _shares_gradients(self) -> bool:
+        return self.rule.measures_period and self.topology.workers > 1 and self._pace.shares_gradients
+
+    def _age(self) -> int:
+        """The steps that have gone into the optimizer's state. It may have come from a run under DDP."""
+        return max((entry.get("step", 0) for entry in self.state.values()), default=0)
+
+    @property
+    def _is_linear(self) -> bool:
+        """Whether the mean of the workers' steps is the step of their mean gradient."""
+        return self.rule.base == "sgdm"
+
+    def _delay_at(self, pace: Pace) -> int:
+        return pace.period // 4 if self.rule.delay and self.rule.measures_period else self.rule.delay
+
+    def _due(self, step: int) -> tuple[str, ...]:
+        rule, pace = self.rule, self._pace
+        if rule.measures_period and self.topology.workers == 1:
+            return ()
+        given = rule.due(step)
+        is_due = {name: pace.moments_are_due(step) for name in rule.periods} | {WEIGHTS: pace.weights_are_due(step)}
+        return tuple(name for name in rule.periods if (is_due[name] if name in rule.measured else name in given))
+
+    @property
+    @override
+    def exchanges_next(self) -> bool:
+        return self._shares_gradients or bool(self._due(self.steps + 1)) or self._writes.are_due(self.steps + 1)
+
+    def _average(self, names: Sequence[str], step: int) -> None:
+        """The averaging that ends a period."""
+        has_weights, params = WEIGHTS in names, self._params()
+        readings = self._readings(params) if has_weights and self._measures else None
+        heard = self._exchange_headers(self._marked(names, "unshared"), readings)
+        self._reconcile(heard, step)
+        pace = replace(self._pace)  # a failed averaging leaves the old one
+        if has_weights and self.rule.measures_period:
+            by_worker = heard.readings.unflatten(0, (self.topology.workers, -1))
+            pace.update(step, by_worker.double().numpy(), self.rule.memory(step), self._is_linear)
+
+        observer = self._observer if has_weights else None
+        averaging = Averaging(self, self.rule, heard.users, observer, exact=self._writes.indices)
+        if self._delay_at(pace) and not self._writes.indices and pace.workers_differ == self._pace.workers_differ:
+            averaging.start()
+            self._background, self._started_at = averaging, step
+        else:
+            averaging.run(params)
+            self._has_drifted = not has_weights
+            self._after_averaging(has_weights)
+        self._averagings += 1
+        if self.rule.measures_period:
+            self._change_pace(pace)
+
+    def _readings(self, params: Sequence[Param]) -> Tensor:
+        self._settle_counts()
+        return self._gauge.readings(self._anchors(params) if self._pace.period == 1 else {}, self._age())
+
+    def _change_pace(self, pace: Pace) -> None:
+        if pace.workers_differ and not self._pace.workers_differ and self.rule.measures_gain:
+            for entry in self.state.values():
+                if SECOND_MOMENT in entry:  # from here on it is the mean gradient's, which is smaller by the gain
+                    entry[SECOND_MOMENT] /= self._pace.gain**2
+        self._pace = pace
+        self.diagnostics["mtdao/period"] = 1 if pace.shares_gradients else pace.period
+        if self.rule.measures_gain:
+            self.diagnostics["mtdao/gain"] = pace.gain
+
+    def _average_extra(self, step: int, only: Collection[int] | None = None) -> None:
+        """An averaging of the weights that the script has caused, of all parameters or ``only`` of some."""
+        marked = self._marked((WEIGHTS,), "unshared")
+        heard = self._exchange_headers(lambda param: marked(param) if only is None or param.index in only else ())
+        self._reconcile(heard, step)
+        Averaging(self, self.rule, heard.users, is_extra=True).run(self._params())
+        self._agreed.note_new_anchors()
+        self._averagings += 1
+
+    def _after_averaging(self, has_weights: bool) -> None:
+        self._agreed.note_new_anchors()
+        if has_weights:
+            self._gauge.begin_period()
+        if has_weights and self._observer is not None:
+            period = self._pace.period if self.rule.measures_period else self.rule.weights_every
+            self.diagnostics |= self._observer.report(self._params(), self.state, self.topology, period)
 
     @override
     def expected_bytes(self) -> tuple[float, float]:
@@ -129,25 +246,21 @@ class MTDAOEngine(Engine):
     def period(self) -> int:
         return self.rule.weights_every
 
-    @property
-    @override
-    def exchanges_next(self) -> bool:
-        return bool(self.rule.due(self.steps + 1))
-
     @override
     def room_to_enclose(self) -> int:
         return int(ENCLOSED_SHARE * self.expected_bytes()[0] * self.period / self.topology.world.size)
 
     @override
-    def known_shortfall(self) -> str:
-        if self.topology.workers < _MANY_WORKERS or self.rule.base == "muon":
+    def start_up_note(self) -> str:
+        if not self.rule.measures_period:
             return ""
-        return "On 16 workers with small batches, MT-DAO's loss was 9 to 27% above DDP's in our tests. Try DeMo."
+        return f"The period will follow the workers' drift. The next figures are for a period of {self.period}."
 
     @override
     def expect_steps(self, total: int) -> None:
         period = self.rule.weights_every
-        if self.topology.workers > 1 and 0 < total < period and not self.rule.options.period_warmup:
+        is_fixed = not (self.rule.measures_period or self.rule.options.period_warmup)
+        if self.topology.workers > 1 and 0 < total < period and is_fixed:
             self._warn_once(
                 "short run",
                 f"MT-DAO averages the weights every {period} steps, but the run has only {total}, so each worker"
@@ -161,10 +274,10 @@ class MTDAOEngine(Engine):
         self._lock_step.require_same(description := self._describe(describe(params, self.topology)))
         self._agree_on(description, params)
         if broadcast and self._connected_ranks != self.topology.world.size:
-            self._copy_from_first_worker(params, lambda param: param.weights)
+            repairs.copy_from_first_worker({param: param.weights for param in params}, self.topology)
         self._connected_ranks = self.topology.world.size
         longest, period = max(map(self.rule.longest_half_life, self.groups)), self.rule.weights_every
-        if self.topology.workers > 1 and 0 < _MOST_HALF_LIVES * longest < period:
+        if self.topology.workers > 1 and not self.rule.measures_period and 0 < _MOST_HALF_LIVES * longest < period:
             self._warn_once(
                 "half-life",
                 f"MT-DAO averages the weights every {period} steps, but its slowest momentum has a half-life of"
@@ -175,28 +288,63 @@ class MTDAOEngine(Engine):
     @property
     @override
     def is_synchronized(self) -> bool:
-        return self._holds_average or not self._has_drifted or self.topology.workers == 1
+        holds_loaded_model = self._was_loaded and self.is_managed and not self._sync_state
+        return holds_loaded_model or not self._has_drifted or self.topology.workers == 1
 
     @override
     def swap_in_average(self) -> None:
+        """Average the weights now, for good. Collective."""
         if self.is_synchronized:
             return
-        # Validation may call this in inference mode, whose tensors could not be updated afterwards.
-        with torch.inference_mode(False), torch.no_grad():
-            self._follow_script()
+        with self._between_passes():
             self.restore_local()
-            moved = [param for _, param in self._exchange_headers((WEIGHTS,), ("unshared", "sending"))[1]]
-            for param in moved:
-                entry_of(param, self.state)  # so that a checkpoint has this worker's weights
-            self._stash, self._holds_average = stash.swap_in_average(moved, self), True
+            self._follow_script()
+            self._average_in_mid_period()
+        self._has_drifted = False
+        self._remember_sync_state()
+
+    @contextmanager
+    def _between_passes(self) -> Iterator[None]:
+        """The script may be in inference mode, whose tensors could not be updated afterwards, or hold a graph."""
+        with torch.inference_mode(False), torch.no_grad(), unseen_by_autograd(tensors_of(self.groups)):
+            yield
+
+    def _average_in_mid_period(self) -> None:
+        if self._started_at is not None:
+            self._complete_background()
+        self._average_extra(self.steps)
+
+    def show_agreed_weights(self) -> None:
+        """Have the model hold the weights of the last averaging, until :meth:`restore_local`. Local."""
+        if self.topology.workers > 1 and not (self._agreed.are_shown or self._was_loaded):
+            with self._between_passes():
+                self._agreed.show(self._anchors(self._params()), self._has_drifted)
+
+    def hidden_agreed_weights(self, tensor: Tensor) -> Tensor | None:
+        return None if self.is_synchronized or self._agreed.are_shown else self.state.get(tensor, {}).get(ANCHOR)
 
     @override
     def restore_local(self) -> None:
-        if self._was_loaded_in_mid_run:
-            self._follow_script()
-        if self._stash:
-            stash.restore_local(self._stash, self._params())
-        self._stash, self._holds_average = {}, False
+        if not (self._agreed.are_shown or self._was_loaded):
+            return
+        with self._between_passes():
+            was_loaded, params = self._was_loaded, self._params()
+            written = self._agreed.hide(params)
+            if was_loaded:
+                # Loading the model that belongs to the optimizer's state is no write. Loading another is.
+                others = {param.index for param in params if not self._holds_loaded_weights(param)}
+                written = written & others if self._sync_state else others
+                self._agreed.note_new_anchors()
+            if was_loaded or written:
+                self._follow_script()
+            for param in params:
+                if (loaded := self._loaded.get(param.index)) and loaded.are_replaced_by(param.weights):
+                    param.weights.copy_(loaded.own)
+                elif param.index in written and ANCHOR in self.state.get(param.tensor, ()):
+                    start_again_from_weights(param, entry_of(param, self.state))
+                    self._written.add(param.index)
+            self._loaded, self._was_loaded = {}, False
+            self._remember_sync_state()
 
     @override
     def finish(self) -> None:
@@ -213,16 +361,27 @@ class MTDAOEngine(Engine):
     @override
     def fields_to_copy(self) -> dict[str, Any]:
         self._settle_counts()
-        return {name: vars(self)[name] for name in ("steps", "_has_drifted", "_stash", "_holds_average", "_started_at")}
+        names = "steps _has_drifted _agreed _written _pace _gauge _writes _averagings _loaded _was_loaded _started_at"
+        return {name: vars(self)[name] for name in names.split()}
 
     @override
     def save(self) -> dict[str, Any]:
         self._follow_script()
-        own = checkpoint.save(params := self._params(), self.state, self._stash, self._has_drifted)
+        params = self._params()
+        set_aside = self._agreed.set_aside(params)
+        for param in params:
+            if (loaded := self._loaded.get(param.index)) and loaded.are_replaced_by(param.weights):
+                set_aside[param.index] = loaded.own
+        own = checkpoint.save(params, self.state, set_aside, self._has_drifted)
         return {
             "shapes": {param.index: list(param.tensor.shape) for param in params if param.index in own},
             "has_drifted": self._has_drifted,
             "started_at": self._started_at,
+            "averagings": self._averagings,
+            "pace": asdict(self._pace),
+            "writes": asdict(self._writes),
+            "written": sorted(self._written),
+            "gauges": {self.topology.world.rank: self._gauge.state_dict()},
             "workers": {self.topology.worker: own},
         }
 
@@ -252,30 +411,43 @@ class MTDAOEngine(Engine):
     @override
     def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
         self._follow_script()
-        live, old_stash, had_drifted = self._sync_state, self._stash, self._has_drifted
+        live, had_drifted = self._sync_state, self._has_drifted
         super().install(state, saved)
         if self._background is not None:
             self._background.wait()
         self._background, self._observer = None, self._observer and Diagnostics(self.rule)
         self._has_drifted, self._started_at = (saved["has_drifted"], saved["started_at"]) if saved else (False, None)
-        self._stash = checkpoint.take_weights(self._params(), saved["workers"], self.state, not live) if saved else {}
+        self._install_schedule(saved or {})
+        self._loaded = checkpoint.take_weights(self._params(), saved["workers"], self.state, not live) if saved else {}
         for param in (param for param in self._params() if ANCHOR in self.state.get(param.tensor, ())):
             entry_of(param, self.state)  # for its aliases
         # In mid-run the workers' weights may still differ, unless the script loads the model too.
-        self._sync_state, self._was_loaded_in_mid_run, self._stash = live, bool(live), old_stash | self._stash
+        self._sync_state, self._was_loaded = live, bool(saved or live)
         self._has_drifted |= had_drifted
-        self._holds_average = self.is_managed and (self._holds_average or not live)
-        if not self.is_managed:
-            # No front end will do this before the next forward pass. The stash stays, in case the model is loaded next.
-            stash.restore_local(self._stash, self._params())
+        # Without a front end, nothing does this before the next forward pass. It is done again if the model is loaded.
+        for param in () if self.is_managed else self._params():
+            if (loaded := self._loaded.get(param.index)) and loaded.are_replaced_by(param.weights):
+                param.weights.copy_(loaded.own)
+                self._loaded[param.index] = loaded._replace(stand_ins=loaded.stand_ins | {int(checksum(loaded.own))})
+
+    def _install_schedule(self, saved: Mapping[str, Any]) -> None:
+        """Other workers have to find their own period. Formats 1 and 2 have none of these keys."""
+        topology = self.topology
+        is_alike = (saved.get("num_workers"), saved.get("num_ranks")) == (topology.workers, topology.world.size)
+        self._pace = Pace(**saved.get("pace", {}))
+        self._gauge = Gauge(saved.get("gauges", {}).get(topology.world.rank) if is_alike else None)
+        if not (is_alike or self._pace.workers_differ):
+            self._pace.target = 1.0
+        self._writes, self._written = Writes(**saved.get("writes", {})), set(saved.get("written", ()))
+        self._averagings, self._checks_all = saved.get("averagings", 0), bool(saved)
 
     def _params(self) -> list[Param]:
         """Frozen ones are included, as they are compared between ranks, and may have been trained earlier."""
         return [param for param in ParamSet(self.groups).all if param.tensor.requires_grad or param.is_plain]
 
     def _catch_up(self) -> None:
-        self._follow_script()
         self.restore_local()
+        self._follow_script()
         if self._connected_ranks != self.topology.world.size:
             self.connect()
 
@@ -283,19 +455,26 @@ class MTDAOEngine(Engine):
     def _follow_script(self) -> None:
         """Take in what the script has done to the state. Its resets and loads must not part the workers."""
         self._settle_counts()
-        was_loaded, self._was_loaded_in_mid_run = self._was_loaded_in_mid_run, False
         for param in ParamSet(self.groups).all:
             if entry := self.state.get(param.tensor, {}):
                 absorb_aliases(self.rule, param, entry)
-            is_lost = ANCHOR not in entry or (was_loaded and not self._holds_loaded_weights(param, entry))
+            is_lost = ANCHOR not in entry or (self._was_loaded and not self._holds_loaded_weights(param))
             if is_lost and (kept := self._sync_state.get(param.tensor)):
                 unshared = tuple(dict.fromkeys((*entry.get("unshared", ()), WEIGHTS)))
                 self.state[param.tensor] = {"step": 0, **entry, **kept, "unshared": unshared}
                 entry_of(param, self.state)
 
-    def _holds_loaded_weights(self, param: Param, entry: Entry) -> bool:
-        is_stashed = param.index in self._stash and self._stash[param.index].is_replaced_by(param.weights)
-        return is_stashed or torch.equal(param.weights, entry[ANCHOR].to(param.weights))
+    def _holds_loaded_weights(self, param: Param) -> bool:
+        if param.index in self._loaded and self._loaded[param.index].are_replaced_by(param.weights):
+            return True
+        anchor = self.state.get(param.tensor, {}).get(ANCHOR)
+        return anchor is not None and torch.equal(param.weights, anchor.to(param.weights))
+
+    def _remember_sync_state(self) -> None:
+        self._sync_state = {tensor: sync_state(entry) for tensor, entry in self.state.items() if ANCHOR in entry}
+
+    def _anchors(self, params: Sequence[Param]) -> dict[Param, Tensor]:
+        return {p: entry_of(p, self.state)[ANCHOR] for p in params if ANCHOR in self.state.get(p.tensor, ())}
 
     def _shard_holders(self, params: ParamSet) -> Communicator | None:
         if (sharded := next((param.tensor for param in params.trainable if param.is_sharded), None)) is None:
@@ -303,8 +482,8 @@ class MTDAOEngine(Engine):
         node = self.topology.intra_node
         return node if node.size > 1 else Communicator(cast(Any, sharded).device_mesh.get_group())
 
-    def _count(self, params: ParamSet, inputs: Sequence[LocalInput], finite: Tensor, scaled: bool) -> None:
-        changed = [(each.entry, self.rule.quantities(each.param.group)) for each in inputs]
+    def _count(self, params: ParamSet, stepped: Sequence[Param], finite: Tensor, scaled: bool) -> None:
+        changed = [(entry_of(param, self.state), self.rule.quantities(param.group)) for param in stepped]
         self._uncounted = _Uncounted(HostCopy(finite), self.steps, scaled, changed)
         if finite.device.type not in MASKING_DEVICES:
             self._settle_counts()
@@ -326,17 +505,15 @@ class MTDAOEngine(Engine):
         nbytes = sum(param.tensor.numel() * param.tensor.element_size() for param in params)
         return AllReduce.cost(nbytes, self.topology.workers).sent_bytes
 
-    def _new_averaging(self, users: Users, names: Sequence[str]) -> Averaging:
-        return Averaging(self, self.rule, users, self._observer if WEIGHTS in names else None)
-
     def _complete_background(self) -> None:
         self._settle_counts()
         if (averaging := self._background) is None:
-            users = self._exchange_headers(tuple(self.rule.periods), ("sending",))[1]
-            averaging = self._new_averaging(users, [name for name, _ in users])
+            users = self._exchange_headers(self._marked(self.rule.periods, "sending")).users
+            averaging = Averaging(self, self.rule, users, self._observer if _has_weights(users) else None)
             averaging.start(again=True)
         self._background = self._started_at = None
-        averaging.complete(self._params())
+        averaging.complete(self._params(), overwritten=self._written)
+        self._after_averaging(_has_weights(averaging.users))
 
     def _check_supported(self) -> None:
         params = ParamSet(self.groups)
@@ -344,66 +521,76 @@ class MTDAOEngine(Engine):
         refuse_muon_on_shards(params.all if self.rule.base == "muon" else (), "MT-DAO", "base")
 
     def _agree_on(self, description: Mapping[str, Any], params: Sequence[Param]) -> None:
-        """A header has each group's learning rate, and a flag for each quantity of each parameter."""
+        """A header has each group's learning rate, and for each parameter a flag for each quantity and for a write."""
         self._fingerprint = fingerprint(description)
-        self._format = HeaderFormat(len(self.groups), "d", flags=len(self.rule.periods) * len(params))
+        self._format = HeaderFormat(len(self.groups), "d", flags=(len(self.rule.periods) + 1) * len(params))
 
-    def _exchange_headers(self, names: Sequence[str], marks: Sequence[str]) -> tuple[list[Header], Users]:
-        """The headers, and the workers whose entries have these quantities under one of the ``marks``. Collective."""
+    def _marked(self, names: Collection[str], mark: str) -> Callable[[Param], list[str]]:
+        return lambda param: [name for name in self.state.get(param.tensor, {}).get(mark, ()) if name in names]
+
+    def _exchange_headers(self, to_send: Callable[[Param], Collection[str]], readings: Tensor | None = None) -> _Heard:
+        """``to_send`` names the quantities of a parameter that this worker has changed. Collective."""
         self._settle_counts()
-        params, quantities, topology = self._params(), list(self.rule.periods), self.topology
+        params, names, topology = self._params(), [*self.rule.periods, _WRITTEN], self.topology
         description = self._describe(describe(params, topology))
+        measured = torch.zeros(0, dtype=torch.uint8, device="cpu") if readings is None else readings.view(torch.uint8)
 
-        def exchange(own: Header) -> list[Header]:
-            payload = torch.cat([self._format.pack(own), *([self.enclose().cpu()] if self.enclose else [])])
+        def exchange(own: Header) -> tuple[list[Header], Tensor]:
+            payload = torch.cat([self._format.pack(own), measured, *([self.enclose().cpu()] if self.enclose else [])])
             with self.traffic.timing("wait_seconds", torch.device("cpu")):
                 headers = self._format.read(received := topology.world.all_gather(payload))
+            start, stop = self._format.size, self._format.size + len(measured)
             if self.enclose:
-                self.enclosed = received[0, self._format.size :].clone
+                self.enclosed = received[0, stop:].clone
             moved = AllGather.cost(len(payload), len(headers)).sent_bytes * (topology.workers > 1)
-            self.traffic.add(sent_bytes=moved, received_bytes=moved, packet_bytes=self._format.size)
+            self.traffic.add(sent_bytes=moved, received_bytes=moved, packet_bytes=stop)
             self._lock_step.require_in_step(headers, description)
-            return headers
+            return headers, torch.from_numpy(received[:, start:stop].numpy().copy().view(np.float32))
 
         if fingerprint(description) != self._fingerprint:
             # Tell of the change in a header of the old size, which a rank that made none can pair with.
             exchange(Header(fingerprint(description), self.steps))
             self._check_supported()
             self._agree_on(description, params)
-        marked = [{name for mark in marks for name in self.state.get(p.tensor, {}).get(mark, ())} for p in params]
-        flags = [name in names and name in each for name in quantities for each in marked]
-        own_sum = int(checksum(last_average(self._checksummed(params), self.state))) if topology.world.size > 1 else 0
+        marked = [{*to_send(param), *[_WRITTEN] * (param.index in self._written)} for param in params]
+        flags = [name in each for name in names for each in marked]
+        own_sum = repairs.shared_checksum(self._checksummed(params), self.state) if topology.world.size > 1 else 0
         rates = [float(group.get("lr") or 0) for group in self.groups]  # an optimizer may set its own rate
-        headers = exchange(Header(self._fingerprint, self.steps, rates, flags, own_sum))
-        by_worker = np.stack([header.flags for header in headers]).reshape(
-            topology.workers, -1, len(quantities), len(params)
-        )
-        counts = by_worker.any(axis=1).sum(axis=0)
-        return headers, {(quantities[row], params[at]): int(counts[row, at]) for row, at in np.argwhere(counts)}
+        headers, all_readings = exchange(Header(self._fingerprint, self.steps, rates, flags, own_sum))
+        by_rank = np.stack([header.flags for header in headers])
+        by_worker = by_rank.reshape(topology.workers, topology.intra_node.size, len(names), len(params)).any(axis=1)
+        counts = by_worker.sum(axis=0)
+        users = {(names[row], params[at]): int(counts[row, at]) for row, at in np.argwhere(counts[:-1])}
+        return _Heard(headers, users, [params[at] for at in np.flatnonzero(counts[-1])], all_readings)
 
-    def _checksummed(self, params: Sequence[Param]) -> Param:
-        return params[self.steps // self.rule.weights_every % len(params)]
+    def _checksummed(self, params: Sequence[Param]) -> Sequence[Param]:
+        """They take turns. After a load all count, as a rank may have found only a part of the checkpoint."""
+        if self._checks_all:  # a header's checksum is compared either among all ranks or among those with one shard
+            return [param for param in params if param.is_sharded] or params
+        return [params[self._averagings % len(params)]] if params else []
 
-    def _repair(self, headers: Sequence[Header], users: Users) -> None:
-        """Give every worker the first one's rates and anchors. Weights that have moved since count as its change."""
-        if self._lock_step.rates_differ(headers, "learning rates"):
-            for group, lr in zip(cast(Any, self.groups), headers[0].rates, strict=True):
-                if group.get("lr") is not None:
-                    group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
-        params, state = self._params(), self.state
-        if self._lock_step.weights_differ(headers, param := self._checksummed(params), self.steps + 1):
-            with self.traffic.timing("wait_seconds", param.tensor.device):
-                self._copy_from_first_worker(params, lambda param: last_average(param, state), if_changed=True)
-                for param in params:
-                    if state.get(param.tensor):
-                        entry_of(param, state)[ANCHOR].copy_(last_average(param, state))
-                moved = [param for name, param in users if name == WEIGHTS and self.rule.options.outer == "nesterov"]
-                self._copy_from_first_worker(moved, lambda p: buffer_of(p, entry_of(p, state), OUTER_MOMENTUM), True)
+    def _reconcile(self, heard: _Heard, step: int) -> None:
+        """Before an averaging: take in the script's writes, and repair what should not differ between workers."""
+        params, state, topology = self._params(), self.state, self.topology
+        if self._lock_step.rates_differ(heard.headers, "learning rates"):
+            repairs.copy_rates(self.groups, heard.headers[0].rates)
+        longest = LONGEST_PERIOD if self.rule.measures_period else self.rule.weights_every
+        self._writes.update(step, (param.index for param in heard.written), longest)
+        self._written = set()
+        if repairs.copy_writes(heard.written, state, topology):
+            self._warn_once(
+                "writes",
+                "The script has written different values to the weights on different ranks, so all ranks now take"
+                " rank 0's. Work out what to write from the weights alone, or broadcast it.",
+            )
+            return  # the headers' checksums are out of date
+        checked, self._checks_all = self._checksummed(params), False
+        if checked and self._lock_step.weights_differ(heard.headers, checked[0], step):
+            with self.traffic.timing("wait_seconds", checked[0].tensor.device):
+                repairs.copy_anchors(params, state, topology)
+                if self.rule.has_outer_step:
+                    repairs.copy_outer_state([param for param in params if param.tensor.requires_grad], state, topology)
 
-    def _copy_from_first_worker(
-        self, params: Sequence[Param], tensor_of: Callable[[Param], Tensor], if_changed: bool = False
-    ) -> None:
-        for is_sharded in (False, True):
-            replicas = self.topology.replicas_of(is_sharded)
-            tensors = [tensor_of(param) for param in params if param.is_sharded == is_sharded and param.weights.numel()]
-            (replicas.broadcast_changed if if_changed else replicas.broadcast)(tensors)
+
+def _has_weights(users: Users) -> bool:
+    return any(name == WEIGHTS for name, _ in users)

@@ -28,6 +28,7 @@ class LocalInput(NamedTuple):
     param: Param
     entry: Entry
     gradient: Tensor  # dense, of this rank's shard
+    measured_gain: float = 1.0
 
 
 def step_in_torch(rule: MTDAORule, inputs: Sequence[LocalInput], scale: Tensor | None, proceed: Tensor | None) -> None:
@@ -47,7 +48,7 @@ class _Batch:
 def _batches(inputs: Sequence[LocalInput], size: int, rule: MTDAORule) -> Iterator[_Batch]:
     filling: dict[tuple[Any, ...], _Batch] = {}
     for each in inputs:
-        param, entry, gradient = each
+        param, entry, gradient, _ = each
         tensors = {name: buffer_of(param, entry, name) for name in rule.moments(param.group)}
         tensors |= {"weights": param.weights, "gradient": gradient}
         key = (id(param.group), entry["step"], param.fan_in, param.weights.dtype)
@@ -66,7 +67,8 @@ class _Step:
     def __init__(self, rule: MTDAORule, batch: _Batch, proceed: Tensor | None) -> None:
         self._rule, self._tensors, self._proceed = rule, batch.tensors, proceed
         self._group, self._number = batch.first.param.group, batch.first.entry["step"] + 1
-        self._dtype, self._rates = batch.first.param.working_dtype, rule.rates(batch.first.param, self._number)
+        self._dtype = batch.first.param.working_dtype
+        self._rates = rule.rates(batch.first.param, self._number, batch.first.measured_gain)
 
     def take(self, scale: Tensor | None) -> None:
         rule, stored = self._rule, self._tensors["weights"]

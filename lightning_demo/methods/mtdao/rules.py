@@ -1,6 +1,6 @@
 """What the options and an optimizer's parameter groups mean for a local step, and when what is averaged."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import log, prod, sqrt
 from typing import Any
@@ -9,13 +9,15 @@ import torch
 
 from lightning_demo.compression.layout import Compression
 from lightning_demo.ops import muon
-from lightning_demo.options.mtdao import CHUNK, Base, MTDAOOptions, Period
+from lightning_demo.options.mtdao import CHUNK, FIXED_PERIOD, Base, MTDAOOptions, Period
 from lightning_demo.sync.params import Group, Param
 from lightning_demo.sync.rule import Family, Rule, Source
 from lightning_demo.sync.wires import CompressedWire, DenseWire, Wire
 
 # What is averaged goes by these names, and by "momentum_0", "momentum_1" and so on.
 WEIGHTS, SECOND_MOMENT = "weights", "second_moment"
+TYPICAL_PERIOD = 8  # which estimates assume for a measured one
+MOMENT_PERIODS = 8  # measured periods of the weights, in one of the moments
 
 _BETA, _OMEGA, _WARMUP, _GAIN = 0.999, 0.9, 0.1, 2.0
 _SMALL_STEP = 0.015  # over the square root of a weight's fan-in
@@ -27,6 +29,7 @@ _BASES: dict[Family, Base] = {"adam": "adam", "sgd": "sgdm", "muon": "muon"}
 @dataclass(frozen=True)
 class MTDAORule(Rule):
     options: MTDAOOptions
+    follows_adam: bool = False  # the momentum is Adam's, with each group's own ``betas[0]``
 
     @classmethod
     def following(cls, source: Source, options: MTDAOOptions) -> "MTDAORule":
@@ -57,6 +60,15 @@ class MTDAORule(Rule):
         return (self.family, self.base, self.options.betas, self.options.omegas) == ("sgd", "sgdm", None, None)
 
     @cached_property
+    def on_shared_gradients(self) -> "MTDAORule":
+        """Workers that step on their mean gradient do not drift, so Adam keeps its momentum and steps as under DDP."""
+        options = self.options
+        is_tuned = any(each is not None for each in (options.betas, options.omegas, options.momentum_warmup))
+        if is_tuned or (self.family, self.base) != ("adam", "adam"):
+            return self
+        return replace(self, options=replace(options, omegas=(1.0,), momentum_warmup=0.0), follows_adam=True)
+
+    @cached_property
     def betas(self) -> tuple[float, ...]:
         return () if self.is_own else (_BETA,) if self.options.betas is None else self.options.betas
 
@@ -65,13 +77,29 @@ class MTDAORule(Rule):
         return (_OMEGA,) if self.options.omegas is None else self.options.omegas
 
     @cached_property
+    def measures_period(self) -> bool:
+        """An outer step is tuned for one period, and so fixes it, as the options that speak of the weights' do."""
+        options = self.options
+        return not (options.sync_every or options.weights_every or options.period_warmup or self.has_outer_step)
+
+    @cached_property
+    def measures_gain(self) -> bool:
+        return self.measures_period and self.options.gain is None and self.base != "sgdm"
+
+    @cached_property
+    def has_outer_step(self) -> bool:
+        return self.options.outer != "average" or self.outer_lr != 1
+
+    @cached_property
     def gain(self) -> float:
+        """Unless it is measured."""
         keeps_its_length = self.base == "sgdm" or (self.family, self.base) == ("muon", "muon")
         return self.options.gain or (1.0 if keeps_its_length else _GAIN)
 
     @cached_property
     def gain_warms_up(self) -> bool:
-        return self.options.gain is None and self.has_second_moment and self.momentum_warmup > 0
+        is_open = self.options.gain is None and not self.measures_gain
+        return is_open and self.has_second_moment and self.momentum_warmup > 0
 
     @cached_property
     def momentum_warmup(self) -> float:
@@ -89,16 +117,27 @@ class MTDAORule(Rule):
     def periods(self) -> dict[str, Period]:
         """Everything that can be averaged, in the order in which it is."""
         options = self.options
-        default: Period = "never" if options.wire == "compressed" else options.sync_every
+        usual = MOMENT_PERIODS * TYPICAL_PERIOD if self.measures_period else options.sync_every or FIXED_PERIOD
+        default: Period = "never" if options.wire == "compressed" else usual
         given = options.momenta_every or (default,)
         periods = dict(zip(self.momenta, given * len(self.momenta), strict=False))
         if self.has_second_moment:
             periods[SECOND_MOMENT] = options.second_moment_every or default
         return {**periods, WEIGHTS: self.weights_every}
 
+    @cached_property
+    def measured(self) -> tuple[str, ...]:
+        """The quantities whose periods are measured, and so only estimated in ``periods``."""
+        options = self.options
+        given = {**dict.fromkeys(self.momenta, options.momenta_every), SECOND_MOMENT: options.second_moment_every}
+        names = (name for name, period in self.periods.items() if period != "never" and not given.get(name))
+        return tuple(names) if self.measures_period else ()
+
     @property
     def weights_every(self) -> int:
-        return self.options.weights_every or self.options.sync_every
+        if self.measures_period:
+            return TYPICAL_PERIOD
+        return self.options.weights_every or self.options.sync_every or FIXED_PERIOD
 
     @cached_property
     def delay(self) -> int:
@@ -119,15 +158,17 @@ class MTDAORule(Rule):
     def settings(self) -> dict[str, Any]:
         """An option that is ``None`` has no effect, or is read from the groups."""
         is_ours = not (self.follows_sgd or self.is_own)
+        periods = {**self.periods, **dict.fromkeys(self.measured, "measured")}
+        gain = self.options.gain if self.is_own or self.gain_warms_up else self.gain
         return {
             **vars(self.options),
-            "weights_every": self.weights_every,
-            "momenta_every": [self.periods[name] for name in self.momenta],
-            "second_moment_every": self.periods.get(SECOND_MOMENT),
+            "weights_every": periods[WEIGHTS],
+            "momenta_every": [periods[name] for name in self.momenta],
+            "second_moment_every": periods.get(SECOND_MOMENT),
             "base": self.base,
             "betas": list(self.betas) if is_ours else None,
             "omegas": list(self.omegas) if is_ours else None,
-            "gain": self.options.gain if self.is_own or self.gain_warms_up else self.gain,
+            "gain": "measured" if self.measures_gain else gain,
             "momentum_warmup": self.momentum_warmup if is_ours else None,
             "outer_lr": self.outer_lr,
             "outer_momentum": self.options.outer_momentum if self.options.outer == "nesterov" else None,
@@ -144,11 +185,16 @@ class MTDAORule(Rule):
         return (*self.moments(group), WEIGHTS)
 
     def wire(self, name: str, param: Param) -> Wire:
-        wire, dtype = self.options.wire, param.tensor.dtype
+        wire = self.options.wire
         if wire == "compressed" and name == WEIGHTS:
             return self._compressed_wire
-        if wire in ("fp32", "bf16"):
-            return DenseWire(torch.float32 if wire == "fp32" else torch.bfloat16)
+        if wire == "fp32":
+            return DenseWire(torch.float32)
+        return DenseWire(torch.bfloat16) if wire == "bf16" or self.measures_period else self.exact_wire(param)
+
+    @staticmethod
+    def exact_wire(param: Param) -> Wire:
+        dtype = param.tensor.dtype
         return DenseWire(torch.bfloat16 if dtype == torch.float16 else dtype)  # a second moment needs the range
 
     @cached_property
@@ -167,6 +213,8 @@ class MTDAORule(Rule):
             return float(group["momentum"]) if number > 1 else 0.0
         is_second = name == SECOND_MOMENT
         beta = self.beta2(group) if is_second else self.betas[self.momenta.index(name)]
+        if self.follows_adam and not is_second:
+            beta = float(group["betas"][0])
         if self.base == "adopt":  # its first gradient only sets the second moment
             if number == 1:
                 return 0.0 if is_second else 1.0
@@ -178,6 +226,12 @@ class MTDAORule(Rule):
     def survival(self, name: str, group: Group, since: int, count: int) -> float:
         """The share of a moment after ``since`` gradients that is left after ``count``."""
         return prod(self.decay(name, group, number) for number in range(since + 1, count + 1))
+
+    def memory(self, step: int) -> float:
+        """The steps that the slowest of our own momenta remembers by now."""
+        if self.follows_sgd or not self.betas:
+            return 0.0
+        return min(1 / (1 - max(self.betas)), self.momentum_warmup * step or step)
 
     def longest_half_life(self, group: Group) -> float:
         """Of the first momenta, once they have warmed up."""
@@ -194,11 +248,11 @@ class MTDAORule(Rule):
             return 1e-6
         return float(group.get("eps", 1e-8)) if self.family == "adam" else 1e-8
 
-    def rates(self, param: Param, number: int) -> tuple[float, float, float]:
+    def rates(self, param: Param, number: int, measured_gain: float) -> tuple[float, float, float]:
         """The (step size, decay, l2) of ``X <- (1 - decay) X - step size * update(G + l2 X)``."""
         group = param.group
         lr, (decay, l2) = float(group["lr"]), self.decays(group)
-        step_size = lr * self.gain
+        step_size = lr * (measured_gain if self.measures_gain else self.gain)
         if self.gain_warms_up:
             # While the momentum is short, it averages little noise away. Only a small step can then take the full gain.
             by_memory = lr * sqrt(max(self.momentum_warmup * number, 1) / _MEMORY_AT_UNIT_GAIN)

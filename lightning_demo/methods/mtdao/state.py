@@ -5,6 +5,7 @@ An entry appears with the first gradient on any worker. Its tensors are shaped l
 - ``anchor``: the weights after the last averaging, the same on every worker;
 - ``momentum_<j>`` and ``second_moment``;
 - ``outer_momentum`` and ``error``, for the Nesterov outer step and the compressed wire;
+- ``applied``: under an outer step, the part of this period's mean change that extra averagings have already applied;
 - ``sent_<name>``: a quantity as it was when its averaging began, while that runs in the background.
 
 ``step`` counts this worker's gradients. ``unshared`` names the quantities that they changed since each was last
@@ -23,7 +24,8 @@ from lightning_demo.ops.shards import own_rows
 from lightning_demo.sync.moments import FIRST_MOMENTS, SECOND_MOMENTS, EntryWithAliases, take_aliases
 from lightning_demo.sync.params import Entry, Param, State
 
-ANCHOR, OUTER_MOMENTUM, ERROR, SENT = "anchor", "outer_momentum", "error", "sent_"
+ANCHOR, OUTER_MOMENTUM, APPLIED, ERROR, SENT = "anchor", "outer_momentum", "applied", "error", "sent_"
+OUTER_STATE = (OUTER_MOMENTUM, APPLIED)
 
 
 class _Entry(EntryWithAliases):
@@ -53,9 +55,7 @@ def absorb_aliases(rule: MTDAORule, param: Param, entry: Entry) -> None:
 def sync_state(entry: Entry) -> Entry:
     """What keeps the workers together, and so must outlive a script's reset of the optimizer."""
     return {
-        name: value
-        for name, value in entry.items()
-        if name.startswith((ANCHOR, OUTER_MOMENTUM, ERROR, SENT, "sending"))
+        name: value for name, value in entry.items() if name.startswith((ANCHOR, *OUTER_STATE, ERROR, SENT, "sending"))
     }
 
 
@@ -85,6 +85,13 @@ def buffer_of(param: Param, entry: Entry, name: str) -> Tensor:
 
 def new_buffer(param: Param, name: str) -> Tensor:
     return torch.zeros_like(param.weights, dtype=_dtype_of(param, name))
+
+
+def start_again_from_weights(param: Param, entry: Entry) -> None:
+    """The script has written them, so nothing that was still to arrive may be added to them."""
+    entry[ANCHOR].copy_(param.weights)
+    for name in (*OUTER_STATE, ERROR):
+        entry.pop(name, None)
 
 
 def last_average(param: Param, state: State) -> Tensor:

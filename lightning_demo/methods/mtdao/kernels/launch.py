@@ -64,11 +64,11 @@ def step_in_kernels(
     factors: list[float] = []
     others, block = [], BLOCK.value
     for each in inputs:
-        param, entry, gradient = each
+        param, entry, gradient, measured_gain = each
         weights, key = param.weights, (id(param.group), entry["step"], param.fan_in)
         if key not in treatments:
             treatments[key] = len(factors), rule.moments(param.group)
-            factors += _factors(rule, param, entry["step"] + 1)
+            factors += _factors(rule, param, entry["step"] + 1, measured_gain)
         first_factor, names = treatments[key]
         tensors, dtype = [weights, gradient, *[buffer_of(param, entry, name) for name in names]], weights.dtype
         if dtype not in _DTYPES or gradient.dtype is not dtype or not _are_dense_and_alike(tensors):
@@ -95,11 +95,11 @@ def _are_dense_and_alike(tensors: Sequence[Tensor]) -> bool:
     return any(all(tensor.is_contiguous(memory_format=layout) for tensor in tensors) for layout in _FORMATS)
 
 
-def _factors(rule: MTDAORule, param: Param, number: int) -> list[float]:
+def _factors(rule: MTDAORule, param: Param, number: int, measured_gain: float) -> list[float]:
     """The gradient's sign, L2, 1 - weight decay, the step size, epsilon, ADOPT's limit, the gradient's weight in the
     update, the second moment's (decay, gain), and each momentum's (decay, gain, weight in the update).
     """
-    group, (step_size, decay, l2) = param.group, rule.rates(param, number)
+    group, (step_size, decay, l2) = param.group, rule.rates(param, number, measured_gain)
     if rule.base == "adopt" and number == 1:
         step_size = decay = 0.0
     direct, second, momenta = 1.0, 0.0, []
