@@ -11,6 +11,7 @@ from lightning_demo.cli import models
 from lightning_demo.cli.forecast import Cluster, Forecast, forecast
 from lightning_demo.cli.memory import USABLE_SHARE, Memory, memory_of
 from lightning_demo.cli.quantities import BadInput, show_bandwidth, show_bytes, show_count, show_seconds
+from lightning_demo.methods.mtdao.rules import TYPICAL_PERIOD
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.options.job import METHODS
 from lightning_demo.sync.two_hops import takes_two_hops
@@ -158,8 +159,13 @@ def _advise(best: Forecast, options: Mapping[str, Any], cluster: Cluster, memory
         lines.append(
             f"It still waits for most of a step. Try a larger batch, or {_LEVERS[best.method]} at a cost in loss."
         )
-    if best.method == "mtdao" and cluster.nodes > 2:
-        lines.append('It can learn far worse on many nodes with small batches. Compare with DDP, and try base="muon".')
+    if best.method == "mtdao" and "sync_every" not in options:
+        lines.append(
+            f"This assumes a period of {TYPICAL_PERIOD}. The real one is measured, and falls as far as 1 where a longer"
+            " one would cost loss. A short run logs it as mtdao/period."
+        )
+    elif best.method == "mtdao" and cluster.nodes > 2:
+        lines.append("With a fixed period it can learn far worse on many nodes with small batches. Compare with DDP.")
     strategy, keywords = _STRATEGIES[best.method], ", ".join(f"{name}={value}" for name, value in options.items())
     lines += ["", *_python(f"{strategy}({keywords})", cluster, f"from lightning_demo import {strategy}")]
     block = [f"  {name}: {str(value).lower()}" for name, value in {"method": best.method, **options}.items()]

@@ -70,7 +70,7 @@ class Job:
         self._lone_saves: LoneSaves | None = None
         self._buffers, self.holds_average, self._shows_agreed = SharedBuffers(), True, False
         self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
-        self._skipped = SkippedSteps()
+        self._skipped, self._is_stepping = SkippedSteps(), False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # it means nothing in another process
@@ -164,8 +164,12 @@ class Job:
         if self._finite_buffers.has_buffers and not self._is_told_of_losses:  # the script calls loss.backward() itself
             gradients = [local(param.grad).to_dense() for param in _params(optimizer) if param.grad is not None]
             self._finite_buffers.repair(reductions.norm(gradients, _params(optimizer)[0].device))
-        with self._streaming_buffers(engine), engine.under_scaler(self._scaler()) if engine else nullcontext():
-            yield
+        self._is_stepping = True
+        try:
+            with self._streaming_buffers(engine), engine.under_scaler(self._scaler()) if engine else nullcontext():
+                yield
+        finally:
+            self._is_stepping = False
         self._skipped.after_step()
         self._after_step(optimizer)
 
@@ -432,7 +436,8 @@ def _before_exit(reference: "ref[Job]") -> None:
 
 
 def _before_zero_grad(params: Iterable[Tensor]) -> None:
-    jobs = [job for job in _jobs if job._skipped.awaits_step] if context.current() else []
+    # An optimizer that clears the gradients in its own step has used them.
+    jobs = [job for job in _jobs if job._skipped.awaits_step and not job._is_stepping] if context.current() else []
     discarded = list(params) if jobs else []
     for job in jobs:
         job.sit_out_skipped_steps(discarded)

@@ -24,9 +24,11 @@ from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import dispatch, local
 from lightning_demo.methods.mtdao.kernels import launch as local_kernels
 from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels
+from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.params import Param
 
 PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8)
 
@@ -178,6 +180,19 @@ def local_steps_follow_torchs_optimizers(device):
         torch.testing.assert_close(*results)
 
 
+def local_steps_with_a_measured_gain_and_adams_momentum(device):
+    rule, group = MTDAORule(MTDAOOptions(), "adam"), {"lr": 0.1, "weight_decay": 0.1, "betas": (0.8, 0.9)}
+    initial, *gradients = torch.randn(3, 50, device=device)
+    for each, gain in ((rule, 2.5), (rule.on_shared_gradients, 1.0)):
+        results = []
+        for step in (local.step_in_torch, local_kernels.step_in_kernels):
+            param, entry = Param(initial.clone(), 0, group), {"step": 20}
+            for gradient in gradients:
+                step(each, [local.LocalInput(param, entry, gradient, gain)], None, None)
+            results.append(param.weights)
+        torch.testing.assert_close(*results)
+
+
 def local_steps_round_16_bit_weights_once(device):
     for dtype in (torch.bfloat16, torch.float16):
         initial, gradient = torch.randn(2, 2100, device=device).to(dtype)
@@ -250,6 +265,7 @@ CASES = {
     "tensors with no address": tensors_with_no_address,
     "local steps": local_steps_follow_torchs_optimizers,
     "16-bit local steps": local_steps_round_16_bit_weights_once,
+    "local steps with a measured gain": local_steps_with_a_measured_gain_and_adams_momentum,
 }
 
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import lightning.pytorch as pl
 import pytest
 import torch
-from fronts import FRONTS, PERIOD, Run, accelerator
+from fronts import FRONTS, PERIOD, Run, accelerator, on_nodes
+from marks import needs_fsdp2
+from own_optimizers import build, case
 from ranks import collectives, identical, rank, snapshot
 from recording import warnings_of
-from toys import adamw, loss_of, network, own_batches
+from toys import adamw, loss_of, network, overflow_at, own_batches
 
 
 @dataclass
@@ -130,3 +132,65 @@ def roll_out_and_train(trains_in_eval_mode):
 @pytest.mark.parametrize("trains_in_eval_mode", [False, True])
 def test_passes_with_no_step_between_them_see_the_same_weights(ranks, trains_in_eval_mode):
     assert identical(*ranks(2).run(roll_out_and_train, trains_in_eval_mode))
+
+
+class Freeing(torch.optim.RMSprop):
+    def step(self, closure=None):
+        loss = super().step(closure)
+        self.zero_grad()
+        return loss
+
+
+@dataclass
+class Measured(Run):
+    """With the default period, and an overflow while the gradients are still shared."""
+
+    cls: type = torch.optim.AdamW
+
+    def model(self):
+        model = super().model()
+        if self.fp16 and not self.resume_after:
+            overflow_at(model, step=2, ranks=[1])
+        return model
+
+    def optimizer(self, model):
+        return self.cls(model.parameters(), lr=0.002)
+
+
+@pytest.mark.parametrize(
+    ("front", "per_node", "arguments"),
+    [
+        ("trainer", 1, {"fp16": True, "cls": Freeing}),
+        pytest.param("fabric", 2, {"norm": True, "options": {"shard": True}}, marks=needs_fsdp2),
+    ],
+    ids=str,
+)
+def test_the_default_learns_lengthens_its_period_and_resumes_exactly(ranks, tmp_path, front, per_node, arguments):
+    options = {"sync_every": None, **arguments.get("options", {})}
+    common = arguments | {"options": options, "steps": 48, "path": tmp_path / "saved", "keeps_history": False}
+    whole, resumed = (
+        ranks(2 * per_node).run(on_nodes, Measured(front, "mtdao", **common, **when), per_node)
+        for when in ({"save_after": (41,)}, {"resume_after": 41})
+    )
+    assert identical(*(result["final"] for result in (*whole, *resumed)))
+    assert sum(whole[0]["losses"][-8:]) < 0.9 * sum(whole[0]["losses"][:8])
+    assert whole[0]["figures"]["mtdao/period"] > 1
+
+
+class ScheduleFree(Run):
+    def optimizer(self, model):
+        self.inner = build("schedulefree.AdamWScheduleFree", model.parameters())
+        return self.inner
+
+    def after_step(self, step):
+        if step == 5:
+            self.inner.eval()
+            self.evaluated.append(snapshot(self.net.state_dict().values()))
+            self.inner.train()
+
+
+@pytest.mark.parametrize("name", [case("schedulefree.AdamWScheduleFree")])
+def test_a_schedule_free_optimizer_needs_no_barrier_before_its_eval(ranks, name):
+    first, second = ranks(2).run(ScheduleFree("accelerate", "mtdao"))
+    assert identical(first["evaluated"][0], second["evaluated"][0])
+    assert not identical(first["evaluated"][0], first["history"][5])

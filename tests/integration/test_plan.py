@@ -169,11 +169,13 @@ def test_the_printed_settings_work(arguments, expected, capsys):
         assert strategy._options == parse_block(config["demo_config"])[0] == expected
 
 
-@pytest.mark.parametrize(("nodes", "is_cautioned"), [(2, False), (4, True)])
-def test_mtdao_on_many_nodes_comes_with_a_caution(nodes, is_cautioned, capsys):
-    output = plan(capsys, "--params=1M", "--latency=200ms", "--step-time=50ms", f"--nodes={nodes}")
+@pytest.mark.parametrize(("nodes", "is_fixed", "is_cautioned"), [(2, True, False), (4, True, True), (4, False, False)])
+def test_mtdao_with_a_fixed_period_on_many_nodes_comes_with_a_caution(nodes, is_fixed, is_cautioned, capsys):
+    period = ["--sync-every=32"] * is_fixed
+    output = plan(capsys, "--params=1M", "--latency=200ms", "--step-time=50ms", f"--nodes={nodes}", *period)
     assert "Use MT-DAO" in output
     assert ("can learn far worse" in output) == is_cautioned
+    assert ("assumes a period of 8" in output and "MTDAOStrategy()" in output) != is_fixed
 
 
 def test_demos_bytes_and_waiting_do_not_grow_with_many_nodes(capsys):
