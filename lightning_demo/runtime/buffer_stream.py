@@ -29,7 +29,7 @@ class BufferStream:
         self._topology, self._buffers, self._buffer = topology, buffers, buffer
         self._sizes: dict[str, int] | None = None  # the bytes of each buffer that is streamed
         self._window = self._start = 0
-        self._has_begun = False
+        self._has_begun, self._exchanges_before = False, 0
         self._in_flight: tuple[int, Pending] | None = None  # under overlap: a window's start, and its bytes
 
     def before_step(self, engine: Engine) -> None:
@@ -40,6 +40,7 @@ class BufferStream:
                 self._sizes = {}
             elif any(other != plan for other in self._topology.world.all_gather_object(plan)):  # a partial checkpoint
                 self._sizes = self._in_flight = None
+        self._exchanges_before = engine.exchanges
         engine.enclose = (lambda: self._read(engine)) if self._sizes else None
 
     def after_step(self, engine: Engine) -> None:
@@ -49,7 +50,7 @@ class BufferStream:
             arrived, self._in_flight = self._in_flight, arrived
         if arrived is not None:
             self._write(arrived[0], arrived[1]())
-        if self._sizes is None or engine.steps / engine.period in _SURVEYS:
+        if self._sizes is None or (engine.exchanges in _SURVEYS and engine.exchanges != self._exchanges_before):
             self._survey(engine)
 
     def state_dict(self) -> dict[str, Any]:
@@ -84,7 +85,7 @@ class BufferStream:
 
     def _read(self, engine: Engine) -> Tensor:
         windows = -(-sum(map(_padded, (self._sizes or {}).values())) // self._window)
-        self._start = engine.steps // engine.period % windows * self._window
+        self._start = engine.exchanges % windows * self._window
         parts = list(self._parts(self._start))
         device = next((part.device for part, _ in parts if part is not None), "cpu")
         window = torch.zeros(_WORD + self._window, dtype=torch.uint8, device=device)

@@ -246,9 +246,9 @@ class Job:
             ours.barrier.require(occasion, lambda: self.sit_out_skipped_steps(self._skipped.unused()))
 
     def swap_in_average(self, occasion: str | None = None, verify: bool = False) -> bool:
-        """Have every rank hold the same weights and buffers until :meth:`restore_local`. Returns whether they do.
+        """Give all ranks the same weights, and until :meth:`restore_local` the same buffers. Returns whether they do.
 
-        With an ``occasion``, all ranks must come. Without one, a rank that is here alone keeps its own model.
+        With an ``occasion``, all ranks must come. Without one, a rank that is here alone gets the last agreed weights.
         With ``verify``, the ranks compare their weights even if no step has parted them, as the script may have.
         """
         if occasion is not None:
@@ -280,12 +280,11 @@ class Job:
         self._reshard()
         self._shows_agreed = True
         for engine in map(engine_of, self.optimizers if optimizers is None else optimizers):
-            cast(Any, engine).show_agreed_weights()
+            engine.show_agreed_weights()
 
     def agreed_weights_of(self, param: Tensor) -> Tensor:
         """This rank's shard of them, also while the parameter holds the worker's own."""
-        engines = cast(list[Any], self.engines if self.takes_local_steps else [])
-        anchors = (engine.hidden_agreed_weights(param) for engine in engines)
+        anchors = (engine.hidden_agreed_weights(param) for engine in self.engines)
         return next((anchor for anchor in anchors if anchor is not None), local(param))
 
     @property

@@ -153,9 +153,9 @@ class Engine(ABC):
         """What a worker will send in an average step, and what it would under DDP."""
 
     @property
-    def period(self) -> int:
-        """The steps from one exchange to the next."""
-        return 1
+    def exchanges(self) -> int:
+        """How many there have been."""
+        return self.steps
 
     @property
     def exchanges_next(self) -> bool:
@@ -212,10 +212,17 @@ class Engine(ABC):
         return False
 
     def swap_in_average(self) -> None:
-        """Hold the workers' mean weights until :meth:`restore_local`. Training goes on as without it. Collective."""
+        """Have all workers hold the same weights, with every step so far in them. Collective."""
 
     def restore_local(self) -> None:
-        """Put this worker's own weights back, after :meth:`swap_in_average` or a load. Local."""
+        """Put in the weights at which this worker takes its next gradient. Local."""
+
+    def show_agreed_weights(self) -> None:
+        """Have the model hold the weights that the workers last agreed on, until :meth:`restore_local`. Local."""
+
+    def hidden_agreed_weights(self, tensor: Tensor) -> Tensor | None:
+        """This rank's shard of them, if the parameter holds others."""
+        return None
 
     def finish(self) -> None:
         """Complete what is still under way when training ends. Collective, but starts nothing on the slow link."""

@@ -22,7 +22,7 @@ from lightning_demo.methods.mtdao.dispatch import gradient_norm, take_step
 from lightning_demo.methods.mtdao.gauge import Gauge
 from lightning_demo.methods.mtdao.local import LocalInput
 from lightning_demo.methods.mtdao.pace import LONGEST_PERIOD, Pace
-from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, WEIGHTS, MTDAORule
+from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, TYPICAL_PERIOD, WEIGHTS, MTDAORule
 from lightning_demo.methods.mtdao.sharing import share_gradients
 from lightning_demo.methods.mtdao.state import (
     ANCHOR,
@@ -243,18 +243,18 @@ class MTDAOEngine(Engine):
 
     @property
     @override
-    def period(self) -> int:
-        return self.rule.weights_every
+    def exchanges(self) -> int:
+        return self._averagings if self.rule.measures_period else self.steps // self.rule.weights_every
 
     @override
     def room_to_enclose(self) -> int:
-        return int(ENCLOSED_SHARE * self.expected_bytes()[0] * self.period / self.topology.world.size)
+        return int(ENCLOSED_SHARE * self.expected_bytes()[0] * self.rule.weights_every / self.topology.world.size)
 
     @override
     def start_up_note(self) -> str:
         if not self.rule.measures_period:
             return ""
-        return f"The period will follow the workers' drift. The next figures are for a period of {self.period}."
+        return f"The period will follow the workers' drift. The next figures assume that it is {TYPICAL_PERIOD}."
 
     @override
     def expect_steps(self, total: int) -> None:
@@ -314,12 +314,13 @@ class MTDAOEngine(Engine):
             self._complete_background()
         self._average_extra(self.steps)
 
+    @override
     def show_agreed_weights(self) -> None:
-        """Have the model hold the weights of the last averaging, until :meth:`restore_local`. Local."""
         if self.topology.workers > 1 and not (self._agreed.are_shown or self._was_loaded):
             with self._between_passes():
                 self._agreed.show(self._anchors(self._params()), self._has_drifted)
 
+    @override
     def hidden_agreed_weights(self, tensor: Tensor) -> Tensor | None:
         return None if self.is_synchronized or self._agreed.are_shown else self.state.get(tensor, {}).get(ANCHOR)
 
