@@ -55,7 +55,8 @@ class Workers:
                     raise
                 finally:
                     network.returned.add(rank)
-                    network.turn.notify_all()
+                    if network.is_awaited_from(rank):
+                        network.turn.notify_all()
 
         network.returned.clear()
         futures = [thread.submit(call, rank) for rank, thread in enumerate(self._threads)]
@@ -88,6 +89,9 @@ class _Network:
         self.returned: set[int] = set()  # the ranks that are done with the current Workers.run()
         self._started = [0] * size
         self._incomplete: dict[int, _Collective] = {}
+
+    def is_awaited_from(self, rank: int) -> bool:
+        return any(rank not in collective.tensors for collective in self._incomplete.values())
 
     def start(self, rank: int, name: str, tensor: Any, combine: _Combine) -> Callable[[], Any]:
         """Add a rank's tensor to its next collective. All ranks share the result, so copy it before writing to it."""

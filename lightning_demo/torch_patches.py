@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import cache, partial, wraps
 from types import FrameType, SimpleNamespace
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 import torch.distributed as dist
@@ -264,6 +265,19 @@ def replacing_clipping(
                     wraps(replacement)(partial(replacement, cell.cell_contents))
                 )
         yield
+
+
+def call_before_next_training_pass(method: "WeakMethod[Callable[[], None]]") -> None:
+    """Once, before any module's next forward pass with gradients."""
+
+    @torch.compiler.disable
+    def hook(module: Module, args: Any) -> None:
+        if torch.is_grad_enabled() or method() is None:
+            handle.remove()
+            if (callback := method()) is not None:
+                callback()
+
+    handle = torch.nn.modules.module.register_module_forward_pre_hook(hook)
 
 
 def call_before_scaler_update(callback: Callable[[], None]) -> None:

@@ -37,5 +37,5 @@ class Meter:
     def _read(self, optimizer: Optimizer) -> None:
         engine = engine_of(optimizer)
         self._traffic.update(engine.traffic.take())
-        if engine.diagnostics and engine.diagnostics not in self._diagnostics:  # they change every few steps
+        if engine.diagnostics:
             self._diagnostics.append(dict(engine.diagnostics))

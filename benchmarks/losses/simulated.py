@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 from in_process import Workers
@@ -56,6 +57,8 @@ def _train_under_method(model: nn.Module, run: Run) -> Scores:
         meter = Meter(optimizers[0])
         for lr_factor in _backward_passes(models, run):
             workers.run(lambda rank, factor=lr_factor: clip_and_step(models[rank], optimizers[rank], run, factor))
+            for optimizer in chain(*optimizers) if run.method == "demo" else ():
+                engine_of(optimizer).restore_local()  # as a front end does before a training pass
         workers.run(finish)
     return meter.scores()
 

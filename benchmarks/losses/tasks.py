@@ -36,7 +36,7 @@ class Task(ABC):
     def scores(self, model: nn.Module, run: Run) -> Scores:
         rows = self.examples(run)[1]
         count = self.held_out_rows if run.steps > 32 else 16 * run.steps  # a few steps only try the harness out
-        rows = rows[torch.linspace(0, len(rows) - 1, min(count, len(rows))).long()].to(run.device)  # they may be sorted
+        rows = rows[:: max(len(rows) // count, 1)][:count].to(run.device)
         return {"loss": float(sum(model(batch) * len(batch) for batch in rows.split(128)) / len(rows))}
 
     @abstractmethod
@@ -92,7 +92,7 @@ class ConvNet(nn.Module):
 class Classification(Task):
     """Fashion-MNIST at half its size."""
 
-    held_out_rows = 10000
+    held_out_rows = 10000  # all of them, as they are sorted by label
 
     def _build(self, run: Run) -> nn.Module:
         return ConvNet()

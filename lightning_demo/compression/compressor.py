@@ -1,49 +1,28 @@
 """The tile compressor in plain torch: from gradients to a packet, and from all workers' packets to new weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import groupby
-from math import sqrt
-from typing import NamedTuple
+from math import inf, sqrt
 
 import torch
 from torch import Tensor
 
+from lightning_demo.compression.inputs import (
+    Conditioning,
+    GradInput,
+    GradInputs,
+    adams_direction,
+    conditioned,
+    take_in_,
+)
 from lightning_demo.compression.layout import Bucket, Buffers, Layout, Piece, Slot
 from lightning_demo.compression.selection import largest, to_pulses
-from lightning_demo.compression.transforms import Basis, exact_matmul
+from lightning_demo.compression.transforms import Basis, exact_matmul, signs
 from lightning_demo.ops import muon, reductions
-from lightning_demo.ops.damping import damp_top_direction_
 
 _WORKERS_AT_ONCE, _TILES_AT_ONCE = 4, 1024  # whichever is more; decoding takes scratch space for each
-
-
-class Conditioning(NamedTuple):
-    """What is done to a gradient before it joins the momentum."""
-
-    maximize: bool = False
-    l2: float = 0.0
-    beta2: float = 0.99
-    eps: float = 1e-8
-    scale: float = 1.0  # a factor on a normalized gradient
-    corrects_bias: bool = True
-
-    def corrections(self, count: int) -> tuple[float, float]:
-        """After ``count`` gradients: the floor under the second moment, and ``scale`` times the bias correction."""
-        correction = 1 - self.beta2**count if self.corrects_bias else 1.0
-        return max(self.eps**2 * correction, torch.finfo(torch.float32).tiny), self.scale * sqrt(correction)
-
-
-class GradInput(NamedTuple):
-    """What one slot adds to its momentum."""
-
-    gradient: Tensor  # dense, with the slot's shape, and any floating dtype and strides
-    conditioning: Conditioning = Conditioning()
-    number: int = 1  # of the gradients that this worker has had for the slot, this one included
-
-
-GradInputs = Sequence[GradInput | None]
 
 
 class TileCompressor:
@@ -60,7 +39,7 @@ class TileCompressor:
         return reductions.norm([each.gradient for each in inputs if each], self.layout.device).isfinite()
 
     def compress(self, body: Tensor, buffers: Buffers, inputs: GradInputs, proceed: Tensor, step: int) -> None:
-        """Add the gradients to the state, and move its largest coefficients into the zeroed body of a packet.
+        """Add the inputs to the buffer, and move its largest coefficients into the zeroed body of a packet.
 
         A slot with no input keeps its state, and its bytes stay zero. So do all, unless ``proceed`` is true.
         """
@@ -68,34 +47,66 @@ class TileCompressor:
             return
         settings = self.settings
         with self._working(step) as (basis_of, work, spare):
-            for bucket, at, tiles, first, out in self._cut(inputs, body, work, spare):
-                basis, momentum, gain = basis_of(bucket), buffers[bucket, "momentum"][at], 1.0
+            for bucket, at, tiles, how, out in self._cut(inputs, body, work, spare):
+                basis, momentum = basis_of(bucket), buffers[bucket, "momentum"][at]
 
-                if settings.normalizes:
-                    beta2, (floor, gain) = first.conditioning.beta2, first.conditioning.corrections(first.number)
-                    moment, scratch = buffers[bucket, settings.moment][at], spare[: tiles.numel()].view_as(tiles)
-                    if bucket.is_orthogonalized:
-                        _orthogonalize_(tiles, moment, beta2, scratch)
-                    else:
-                        _normalize_(tiles, moment, beta2, floor, scratch)
+                # E <- beta E + U. With a fixed basis T, the buffer is kept as its coefficients T E.
+                if settings.transform != "random":
+                    basis.forward_(tiles, spare)
+                (momentum if settings.beta == 1 else momentum.mul_(settings.beta)).add_(tiles, alpha=how.scale)
 
-                # M <- beta M + G. With a fixed basis T, the momentum is kept as its coefficients T M.
+                # Q = topk(T (E + lead U))
+                wanted = _with_lead_(tiles, momentum, how) if how.lead else momentum
                 if settings.transform == "random":
-                    momentum.mul_(settings.beta).add_(tiles, alpha=gain)
-                    coefficients = basis.forward_(tiles.copy_(momentum), spare).flatten(1)
-                else:
-                    basis.accumulate_(momentum, settings.beta, tiles, gain, spare)
-                    coefficients = momentum.flatten(1)
-
-                # Q = topk(T M)
+                    wanted = basis.forward_(tiles.copy_(wanted), spare)
+                coefficients = wanted.flatten(1)
                 positions = largest(coefficients, bucket.codec.k, spare)
                 sent = coefficients.gather(1, positions)
                 if settings.value_bits == 1:
                     positions, sent = to_pulses(positions, sent)
                 bucket.codec.encode(positions, sent, out)
 
-                # M <- M - alpha T^-1 Q
+                # E <- E - alpha T^-1 Q
                 self._add_sent_(momentum, positions, sent, -settings.alpha, basis, tiles, spare)
+
+    def take_in(self, inputs: GradInputs, proceed: Tensor) -> None:
+        """Add the gradients to their moments, and send nothing."""
+        for slot, each in zip(self.layout.slots, inputs, strict=True):
+            if each and each.moments and proceed:
+                gradient = conditioned(each.gradient, slot.tensor, each.conditioning)
+                take_in_(each.moments, gradient.reshape(each.moments.first.shape), each.conditioning)
+
+    def signatures(self) -> list[Tensor]:
+        """For each bucket, a sum with random signs of each row of each tile of the weights."""
+        result = [
+            torch.empty(b.tiles, b.height, dtype=torch.float32, device=self.layout.device) for b in self.layout.buckets
+        ]
+        work, spare = self.layout.new_scratch()
+        with exact_matmul(self.layout.device):
+            for bucket, out in zip(self.layout.buckets, result, strict=True):
+                for slab in bucket.slabs:
+                    tiles = work[: slab.tiles * bucket.codec.size].view(-1, bucket.height, bucket.width)
+                    for piece in slab.pieces:
+                        tiling = piece.slot.tiling
+                        tiling.cut(tiling.by_rows(piece.slot.tensor)[piece.rows], tiles[piece.tiles], spare)
+                    sums = out.narrow(0, slab.first_tile, slab.tiles).view(-1)
+                    torch.mv(tiles.flatten(0, 1), signs(bucket.width, tiles.device), out=sums)
+        return result
+
+    def drop_overwritten(self, buffers: Buffers, changes: list[Tensor], always: list[Tensor]) -> list[Tensor]:
+        """Empty the tiles whose weights were changed by more than the buffer holds, or at all if ``always`` says so.
+
+        The lists have a tensor for each bucket, with an element for each tile. ``changes`` are squared norms. Returns
+        which tiles were emptied.
+        """
+        result = []
+        for bucket, change, is_forced in zip(self.layout.buckets, changes, always, strict=True):
+            result.append(is_dropped := change > 0)
+            if is_dropped.any():
+                momentum = buffers[bucket, "momentum"]
+                is_dropped &= is_forced | (change > torch.linalg.vector_norm(momentum, dim=(1, 2)).square())
+                momentum.masked_fill_(is_dropped.view(-1, 1, 1), 0)
+        return result
 
     def update(self, bodies: Tensor, rates: Tensor, step: int) -> None:
         """Apply the workers' packets, a row each. All ranks get the same bits, as nothing here reads their state.
@@ -152,12 +163,12 @@ class TileCompressor:
 
     def _cut(
         self, inputs: GradInputs, body: Tensor, work: Tensor, spare: Tensor
-    ) -> Iterator[tuple[Bucket, slice, Tensor, GradInput, Tensor]]:
-        """Runs of gradients' tiles that are conditioned alike: their place in the bucket, an input, and their bytes."""
+    ) -> Iterator[tuple[Bucket, slice, Tensor, Conditioning, Tensor]]:
+        """Runs of tiles that are conditioned alike: their place in the bucket, U over its scale, and their bytes."""
         input_of = dict(zip(self.layout.slots, inputs, strict=True))
 
         def conditioning(piece: Piece) -> tuple[object, ...]:
-            return (input_of[piece.slot] or ())[1:]
+            return (input_of[piece.slot] or ())[1:3]
 
         for bucket, slab, data in self.layout.sections(body):
             tiles = work[: slab.tiles * bucket.codec.size].view(-1, bucket.height, bucket.width)
@@ -165,17 +176,13 @@ class TileCompressor:
                 pieces = list(run)
                 for piece in pieces:
                     if each := input_of[piece.slot]:
-                        tiling, (maximize, l2, *_) = piece.slot.tiling, each.conditioning
                         if piece.rows.start == 0:  # this may copy, so a gradient that spans slabs does it once
-                            gradient = tiling.by_rows(each.gradient)
-                        rows = -gradient[piece.rows] if maximize else gradient[piece.rows]
-                        if l2:
-                            rows = rows.float().add(tiling.by_rows(piece.slot.tensor)[piece.rows], alpha=l2)
-                        tiling.cut(rows, tiles[piece.tiles], spare)
+                            gradient = piece.slot.tiling.by_rows(each.gradient)
+                        how = _cut_direction(piece, gradient[piece.rows], each, tiles[piece.tiles], spare)
                 if each:
                     start, stop = pieces[0].tiles.start, pieces[-1].tiles.stop
                     at = slice(slab.first_tile + start, slab.first_tile + stop)
-                    yield bucket, at, tiles[start:stop], each, data[start:stop]
+                    yield bucket, at, tiles[start:stop], how, data[start:stop]
 
     def _add_sent_(
         self,
@@ -194,20 +201,38 @@ class TileCompressor:
             momentum.flatten(1).scatter_add_(1, positions, sent * factor)
 
 
-def _normalize_(tiles: Tensor, second_moment: Tensor, beta2: float, floor: float, scratch: Tensor) -> None:
-    """V <- beta2 V + (1 - beta2) G^2, and G <- damp(G / sqrt(V))"""
-    second_moment.lerp_(torch.square(tiles, out=scratch), 1 - beta2)
-    tiles.mul_(torch.add(second_moment, floor, out=scratch).rsqrt_())
-    if tiles.shape[1] > 1:
-        damp_top_direction_(tiles, scratch)
+def _cut_direction(piece: Piece, rows: Tensor, each: GradInput, out: Tensor, spare: Tensor) -> Conditioning:
+    """Fill ``out`` with a piece's direction, from its rows of the input. Returns the scale that makes it a step."""
+    tiling, how = piece.slot.tiling, each.conditioning
+    if each.moments is not None or how.maximize or how.l2:
+        rows = conditioned(rows, tiling.by_rows(piece.slot.tensor)[piece.rows] if how.l2 else rows, how)
+    if each.moments is None:
+        tiling.cut(rows, out, spare)
+        return how
+    moments, rows = each.moments.part(piece.rows, tiling.cols), rows.reshape(-1, tiling.cols)
+    take_in_(moments, rows, how)
+    if piece.slot.is_orthogonalized:
+        tiling.cut(moments.first, out, spare)
+        tiling.cut(rows != 0, has_gradient := torch.empty_like(out), spare)
+        _orthogonalize_(out, has_gradient)
+        return how
+    bias, eps, scale = how.corrections(each.number)
+    tiling.cut(adams_direction(moments, bias, eps), out, spare)
+    return how._replace(scale=scale)
 
 
-def _orthogonalize_(tiles: Tensor, first_moment: Tensor, beta: float, scratch: Tensor) -> None:
-    """U <- beta U + (1 - beta) G, and G <- orthogonalize(U), with an RMS of 1 where G is not 0, and 0 elsewhere."""
-    has_gradient = torch.ne(tiles, 0, out=scratch)
-    torch.mul(muon.orthogonalize_tiles(first_moment.lerp_(tiles, 1 - beta)), has_gradient, out=tiles)
+def _orthogonalize_(tiles: Tensor, has_gradient: Tensor) -> None:
+    """The result has an RMS of 1 where there is a gradient, and is 0 elsewhere."""
+    torch.mul(muon.orthogonalize_tiles(tiles), has_gradient, out=tiles)
     squares = torch.linalg.vector_norm(tiles, dim=(1, 2), keepdim=True).square_().clamp_(min=muon.LEAST_SQUARE)
     tiles.mul_(has_gradient.sum(dim=(1, 2), keepdim=True).div_(squares).sqrt_())
+
+
+def _with_lead_(directions: Tensor, momentum: Tensor, how: Conditioning) -> Tensor:
+    if how.lead_limit == inf:
+        return torch.add(momentum, directions, alpha=how.lead * how.scale, out=directions)
+    limits = torch.linalg.vector_norm(momentum, dim=(1, 2), keepdim=True) * (how.lead_limit / sqrt(momentum[0].numel()))
+    return directions.mul_(how.lead * how.scale).clamp_(-limits, limits).add_(momentum)
 
 
 def _sum_packets(bucket: Bucket, data: Tensor, work: Tensor) -> Tensor:

@@ -31,14 +31,9 @@ class Compression:
     beta: float = 0.0
     alpha: float = 0.0
     phi: Phi = "identity"
-    normalizes: bool = False  # a gradient is divided by its running RMS, and its top direction is damped
-    moment: str = "second_moment"  # the buffer that normalizing keeps. An orthogonalised slot has a first moment in it
+    normalizes: bool = False  # the inputs are gradients with their moments, from which Adam's step is worked out
     has_l2: bool = False  # a gradient may have a multiple of its weights added
     fused: bool = True
-
-    @property
-    def buffer_names(self) -> tuple[str, ...]:
-        return ("momentum", self.moment) if self.normalizes else ("momentum",)
 
     def codec(self, tiling: Tiling) -> TileCodec:
         size = tiling.height * tiling.width
@@ -146,11 +141,10 @@ class Layout:
 
     def new_buffers(self) -> Buffers:
         return {
-            (bucket, name): torch.zeros(
+            (bucket, "momentum"): torch.zeros(
                 bucket.tiles, bucket.height, bucket.width, dtype=torch.float32, device=self.device
             )
             for bucket in self.buckets
-            for name in self.settings.buffer_names
         }
 
     def new_scratch(self) -> tuple[Tensor, Tensor]:

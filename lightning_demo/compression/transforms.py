@@ -44,14 +44,6 @@ class Basis:
         """Replace tiles by their coefficients. ``scratch`` is flat, and at least as large."""
         return _multiply_(tiles, self.left, None if self.right is None else self.right.T, scratch)
 
-    def accumulate_(self, total: Tensor, decay: float, tiles: Tensor, gain: float, scratch: Tensor) -> None:
-        """``total <- decay * total + gain * coefficients``, inside the last product. May overwrite ``tiles``."""
-        if self.left is None or self.right is None:
-            (total if decay == 1 else total.mul_(decay)).add_(self.forward_(tiles, scratch), alpha=gain)
-        else:
-            half = _times(tiles, self.right.T, scratch)
-            total.baddbmm_(self.left.expand(len(tiles), -1, -1), half, beta=decay, alpha=gain)
-
     def inverse_(self, tiles: Tensor, scratch: Tensor) -> Tensor:
         return _multiply_(tiles, None if self.left is None else self.left.T, self.right, scratch)
 
@@ -79,6 +71,13 @@ def _dct(size: int, device: torch.device) -> Tensor:
     matrix = torch.cos(torch.outer(index, index + 0.5) * (math.pi / size)) * math.sqrt(2 / size)
     matrix[0] = math.sqrt(1 / size)
     return matrix.to(device, torch.float32)
+
+
+@lru_cache(maxsize=256)
+def signs(size: int, device: torch.device) -> Tensor:
+    """Fixed random signs, of sizes near 1 that differ, so that no two elements of a row cancel exactly."""
+    drawn = torch.rand(size, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu") - 0.5
+    return (drawn + 0.75 * drawn.sign()).to(device)
 
 
 def random_orthogonal(size: int, seed: int) -> Tensor:

@@ -12,6 +12,7 @@ from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import state_dicts
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
+from lightning_demo.sync.params import State
 from lightning_demo.sync.rule import Rule
 from lightning_demo.torch_patches import HookedOptimizer
 
@@ -60,23 +61,32 @@ class WorkerOptimizer(HookedOptimizer):
         engine, plain = engine_of(self), {**super().state_dict(), "state": {}}
         if engine.is_inside_state_dict:
             return plain
-        plain["param_groups"][0][checkpoint.MARK] = True
+        plain["state"] = engine.state_for_torch()
+        plain["param_groups"][0][checkpoint.MARK] = checkpoint.mark_for(plain["state"].values())
         return state_dicts.with_entry(plain, state_dicts.own_entry(self), engine)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        engine, loaded = engine_of(self), []
+        engine, loaded = engine_of(self), list[tuple[State, Any]]()
         if engine.is_inside_state_dict:
             super().load_state_dict({**state_dict, "state": {}})
             return
 
         def take_ours(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
             state_dict = state_dicts.completed(state_dict, engine)
+            adopted: State = {}
             if "optimizers" in (saved := state_dict.get(checkpoint.KEY, {})):
                 is_own = saved["settings"].get(engine.options.rule_option) == "own"
-                theirs = state_dicts.theirs_in(state_dict, engine)  # which is adopted, as if it came from DDP
-                state_dict = theirs if is_own else {**theirs, checkpoint.KEY: saved}
-            loaded.append((checkpoint.load(state_dict, engine), state_dict.get(checkpoint.KEY)))
+                theirs = state_dicts.theirs_in(state_dict, engine)
+                adopted = checkpoint.load(theirs, engine) if is_own else {}  # as if it came from DDP
+                if is_own and not (adopted and engine.goes_on_from_own_step):
+                    loaded.append((adopted, None))
+                    return {"state": {}, "param_groups": theirs["param_groups"]}
+                state_dict = {**theirs, checkpoint.KEY: saved}
+            state = checkpoint.load(state_dict, engine)
+            for param, entry in adopted.items():
+                state.setdefault(param, {}).update(entry)
+            loaded.append((state, state_dict.get(checkpoint.KEY)))
             return {"state": {}, "param_groups": state_dict["param_groups"]}
 
         def install_ours(_: Optimizer) -> None:

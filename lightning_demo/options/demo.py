@@ -34,12 +34,12 @@ class DeMoOptions(Options):
     """Validated options.
 
     Attributes:
-        topk: Coefficients sent for each ``chunk`` x ``chunk`` tile, each step.
+        topk: Coefficients sent for each ``chunk`` x ``chunk`` tile, each step. ``None`` follows the run.
         chunk: The side of a tile.
-        beta: Momentum decay. ``None`` follows the update rule.
+        beta: The decay of what has yet to be sent. ``None`` follows the update rule.
         alpha: The share of a sent coefficient that leaves the momentum. ``None`` follows the update rule.
         update: The update rule. ``"own"`` runs the script's optimizer itself. ``"auto"`` is ``"adam"`` for torch's
-            Adam and AdamW, ``"local_muon"`` for its Muon, and ``"own"`` for any other optimizer.
+            Adam and AdamW, which gives the same result in fewer passes, and ``"own"`` for any other optimizer.
         transform: The basis in which coefficients are chosen. ``"auto"`` follows the update rule.
         value_bits: 1 sends a sign a coefficient and a scale a tile; 32 sends floats.
         fused: Use the Triton kernels on a GPU.
@@ -57,7 +57,7 @@ class DeMoOptions(Options):
     method, title, rule_option = "demo", "DeMo", "update"
     presets = {"paper": {"topk": 8, "beta": 0.999, "alpha": 0.2, "update": "sign", "value_bits": 32}}
 
-    topk: int = 64
+    topk: int | None = None
     chunk: int = 64
     beta: float | None = None
     alpha: float | None = None
@@ -73,7 +73,8 @@ class DeMoOptions(Options):
 
     def __post_init__(self) -> None:
         self._check_number("chunk", int, 2, MAX_CHUNK)
-        self._check_number("topk", int, 1, self.chunk**2, f" (a tile holds chunk x chunk = {self.chunk**2})")
+        if self.topk is not None:
+            self._check_number("topk", int, 1, self.chunk**2, f" (a tile holds chunk x chunk = {self.chunk**2})")
         if self.beta is not None:
             self._check_number("beta", float, 0, 1)
         if self.alpha is not None:
@@ -92,13 +93,3 @@ class DeMoOptions(Options):
             check_choice("preset", self.preset, tuple(self.presets))
         if self.beta == 1 and self.alpha == 0:
             raise ValueError("With beta=1 and alpha=0 the momentum grows for ever. Lower beta or raise alpha.")
-
-    @property
-    def vector_topk(self) -> int:
-        """Coefficients sent for each ``chunk`` elements of a vector.
-
-        The paper sends ``topk``. We send eight times a matrix's share: vectors are few, and get less from
-        the transform.
-        """
-        wanted = self.topk if self.preset == "paper" else round(8 * self.topk / self.chunk)
-        return min(max(wanted, 1), self.chunk)

@@ -52,8 +52,6 @@ def take_over(
     engine.is_managed = True
     if shares_nothing(inner):
         return f"{name} holds no parameter of a model that is set up so far, so each rank steps it alone, as under DDP."
-    if topology.workers > 1 and topology.world.rank == 0 and (shortfall := engine.known_shortfall()):
-        warnings.warn(f"{shortfall} Compare a short run with DDP before a long one.", stacklevel=2)
     return _start_up_line(name, engine)
 
 
@@ -126,9 +124,10 @@ def _load_under_saved_rule(optimizer: Optimizer, state_dict: StateDict) -> bool:
 
 
 def _refuse_dropped_checkpoint(optimizer: Optimizer) -> None:
-    if checkpoint.MARK in optimizer.param_groups[0] and not any(optimizer.state.values()):
+    mark = optimizer.param_groups[0].get(checkpoint.MARK)
+    if mark is not None and mark == checkpoint.mark_for(optimizer.state.values()):
         raise RuntimeError(
-            f"A lightning-demo checkpoint was loaded into {type(optimizer).__name__}, which dropped its momentum. Load"
+            f"A lightning-demo checkpoint was loaded into {type(optimizer).__name__}, which dropped a part of it. Load"
             " the optimizer's state after fabric.setup() or accelerator.prepare()."
         )
 

@@ -11,8 +11,13 @@ from lightning_demo.sync.params import State, tensors_of
 
 KEY = "demo"
 VERSION = 3
-# Left in the first parameter group, which is all that another optimizer keeps of our checkpoint.
+# Left in the first parameter group, which another optimizer keeps when it loads our checkpoint.
 MARK = "saved_by_demo"
+
+
+def mark_for(state: Iterable[Mapping[str, Any]]) -> int:
+    """It changes once a torch optimizer has taken a step from this state."""
+    return 1 + sum(int(entry.get("step", 1)) for entry in state if entry)
 
 
 def save(engine: Engine) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.ops import reductions, shards
 from lightning_demo.ops.sketch import sketch
 from lightning_demo.sync import mean_norm
-from lightning_demo.sync.params import Group, Param, ParamSet, tensors_of
+from lightning_demo.sync.params import Group, Param, ParamSet
 
 _EPSILON = 1e-6  # torch's
 
@@ -228,7 +228,7 @@ def _reported(norms: _Norms, gradients: Sequence[Tensor], error_if_nonfinite: bo
 
 
 def _width(engine: Clipped) -> int:
-    return mean_norm.sketch_width(sum(tensor.numel() for tensor in tensors_of(engine.groups)))
+    return mean_norm.sketch_width(sum(param.tensor.numel() for param in ParamSet(engine.groups).all))
 
 
 def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:

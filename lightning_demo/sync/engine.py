@@ -56,7 +56,7 @@ class Engine(ABC):
         self.state: State = defaultdict(dict)
         self.steps = 0
         self.traffic = Traffic()
-        self.diagnostics: dict[str, float] = {}  # the latest, if the option of that name is set
+        self.diagnostics: dict[str, float] = {}  # the latest, to be logged
         self.gathered: dict[str, Any] = {}  # all ranks' checkpoint entry, until it is saved or stale
         self.is_managed = False  # by a front end, which also handles the loss scaler
         self.add_rank_files: Callable[[Any], Any] | None = None  # to a checkpoint entry, during a load
@@ -64,6 +64,7 @@ class Engine(ABC):
         self.norm_estimator = Estimator()
         self.clipped_by: Tensor | None = None  # the factor that the script's clipping has put on this step's gradient
         self._hooks: list[Any] = []
+        self._is_open = False
         # What a front end keeps for each rank in a checkpoint.
         self.extras_to_save: dict[str, Any] = {}
         self.extras_loaded: dict[str, Any] | None = None
@@ -108,14 +109,22 @@ class Engine(ABC):
     @torch.no_grad()
     def step(self, overflowed: bool = False, scaled: bool = False) -> None:
         """``scaled``: a loss scaler is in use. ``overflowed``: it found this rank's gradients unusable."""
-        if (watchdog := self.topology.world.watchdog) is not None:
-            watchdog.begin_step()
-        clipping.before_step(self)
+        self._open_step()
+        self._is_open = False
         self._step(overflowed, scaled)
         self.steps, self.clipped_by = self.steps + 1, None
         self.gathered, self.extras_to_save = {}, {}
         self.traffic.add(steps=1)
         torch_patches.mark_stepped(self.optimizer)
+
+    def _open_step(self) -> None:
+        """Before the step's first collective."""
+        if self._is_open:
+            return
+        if (watchdog := self.topology.world.watchdog) is not None:
+            watchdog.begin_step()
+        clipping.before_step(self)
+        self._is_open = True
 
     def sit_out(self) -> None:
         """Join the other workers in a step without a gradient. The script may be between a forward and a backward."""
@@ -184,10 +193,6 @@ class Engine(ABC):
         """Whether the last step moved no weight anywhere. Schedulers follow this, so all ranks must agree."""
         return False
 
-    def known_shortfall(self) -> str:
-        """A warning, if runs like this one have learned worse than under DDP."""
-        return ""
-
     @property
     def takes_two_hops(self) -> bool:
         return False
@@ -205,11 +210,6 @@ class Engine(ABC):
     def is_synchronized(self) -> bool:
         """Whether all workers hold the same weights. The ranks give the same answer after the same calls."""
         return True
-
-    @property
-    def averages_state(self) -> bool:
-        """Whether :meth:`swap_in_average` has work to do even when the weights are equal."""
-        return False
 
     def swap_in_average(self) -> None:
         """Have all workers hold the same weights, with every step so far in them. Collective."""
@@ -237,6 +237,15 @@ class Engine(ABC):
     @abstractmethod
     def save(self) -> dict[str, Any]:
         """``shapes``, this rank's part of ``workers``, and the method's own keys of a checkpoint entry. Local."""
+
+    def state_for_torch(self) -> dict[int, Any]:
+        """What the script's optimizer could resume from under DDP, by the parameter's index. Local."""
+        return {}
+
+    @property
+    def goes_on_from_own_step(self) -> bool:
+        """Whether it can load an entry that was saved while the script's optimizer took its own steps."""
+        return False
 
     @abstractmethod
     def load(self, saved: Mapping[str, Any]) -> State:

@@ -1,19 +1,17 @@
 """The norm of the workers' mean gradient, which no worker holds."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_demo.distributed.all_to_all import AllToAll
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.distributed.traffic import Traffic
+from lightning_demo.sync import small_means
 
 # Primes. The norm's error is about one over the square root of twice the width.
 _NARROW, _WIDE, _MANY_ELEMENTS = 127, 1021, 1 << 20
-_MOST_WORKERS_IN_ONE_HOP = 4
 _SMOOTHING, _MOST_GROWTH = 0.9, 2.0  # of the usual norm, in a step
 _TINY = 1e-30
 
@@ -36,16 +34,10 @@ def measure(sketch: Tensor, own_norm: Tensor, is_wanted: bool, topology: Topolog
     is_finite = own_norm.isfinite() & sketch.square().sum().isfinite()
     terms = torch.cat([sketch, sketch.square().sum().view(1), own_norm.float().square().view(1)]).where(is_finite, 0)
     flags = torch.stack([~is_finite, torch.full_like(is_finite, is_wanted)])
-    means = _mean(torch.cat([terms, flags]), topology, traffic)
+    means = small_means.mean(torch.cat([terms, flags]), topology, traffic)
     sketch_square, own_square, not_finite, wanted = means[-4:]
     shrinkage = (means[:-4].square().sum() / sketch_square.clamp(min=_TINY)).sqrt().clamp(max=1)
     return Measurement(shrinkage * own_square.sqrt(), shrinkage, not_finite == 0, wanted > 0)
-
-
-def cost(width: int, workers: int) -> float:
-    """The bytes that each rank sends for a measurement."""
-    values = width + 4
-    return 2 * (workers - 1) * (values if workers <= _MOST_WORKERS_IN_ONE_HOP else 2 * -(-values // workers))
 
 
 class Estimator:
@@ -72,24 +64,3 @@ class Estimator:
 
     def state_dict(self) -> list[float]:
         return [float(self._shrinkage), float(self._usual)]
-
-
-def _mean(values: Tensor, topology: Topology, traffic: Traffic) -> Tensor:
-    """In bf16, and in one or two round trips, where a ring's grow with the workers."""
-    workers = topology.workers
-    moved = cost(len(values) - 4, workers) * topology.intra_node.size
-    traffic.add(sent_bytes=moved, received_bytes=moved)
-    with traffic.timing("wait_seconds", values.device):
-        return topology.replicate.start_exchanges(partial(_exchange, values, workers), values.device)()[0]
-
-
-def _exchange(values: Tensor, workers: int, all_to_all: AllToAll) -> tuple[Tensor]:
-    def swap(rows: Tensor) -> Tensor:
-        data = rows.bfloat16().contiguous().view(torch.uint8)
-        sizes = [data.shape[1]] * workers
-        return all_to_all(data.flatten(), sizes, sizes).view(torch.bfloat16).view(workers, -1).float()
-
-    if workers <= _MOST_WORKERS_IN_ONE_HOP:
-        return (swap(values.expand(workers, -1)).mean(dim=0),)
-    parts = torch.nn.functional.pad(values, (0, -len(values) % workers)).view(workers, -1)
-    return (swap(swap(parts).mean(dim=0).expand(workers, -1)).flatten()[: len(values)],)

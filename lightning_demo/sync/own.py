@@ -1,6 +1,5 @@
 """An engine that lets the script's optimizer take each step itself, and then exchanges what the step changed."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from typing_extensions import override
 from lightning_demo import torch_patches
 from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
-from lightning_demo.sync import stash
+from lightning_demo.sync import wires
 from lightning_demo.sync.engine import Engine
 from lightning_demo.sync.params import Group, Param, ParamSet, tensors_of
 from lightning_demo.sync.traits import CommunicatingOptimizerError, Traits, traits_of
@@ -48,6 +47,9 @@ class OwnEngine(Engine):
     def _begin_step(self) -> None:
         """Get ready for the optimizer to change the weights."""
 
+    def _before_closure(self) -> None:
+        """The optimizer is about to compute its gradients."""
+
     @abstractmethod
     def _settings_during_step(self, group: Group, traits: Traits) -> Mapping[str, Any]:
         """The group's settings that are replaced while the optimizer steps."""
@@ -71,6 +73,8 @@ class OwnEngine(Engine):
         waiting = [self._prepare]  # an optimizer may call its closure several times
 
         def run() -> Any:
+            if waiting:
+                self._before_closure()
             loss = closure()
             if waiting:
                 waiting.pop()()
@@ -81,6 +85,7 @@ class OwnEngine(Engine):
     @torch.no_grad()
     def _prepare(self) -> None:
         """The gradients are there. Unless all are finite, they are hidden, so that the optimizer's state is spared."""
+        self._open_step()
         self._is_finite = self._check_gradients(ParamSet(self.groups), overflowed=False)
         for param in () if self._is_finite else tensors_of(self.groups):
             self._undo.callback(setattr, param, "grad", param.grad)
@@ -131,11 +136,6 @@ class OwnEngine(Engine):
         """
         return hasattr(self.optimizer, "eval") and any(traits.weight_copies for traits in self.traits)
 
-    @property
-    @override
-    def averages_state(self) -> bool:
-        return self._evaluates_at_other_weights and not self.is_synchronized
-
     def _weight_copies(self) -> Iterator[tuple[Param, Tensor]]:
         for param in ParamSet(self.groups).trainable if any(each.weight_copies for each in self.traits) else ():
             entry = self.optimizer.state.get(param.tensor, {})
@@ -148,7 +148,7 @@ class OwnEngine(Engine):
         for param, copy in self._weight_copies():
             copies.append(replace(param))
             copies[-1].weights = copy
-        stash.average_(copies, self)
+        wires.average_(copies, self)
 
     @contextmanager
     def _moving_weight_copies(self) -> Iterator[None]:
@@ -168,12 +168,11 @@ class OwnEngine(Engine):
         except CommunicatingOptimizerError:
             raise
         except Exception as error:  # a class that we know nothing of can fail in any way
-            if cast(Any, self.options).gain is None:
-                warnings.warn(
-                    f"{self.options.title} could not try out a small copy of {type(self.optimizer).__name__}"
-                    f" ({type(error).__name__}: {error}), so it treats the optimizer like SGD. If it divides by the"
-                    " size of its gradients, as Adam does, it will learn more slowly than under DDP. Set the `gain`"
-                    f" option to about {self.topology.workers**0.5:.1f} in that case, and to 1 otherwise.",
-                    stacklevel=2,
-                )
-            return [Traits()] * len(groups)
+            if cast(Any, self.options).gain is not None:
+                return [Traits()] * len(groups)
+            raise TypeError(
+                f"{self.options.title} must know how {type(self.optimizer).__name__} treats its gradients, but a copy"
+                f" of it could not take a step ({type(error).__name__}: {error}). If it divides by the size of its"
+                f" gradients, as Adam does, set the `gain` option to {self.topology.workers**0.5:.1f}. If not, set it"
+                " to 1."
+            ) from error

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_demo.compression.compressor import GradInput
 from lightning_demo.compression.dispatch import choose_compressor
+from lightning_demo.compression.inputs import GradInput
 from lightning_demo.compression.layout import Compression, Layout, Slot
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.all_to_all import AllToAll
@@ -21,13 +21,13 @@ from lightning_demo.ops.transfers import upload
 from lightning_demo.options import Exchange
 from lightning_demo.sync.reducers import Cost, Reducer
 
-ROWS = 4  # an owner compresses its sum this many times over, each time what the last has left
+ROWS = 3  # an owner compresses its sum this many times over, each time what the last has left
 
 
 def takes_two_hops(exchange: Exchange, workers: int) -> bool:
     """
     >>> [workers for workers in range(1, 8) if takes_two_hops("auto", workers)]
-    [6, 7]
+    [5, 6, 7]
     """
     return workers > {"auto": 1 + ROWS, "two_hops": 1, "all_gather": workers}[exchange]
 

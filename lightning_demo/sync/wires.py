@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_demo.compression.compressor import GradInput, TileCompressor
+from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
+from lightning_demo.compression.inputs import GradInput
 from lightning_demo.compression.layout import GPU_SLAB, Compression, Layout
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.compression.transforms import Basis, exact_matmul
@@ -157,6 +158,13 @@ class CompressedWire(Wire):
         if (key := (layout.buckets[0].height, layout.buckets[0].width, segment.param.is_sharded)) not in self._classes:
             self._classes[key] = choose_compressor(layout, engine.topology.replicas_of(key[-1]).all_gather_object)
         return self._classes[key](layout)
+
+
+def average_(params: Sequence[Param], engine: Engine) -> None:
+    """Replace the weights by the workers' mean, summed in full precision. Collective."""
+    for wire, segments in fill_buckets((("", each) for each in params), lambda _, each: DenseWire(each.working_dtype)):
+        for segment, total, _, workers in wire.start(engine, segments, (each.weights for each in segments)).sums():
+            segment.weights.copy_(total.div_(workers))
 
 
 def fill_buckets(

@@ -10,6 +10,7 @@ from torch import nn
 from toys import loss_of, network, noise, take_steps
 
 from lightning_demo.distributed import communicator
+from lightning_demo.methods.demo.moments import to_tiles
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
 from lightning_demo.runtime.takeover import take_over
@@ -121,13 +122,15 @@ def test_topk_may_change_on_resume():
 
 def test_checkpoints_cross_between_demo_and_adamw():
     params, optimizer = build()
-    adamw = torch.optim.AdamW(params, lr=0.5)
+    adamw = torch.optim.AdamW(params, lr=0.5, betas=(0.9, 0.99))
     take_steps(adamw, 1)
-    with pytest.warns(UserWarning, match="carries on from Adam's state"):
-        optimizer.load_state_dict(adamw.state_dict())
-    take_steps(optimizer, 1)
+    optimizer.load_state_dict(copy.deepcopy(adamw.state_dict()))
+    for each in (optimizer, adamw):
+        take_steps(each, 3, first=1)
+    expected = copy.deepcopy(adamw.state_dict()["state"])
     optimizer.param_groups[0]["lr"] /= 2
     adamw.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(adamw.state_dict()["state"], expected)
     take_steps(adamw, 1)
     assert adamw.param_groups[0]["lr"] == 0.25
 
@@ -148,8 +151,7 @@ def test_no_loss_spike_from_adamw_to_demo_and_back():
     first, ours, last = (torch.optim.AdamW(model.parameters(), lr=1e-3) for _ in range(3))
     take_over(ours, DeMoOptions())
     before = train(first, 150)[-1]
-    with pytest.warns(UserWarning, match="carries on from Adam's state at step 150"):
-        ours.load_state_dict(first.state_dict())
+    ours.load_state_dict(first.state_dict())
     between = train(ours, 25)
     last.load_state_dict(ours.state_dict())
     after = train(last, 25)
@@ -186,6 +188,6 @@ def test_version_1_opens_whole(ranks, transform):
             if transform == "auto":
                 momentum = basis("dct", momentum.shape[1], 0).T @ momentum @ basis("dct", momentum.shape[2], 0)
             assert entry["step"] == old["step"]
-            assert torch.equal(entry["second_moment"], old["tiles"][0]["second_moment"])
+            assert torch.equal(to_tiles(entry["exp_avg_sq"], 8), old["tiles"][0]["second_moment"])
             torch.testing.assert_close(entry["momentum"], 0.01 * lengthening * momentum.float())
     assert identical(*weights)

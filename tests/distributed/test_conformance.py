@@ -43,8 +43,8 @@ def test_paper_preset_is_the_papers_settings(ranks):
 
 
 def test_defaults_are_the_documented_ones(ranks):
-    defaults = {"topk": 64, "chunk": 64, "beta": 0.993, "alpha": 1, "update": "adam", "transform": "identity"}
-    chosen = {"gain": 1.5, "eps": 0.3}
+    defaults = {"topk": 64, "chunk": 64, "beta": 1, "alpha": 1, "update": "adam", "transform": "identity"}
+    chosen = {"topk": 64, "gain": 1.5, "eps": 0.3}
     assert_matches_reference(ranks(2).run(train, chosen)[0][-1], {**defaults, "value_bits": 1, **chosen}, 2)
 
 

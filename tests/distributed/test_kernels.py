@@ -11,18 +11,20 @@ from mtdao_runs import VARIANTS
 from ranks import Ranks, identical, rank
 from toys import take_steps
 
-from lightning_demo.compression.compressor import GradInput, TileCompressor
+from lightning_demo.compression.compressor import TileCompressor
+from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import local
-from lightning_demo.optim import MTDAO, DeMo
+from lightning_demo.optim import MTDAO
 from lightning_demo.options import DeMoOptions
+from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync import wires
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.sync.params import ParamSet
 
 triton = pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
 
-from kernel_cases import CASES, PLAIN, TROUBLES, choose, in_trouble, layout_of, run_case, train_locally  # noqa: E402
+from kernel_cases import CASES, TROUBLES, choose, in_trouble, inputs_for, layout_of, run_case, train_locally  # noqa: E402
 
 from lightning_demo.compression.kernels import check  # noqa: E402
 from lightning_demo.compression.kernels.compressor import FusedCompressor  # noqa: E402
@@ -57,7 +59,9 @@ def test_local_steps_match_the_equations(interpreters, name):
 def train_briefly(fused, **options):
     torch.manual_seed(rank())
     weight = torch.randn(8, 8, requires_grad=True)
-    optimizer = DeMo([weight], lr=0.1, weight_decay=0.1, chunk=8, topk=7, fused=fused, **options)
+    optimizer = torch.optim.AdamW([weight], lr=0.1, eps=0.3)  # a large eps breaks the ties in Adam's first step
+    take_over(optimizer, DeMoOptions(chunk=8, topk=7, fused=fused, **options))
+    Communicator().broadcast([weight])
     for _ in range(3):
         weight.grad = torch.randn(8, 8)
         optimizer.step()
@@ -154,6 +158,7 @@ def compiling(capability):
     ("capability", "tensor_cores", "options"),
     [
         (90, "wgmma.mma_async", {}),
+        (90, "wgmma.mma_async", {"topk": 256}),
         (90, "wgmma.mma_async", {"update": "local_muon"}),
         (90, "wgmma.mma_async", {"transform": "dct"}),
         (80, "mma.sync", {"transform": "dct"}),
@@ -161,18 +166,22 @@ def compiling(capability):
     ids=str,
 )
 def test_compiles(capability, tensor_cores, options):
-    multiplying = {"update_kernel", "compress_kernel"} if options else {"update_kernel"}
+    multiplying = {"update_kernel", "compress_kernel"} if options.keys() - {"topk"} else {"update_kernel"}
     rule, weight = DeMoRule(DeMoOptions(**options)), torch.zeros(64, 64)
-    layout, inputs = layout_of([weight], rule), [GradInput(weight, PLAIN, 1)]
+    layout = layout_of([weight], rule)
+    inputs = inputs_for(layout, [weight])
     compressor, body = FusedCompressor(layout), torch.zeros(layout.body_bytes, dtype=torch.uint8)
     alone = MTDAO([weight], clip=1.0)
     items = [local.LocalInput(param, {"step": 0}, weight) for param in ParamSet(alone.param_groups).all]
     with compiling(capability) as compiled:
         compressor.compress(body, layout.new_buffers(), inputs, compressor.all_finite(inputs), step=0)
         compressor.update(body.unsqueeze(0), torch.ones(1, 2), step=0)
+        compressor.take_in(inputs, torch.tensor(True))
+        compressor.signatures()
+        compressor.drop_overwritten(layout.new_buffers(), [torch.ones(1)], [torch.tensor([True])])
         step_in_kernels(engine_of(alone).rule, items, torch.ones(()), torch.tensor(True))
         norm_in_kernels([weight], weight.device)
-    assert len(compiled) == 6
+    assert len(compiled) == 9
     for name, kernel in compiled.items():
         assert kernel.asm["cubin"]
         assert "atom." not in kernel.asm["ptx"]

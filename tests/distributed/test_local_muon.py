@@ -58,7 +58,7 @@ def test_what_gets_no_gradient_stays_and_the_rest_moves_alike_at_any_scale(size)
         optimizer.step()
     change = params[1].detach() - before
     assert not change[8:].any()
-    assert change[:8].square().mean().sqrt() == pytest.approx(0.92, rel=1e-3)
+    assert change[:8].square().mean().sqrt() == pytest.approx(1, rel=1e-3)
 
 
 def muon(weights, **options):
@@ -68,14 +68,15 @@ def muon(weights, **options):
 
 
 @needs_muon
-def test_it_is_the_default_for_muon_and_every_matrix_counts():
-    engine = engine_of(muon([noise(24, 8, seed=0), noise(5, 24, seed=1)]))
+def test_every_matrix_of_torchs_muon_counts():
+    engine = engine_of(muon([noise(24, 8, seed=0), noise(5, 24, seed=1)], update="local_muon"))
     assert (engine.rule.update, engine._plan.orthogonalized) == ("local_muon", {0, 1})
 
 
 @needs_muon
-def test_a_checkpoint_of_the_earlier_default_for_muon_goes_on_under_it():
-    earlier = muon([noise(24, 8, seed=0)], update="muon")
+@pytest.mark.parametrize("update", ["muon", "local_muon"])
+def test_a_checkpoint_of_an_earlier_default_for_muon_goes_on_under_it(update):
+    earlier = muon([noise(24, 8, seed=0)], update=update)
     take_steps(earlier, 3)
     resumed = muon(snapshot(earlier.param_groups[0]["params"]))
     with pytest.warns(UserWarning, match="goes on with that rule"):

@@ -39,7 +39,7 @@ def test_ranks_a_worker_do_not_change_the_result(ranks, workers, each, options):
 def measure(ranks_per_worker, update):
     shapes = [(1000, 32), *[(32,), (96, 32), (32, 32)] * 3]
     job = Job(ranks_per_worker, [torch.zeros(shape) for shape in shapes], update=update)
-    job.run(1)
+    job.run(4)  # the next shares no second moments
     job.engine.traffic.take()
     crossing, replicate = [], job.topology.replicate
     start = replicate.start_all_gather
@@ -66,7 +66,7 @@ def test_state_divides_and_the_slow_link_carries_no_more(ranks, update):
 
 def count_collectives():
     job = Job(2)
-    job.run(1)
+    job.run(4)
     with collectives() as names:
         job.run(1)
     return names

@@ -123,7 +123,7 @@ def payload_ratio(shapes, **options):
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (50257, 768), (1009, 769), (512, 256, 3, 3), (8, 4096), (8, 512, 999)])
 def test_awkward_shapes_compress_like_any_matrix(shape):
-    assert payload_ratio([shape], gain=1) >= 100  # a measured gain adds 32 bytes to a header, whatever the shapes
+    assert payload_ratio([shape], gain=1, topk=64) >= 100  # measuring those adds 36 bytes, whatever the shapes
 
 
 def test_packet_sizes_for_a_transformer():
@@ -132,8 +132,8 @@ def test_packet_sizes_for_a_transformer():
     assert payload_ratio([(50257, 768), *layer * 4], topk=8) >= 550
 
 
-@pytest.mark.parametrize(("update", "buffers"), [("adam", 2), ("sign", 1), ("identity", 1), ("muon", 1)])
-def test_state_is_one_or_two_fp32_buffers(update, buffers):
+@pytest.mark.parametrize(("update", "buffers"), [("adam", 3), ("sign", 1), ("identity", 1), ("muon", 1)])
+def test_state_is_one_fp32_buffer_beside_adams_two(update, buffers):
     params = [nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16)) for shape in [(1009, 769), (769,), (64, 64)]]
     optimizer = DeMo(params, update=update)
     take_steps(optimizer, 1)
@@ -156,8 +156,9 @@ def count_collectives():
     params = [nn.Parameter(noise(n + 1, 50, seed=rank())) for n in range(40)]
     optimizer = DeMo([{"params": params[:20]}, {"params": params[20:], "lr": 0.1}])
     at_start = snapshot(params)
-    with collectives() as names:
-        take_steps(optimizer, 3)
+    take_steps(optimizer, 13)
+    with collectives() as names:  # in steps at which the second moments are not shared
+        take_steps(optimizer, 3, first=13)
     return names, at_start
 
 
@@ -186,14 +187,14 @@ def test_process_group(ranks):
 
 def change_parameters_midway():
     early, late, added = (nn.Parameter(torch.zeros(30, 30)) for _ in range(3))
-    optimizer = DeMo([early, late.requires_grad_(False)], weight_decay=0.1)
+    optimizer = DeMo([early, late.requires_grad_(False)], weight_decay=0.1, gain=1, topk=64)
     take_steps(optimizer, 2)
     late.requires_grad_(True)
     take_steps(optimizer, 1, first=2)
     optimizer.add_param_group({"params": [added], "lr": 0.1})
     take_steps(optimizer, 1, first=3)
     undisturbed = nn.Parameter(torch.zeros(30, 30))
-    take_steps(DeMo([undisturbed], weight_decay=0.1), 4)
+    take_steps(DeMo([undisturbed], weight_decay=0.1, gain=1, topk=64), 4)
     torch.testing.assert_close(early, undisturbed)
 
     early.requires_grad_(False).grad = None
@@ -268,7 +269,7 @@ def test_non_finite_gradient_is_left_out_and_stops_every_rank_if_it_lasts(ranks,
 
 def drift(what):
     params = [nn.Parameter(torch.zeros(30, 30)) for _ in range(3)]
-    optimizer = DeMo(params)
+    optimizer = DeMo(params, lr=1e-4)
     if rank() == 1 and what == "learning rates":
         optimizer.param_groups[0]["lr"] = 0.5
     elif rank() == 1:
@@ -302,17 +303,14 @@ def test_rank_that_overflows_under_a_grad_scaler_sits_the_step_out(ranks):
     assert identical(*ranks(2).run(overflow_on_rank_1, True), *ranks(2).run(overflow_on_rank_1, False))
 
 
-@pytest.mark.parametrize("beta", [1.0, 0.993])
-def test_a_tile_comes_to_rest_after_its_last_gradient(beta):
+def test_a_tile_comes_to_rest_where_adams_would():
     """As the embedding of a rare token must. A sign would keep moving it by whole steps."""
-    weight = nn.Parameter(torch.zeros(64, 64))
-    optimizer, moves = DeMo([weight], lr=1.0, beta=beta), []
+    weights = [nn.Parameter(torch.zeros(64, 64)) for _ in range(2)]
+    optimizers = DeMo(weights[:1], lr=1.0, topk=64), torch.optim.Adam(weights[1:], 1.0, (0.9, 0.99))
     for step in range(400):
-        weight.grad = noise(64, 64, seed=0) if step == 0 else torch.zeros(64, 64)
-        before = weight.detach().clone()
-        optimizer.step()
-        moves.append((weight - before).abs().mean().item())
-    # As far as Adam's one step would take it, less what fades while the tile's 64 packets wait their turns.
-    expected = 1 if beta == 1 else 1.08 * sum(beta**wait for wait in range(64)) / 64
-    assert weight.abs().mean().item() == pytest.approx(expected, abs=0.03)
-    assert moves[-1] < 1e-3
+        before = weights[0].detach().clone()
+        for weight, optimizer in zip(weights, optimizers, strict=True):
+            weight.grad = noise(64, 64, seed=0) * (step == 0)
+            optimizer.step()
+    assert (weights[0] - weights[1]).abs().mean() < 0.005 * weights[1].abs().mean()
+    assert (weights[0] - before).abs().mean() < 1e-3

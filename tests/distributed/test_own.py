@@ -117,12 +117,12 @@ def test_resume_is_bit_exact(ranks, name, method):
 
 ADAMW = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.5, eps=1e-3)
 RMSPROP = partial(torch.optim.RMSprop, lr=0.01, eps=1e-3)
-# What the script builds, what each worker then runs, and what DeMo should find out about it.
+# What the script builds, and what DeMo should find out about it.
 EQUATIONS = {
-    "SGD": (builder("torch.optim.SGD"), None, {"keep": 1, "decay": 0, "overshoot": 0.8}),
-    "AdamW": (ADAMW, partial(ADAMW, betas=(0.0, 0.999)), {"keep": 0, "decay": 0.005}),
-    "RMSprop": (RMSPROP, None, {"keep": 0, "decay": 0}),
-    "with momentum": (partial(RMSPROP, momentum=0.5), None, {"keep": 0.6, "decay": 0}),
+    "SGD": (builder("torch.optim.SGD"), {"memory": 9, "decay": 0, "beta2": None}),
+    "AdamW": (ADAMW, {"memory": 9, "decay": 0.005, "beta2": 0.999, "eps": 1e-3}),
+    "RMSprop": (RMSPROP, {"memory": 0, "decay": 0, "beta2": 0.99}),
+    "with momentum": (partial(RMSPROP, momentum=0.5), {"memory": 1, "decay": 0, "beta2": 0.99}),
 }
 SMALL_PACKET = {"topk": 7, "chunk": 8, "value_bits": 32, "gain": 1.5}
 
@@ -139,12 +139,35 @@ def step_one_parameter(build_optimizer, shape):
 @pytest.mark.parametrize("shape", [(21, 13), (37,)])
 @pytest.mark.parametrize("name", EQUATIONS)
 def test_demo_matches_the_equations(ranks, name, shape):
-    theirs, as_run, traits = EQUATIONS[name]
-    reference = OwnReference(noise(*shape, seed=0), 3, as_run or theirs, **traits, **SMALL_PACKET)
+    theirs, traits = EQUATIONS[name]
+    reference = OwnReference(noise(*shape, seed=0), 2, theirs, **traits, **SMALL_PACKET)
     for step in range(5):
-        reference.step([0.01 * noise(*shape, seed=10 * step + worker + 1) for worker in range(3)])
-    for ours, expected in zip(ranks(3).run(step_one_parameter, theirs, shape), reference.params, strict=True):
-        torch.testing.assert_close(ours, expected.detach().float(), atol=5e-6, rtol=0)
+        reference.step([0.01 * noise(*shape, seed=10 * step + worker + 1) for worker in range(2)])
+    first, second = ranks(2).run(step_one_parameter, theirs, shape)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, reference.result()[0].float(), atol=5e-6, rtol=0)
+
+
+def adamw_both_ways():
+    """In float64, so that reading a step off the weights loses nothing. The first step has a learning rate of zero."""
+    results = []
+    for update in ("adam", "own"):
+        params = weights(torch.float64)
+        optimizer = ADAMW(params)
+        take_over(optimizer, METHODS["demo"](update=update, value_bits=32))
+        for step in range(8):
+            optimizer.param_groups[0]["lr"] = 0.002 * step
+            for param in params:
+                param.grad = (1 + 3 * rank()) * noise(*param.shape, seed=10 * step + rank()).double()
+            optimizer.step()
+        results.append(snapshot(params))
+    return results
+
+
+def test_adam_is_the_fused_form_of_adamw_as_itself(ranks):
+    fused, itself = ranks(2).run(adamw_both_ways)[0]
+    assert (fused[0] - weights(torch.float64)[0]).abs().max() > 0.01
+    torch.testing.assert_close(fused, itself, atol=1e-6, rtol=0)
 
 
 def sgd_with_everything_sent(method):
@@ -199,7 +222,7 @@ def state_dtypes_and_line(method):
 
 
 @pytest.mark.parametrize("name", [case("bitsandbytes.optim.AdamW8bit")])
-@pytest.mark.parametrize(("method", "added"), [("demo", "two buffers of 2.1 MB"), ("mtdao", "a buffer of 1.0 MB")])
+@pytest.mark.parametrize(("method", "added"), [("demo", "buffer adds 1.0 MB"), ("mtdao", "a buffer of 1.0 MB")])
 def test_8_bit_state_stays_8_bit_and_the_start_up_line_gives_the_memory(ranks, name, method, added):
     *dtypes, line = ranks(2).run(state_dtypes_and_line, method)[0]
     assert dtypes == [torch.uint8] * 2
@@ -228,11 +251,13 @@ def measured_gain(shared):
     param = nn.Parameter(torch.zeros(64, 64))
     optimizer = torch.optim.AdamW([param])
     take_over(optimizer, METHODS["demo"]())
-    for step in range(40):
+    gains = []
+    for step in range(80):
         common, own = noise(64, 64, seed=10 * step), noise(64, 64, seed=10 * step + rank() + 1)
         param.grad = shared**0.5 * common + (1 - shared) ** 0.5 * own
         optimizer.step()
-    return engine_of(optimizer)._gain()
+        gains.append(engine_of(optimizer)._headers.statistics().gain(workers=3))
+    return sum(gains) / len(gains)
 
 
 @pytest.mark.parametrize("shared", [0, 0.5, 1])
@@ -283,24 +308,72 @@ def test_an_optimizer_that_communicates_is_refused(ranks, method):
     ranks(2).run(refuse_an_optimizer_that_communicates, method)
 
 
-class NeedsTheModel(torch.optim.SGD):
+class NeedsTheModel(torch.optim.RMSprop):
     def __init__(self, model):
-        super().__init__(model.parameters(), lr=0.1)
+        super().__init__(model.parameters(), lr=0.01)
+        self.shapes = {param: param.shape for param in model.parameters()}
 
     def step(self, closure=None):
+        assert all(self.shapes[param] == param.shape for param in self.param_groups[0]["params"])
+        loss = super().step(closure)
+        self.zero_grad()
+        return loss
+
+
+class TakesNoOtherParameters(torch.optim.SGD):
+    def step(self, closure=None):
+        assert len(self.param_groups[0]["params"]) == 2
         return super().step(closure)
 
 
-def train_an_optimizer_that_cannot_be_copied(method):
-    optimizer = as_itself(NeedsTheModel(network()), method)
-    take_steps(optimizer, 2)
-    return agreed(optimizer)
+def train_odd_optimizers(method):
+    """The first frees its gradients too, and has a group that is frozen at set-up."""
+    results = []
+    for make in (NeedsTheModel, lambda model: torch.optim.RMSprop(model.parameters(), lr=0.01)):
+        model = network()
+        optimizer = as_itself(make(model.requires_grad_(make is not NeedsTheModel)), method)
+        assert not engine_of(optimizer).traits[0].is_linear
+        model.requires_grad_(True)
+        take_steps(optimizer, 4)
+        results.append(agreed(optimizer))
+    assert identical(*results)
+    with pytest.raises(TypeError, match="a copy of it could not take a step.*set the `gain` option"):
+        take_steps(as_itself(TakesNoOtherParameters(weights(), lr=0.1), method), 1)
+    take_steps(as_itself(TakesNoOtherParameters(weights(), lr=0.1), method, gain=1), 1)
 
 
 @both_methods
-def test_an_optimizer_that_cannot_be_tried_out_trains_with_a_warning(ranks, method):
-    results, warned = zip(
-        *ranks(2).run(warnings_of, partial(train_an_optimizer_that_cannot_be_copied, method)), strict=True
-    )
-    assert identical(*results)
-    assert all("could not try out a small copy of NeedsTheModel" in each for each in warned)
+def test_an_optimizer_that_cannot_be_built_anew_is_copied_or_else_refused(ranks, method):
+    ranks(2).run(train_odd_optimizers, method)
+
+
+def push_bf16_weights_up(method):
+    """Both the steps and the decay are below the weights' resolution."""
+    param = nn.Parameter(torch.ones(64, dtype=torch.bfloat16))
+    optimizer = as_itself(torch.optim.AdamW([param], 1e-3, weight_decay=1.0, amsgrad=True), method)
+    for _ in range(30):
+        param.grad = -torch.ones_like(param)
+        optimizer.step()
+    return agreed(optimizer)[0].min().item()
+
+
+@both_methods
+def test_a_decay_that_the_optimizer_rounds_away_is_not_applied(ranks, method):
+    assert ranks(2).run(push_bf16_weights_up, method)[0] >= 1
+
+
+def train_with_a_trip(has_trip):
+    """Casting replaces the weights' storage, as a move between devices does."""
+    model = network()
+    optimizer = as_itself(build("torch.optim.SGD", list(model.parameters())), "demo")
+    take_steps(optimizer, 2)
+    if has_trip:
+        model.double()
+        optimizer.state_dict()
+        model.float()
+    take_steps(optimizer, 2, first=2)
+    return snapshot(model.parameters())
+
+
+def test_training_goes_on_after_a_save_with_the_model_elsewhere(ranks):
+    assert identical(*(ranks(2).run(train_with_a_trip, has_trip)[0] for has_trip in (False, True)))

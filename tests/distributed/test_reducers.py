@@ -58,7 +58,7 @@ class Counting(AllGather):
 
 
 def with_another_reducer():
-    first, second = Job(1), Job(1)
+    first, second = (Job(1, update="sign") for _ in range(2))
     for job in (first, second):
         job.engine.reducer = Counting(job.topology, job.engine.traffic)
     first.run(3)

@@ -73,14 +73,15 @@ class ShardedJob:
 def record(**options):
     job = ShardedJob(**options)
     initial, gradients = job.weights(), []
+    sent = []
     for _ in range(3):
         job.backward()
         gradients.append(snapshot(local(param.grad) for param in job.params))
         job.optimizer.step()
+        sent.append(engine_of(job.optimizer).traffic.take()["sent_bytes"])  # the first shares no second moments
     for param in job.params[:6]:  # FSDP2 must see what DeMo wrote
         assert torch.equal(param.full_tensor()[first_row(param) :][: len(local(param))], local(param))
-    traffic = engine_of(job.optimizer).traffic.take()
-    return initial, gradients, job.weights(), traffic["sent_bytes"] / 3, engine_of(job.optimizer)._plan.packet_bytes
+    return initial, gradients, job.weights(), sent[0], engine_of(job.optimizer)._plan.packet_bytes
 
 
 @pytest.mark.parametrize(
@@ -172,10 +173,8 @@ def adopt_sharded_state():
         job.optimizer.step()
         kept.append(copy.deepcopy(local(job.optimizer.state[job.params[0]]["exp_avg_sq"])))
 
-    with pytest.warns(UserWarning, match="carries on from Adam's state at step 1"):
-        job = ShardedJob(shards=4, before_take_over=one_adamw_step)
-    ours = job.optimizer.state[job.params[0]]["second_moment"][0]
-    assert torch.equal(ours, kept[0][: len(ours), : ours.shape[1]])
+    job = ShardedJob(shards=4, before_take_over=one_adamw_step)
+    assert torch.equal(job.optimizer.state[job.params[0]]["exp_avg_sq"], kept[0])
     assert not identical(job.weights(), job.run(1))
 
 

@@ -118,8 +118,7 @@ def test_a_scripts_collectives_may_overtake_an_exchange(ranks):
 
 def start(cls, weights, **options):
     optimizer = cls([weight := torch.nn.Parameter(weights.clone())], lr=0.1, weight_decay=0)
-    rule = {"beta": 1.0} if cls is torch.optim.AdamW else {}
-    take_over(optimizer, DeMoOptions(chunk=8, value_bits=32, **rule, **options), topology_of(1))
+    take_over(optimizer, DeMoOptions(chunk=8, value_bits=32, **options), topology_of(1))
     return weight, optimizer
 
 
@@ -128,7 +127,6 @@ def train_and_save(cls):
     for step in range(6):
         weight.grad = noise(24, 16, seed=10 * step + rank())
         optimizer.step()
-    engine_of(optimizer).swap_in_average()
     return through_a_file((weight.detach(), optimizer.state_dict()))
 
 
@@ -137,6 +135,7 @@ def resume_and_send_everything(cls, weights, state_dict, exchange):
     with recorded_warnings():
         optimizer.load_state_dict(state_dict)
     weight.grad = torch.zeros_like(weight)
+    optimizer.state[weight].get("exp_avg", weight.grad).zero_()
     optimizer.step()
     return weight.detach()
 
@@ -152,8 +151,7 @@ def test_the_owners_errors_reach_the_weights_after_any_resume(ranks, cls, worker
     for first, run in entry["reducer"]["errors"][0].items():
         unsent[first::WORKERS] = run
     assert unsent.abs().max() > 0.01
-    if cls is torch.optim.AdamW:  # under SGD, the weights include their workers' momentum already
-        unsent += sum(worker[0]["tiles"][0]["momentum"] for worker in entry["workers"].values()) / WORKERS
+    unsent += sum(worker[0]["tiles"][0]["momentum"] for worker in entry["workers"].values()) / WORKERS
     expected = weights - unsent.view(3, 2, 8, 8).transpose(1, 2).reshape(24, 16)
     for ours in ranks(workers).run(resume_and_send_everything, cls, weights, {**state_dict, "demo": entry}, exchange):
         torch.testing.assert_close(ours, expected)

@@ -13,8 +13,9 @@ from ranks import identical, rank, snapshot
 from recording import recorded_warnings
 from torch.utils._pytree import tree_map_only
 
-from lightning_demo.compression.compressor import Conditioning, GradInput, TileCompressor
+from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
+from lightning_demo.compression.inputs import Conditioning, GradInput, Moments
 from lightning_demo.compression.kernels import check
 from lightning_demo.compression.kernels import compressor as fused_module
 from lightning_demo.compression.kernels.compressor import FusedCompressor
@@ -25,16 +26,32 @@ from lightning_demo.methods.mtdao import dispatch, local
 from lightning_demo.methods.mtdao.kernels import launch as local_kernels
 from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels
 from lightning_demo.methods.mtdao.rules import MTDAORule
+from lightning_demo.ops import shared_moment
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.params import Param
 
-PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8)
+PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8, lead=3.0)
 
 
 def layout_of(params, rule):
     return Layout.of(params, rule.compression, orthogonalized=rule.update == "local_muon")
+
+
+def inputs_for(layout, gradients, conditioning=PLAIN, number=1):
+    """With random moments where the rule has any. After the first gradient there is a shared one too."""
+
+    def moments(slot):
+        first, second = torch.rand(2, *slot.tensor.shape, device=layout.device)
+        own, mean = torch.rand(2, slot.tiling.rows + slot.tiling.cols, device=layout.device)
+        shared = shared_moment.SharedMoment.of(shared_moment.packed(own, mean, slot.tiling.cols, 1), slot.tiling.cols)
+        return Moments(first - 0.5, *(() if slot.is_orthogonalized else (second, shared if number > 1 else None)))
+
+    return [
+        GradInput(gradient, conditioning, number, moments(slot) if layout.settings.normalizes else None)
+        for slot, gradient in zip(layout.slots, gradients, strict=True)
+    ]
 
 
 def compare(params, gradients, rule, conditioning=PLAIN):
@@ -43,7 +60,7 @@ def compare(params, gradients, rule, conditioning=PLAIN):
     buffers = layout.new_buffers()
     packets = torch.zeros(len(gradients), 3 + layout.body_bytes, dtype=torch.uint8, device=layout.device)
     for number, some in enumerate(gradients):
-        inputs = [None if gradient is None else GradInput(gradient, conditioning, number + 1) for gradient in some]
+        inputs = inputs_for(layout, some, conditioning, number + 1)
         packets[number, 3:] = check.compare_compress(layout, buffers, inputs)
     before = snapshot(params)
     rates = torch.tensor([[0.25 + 0.125 * index, 0.125] for index in range(len(params))], device=layout.device)
@@ -102,7 +119,7 @@ def same_bytes_as_the_torch_path(device):
         layout = layout_of([torch.zeros_like(gradients[0])], rule)
         both = TileCompressor(layout), FusedCompressor(layout)
         for gradient in gradients:
-            inputs = [GradInput(gradient, PLAIN, 1)]
+            inputs = [GradInput(gradient)]
             bodies = torch.zeros(2, layout.body_bytes, dtype=torch.uint8, device=device)
             for compressor, body in zip(both, bodies, strict=True):
                 compressor.compress(body, layout.new_buffers(), inputs, compressor.all_finite(inputs), step=0)
@@ -117,7 +134,7 @@ def resting(device):
     compressor, buffers = FusedCompressor(layout), layout.new_buffers()
     state = [tensor.uniform_() for tensor in buffers.values()]
     initial, body = snapshot(state), torch.zeros(layout.body_bytes, dtype=torch.uint8, device=device)
-    inputs = [GradInput(torch.randn_like(param), PLAIN, 1) for param in params]
+    inputs = inputs_for(layout, list(map(torch.randn_like, params)))
     for value in (torch.nan, torch.inf, 1e30):
         inputs[1].gradient[7, 7] = value
         assert not compressor.all_finite(inputs)
@@ -255,7 +272,7 @@ CASES = {
     "thin": shapes_case([(3, 200), (70, 17)], packets=1),
     "paper": shapes_case([(50, 60), (9,)], preset="paper"),
     "everything kept": shapes_case([(4, 4)], chunk=4, topk=16, value_bits=32, update="identity"),
-    "largest topk": shapes_case([(64, 64)], packets=1, topk=256),
+    "rich topk": shapes_case([(64, 64), (64,)], topk=256),
     "smallest topk": shapes_case([(64, 64)], topk=1),
     "dtypes and strides": dtypes_and_strides,
     "extreme gradients": extreme_gradients,

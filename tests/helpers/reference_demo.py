@@ -34,14 +34,19 @@ def newton_schulz(matrix):
     return x
 
 
-def damped(matrix):
-    """Half of the top singular component is taken out, by one round of power iteration. The norm and the zeros stay."""
-    if not matrix.any():
-        return matrix
-    left = matrix @ matrix.sum(dim=0)
-    left = left / left.norm().clamp(min=1e-18)
-    result = matrix - 0.5 * torch.outer(left, left @ matrix) * (matrix != 0)
-    return result * matrix.norm() / result.norm()
+def shared_divisors(moments):
+    """For each worker, a function from its later second moments to those that it divides by. The wire is bf16."""
+    workers = len(moments)
+    marginals = [[each.mean(dim=dim).bfloat16().double() for dim in (0, 1)] for each in moments]
+    cols, rows = ((sum(each[side] for each in marginals) / workers).bfloat16().double() for side in (0, 1))
+    common = torch.outer(rows, cols / cols.mean().clamp(min=1e-37))
+
+    def for_worker(own):
+        pairs = zip(own, (cols, rows), strict=True)
+        spread = math.exp(6 * sum(((a - b).abs() / (a + b).clamp(min=1e-37)).mean() for a, b in pairs))
+        return lambda moment: common.clamp(moment / min(spread, 4 * workers), moment * spread)
+
+    return list(map(for_worker, marginals))
 
 
 class Reference:
@@ -61,19 +66,20 @@ class Reference:
         value_bits,
         preset=None,
         gain=1,
-        overlap=False,
+        overlap=False,  # it only delays the result
         exchange="all_gather",
         is_hidden=False,
     ):
         self.__dict__.update(locals())
-        self.overshoot = 1 + 0.5 * (1 - topk / chunk**2) if update == "own" and not overlap else 1
-        self.lengthening = 1 + 0.08 * (1 - topk / chunk**2) if beta < 1 else 1
+        self.sends_steps = update in ("adam", "local_muon", "own")
+        self.lag = 9 / 7 * (chunk / math.sqrt(topk) - 1)
+        self.divisors = [lambda moment: moment] * workers
         self.tiling = tiling = Tiling.of(weight.shape, chunk)
         self.shape = weight.shape
         self.weight = weight.detach().double().reshape(tiling.rows, tiling.cols).clone()
         padded = (workers, tiling.bands * tiling.height, tiling.tiles_per_band * tiling.width)
         self.momentum = torch.zeros(padded, dtype=torch.float64)
-        self.second_moment = torch.zeros_like(self.momentum)
+        self.first_moment, self.second_moment = torch.zeros(2, workers, tiling.rows, tiling.cols, dtype=torch.float64)
         self.owners_error = torch.zeros_like(self.momentum[0])
         self.trusted = torch.ones(padded[1:], dtype=torch.bool)
         self.counts = [0] * workers
@@ -83,30 +89,41 @@ class Reference:
         trusted = self.trusted[: self.tiling.rows, : self.tiling.cols]
         return self.weight.reshape(self.shape), trusted.reshape(self.shape)
 
-    def step(self, gradients, lr, weight_decay, beta2=0.99, eps=1e-8):
+    def step(self, gradients, lr, weight_decay, beta2=0.99, eps=1e-8, beta1=0.9):
         """``gradients`` has a tensor for each worker, or None for one that sits this step out."""
         self.steps += 1
-        if all(gradient is None for gradient in gradients):
-            return
+        if any(gradient is not None for gradient in gradients):
+            self._step(gradients, lr, weight_decay, beta1, beta2, eps)
+        if self.update in ("adam", "local_muon") and self.shares_moments_now():
+            biases = [1 - beta2**count if count else 1 for count in self.counts]
+            self.divisors = shared_divisors(
+                [each / bias for each, bias in zip(self.second_moment, biases, strict=True)]
+            )
+
+    def shares_moments_now(self):
+        return self.workers > 1 and (self.steps % 64 == 0 or self.steps in (2, 3, 4, 6, 9, 13, 19, 28, 42, 94))
+
+    def _step(self, gradients, lr, weight_decay, beta1, beta2, eps):
         sent = []
         for worker, gradient in enumerate(gradients):
             if gradient is None:
                 continue
-            g = self.padded(gradient)
+            g, lead = gradient.double().reshape(self.weight.shape), 0
             self.counts[worker] += 1
             if self.update == "local_muon" and self.is_hidden:
-                self.second_moment[worker] = first_moment = 0.6 * self.second_moment[worker] + 0.4 * g
+                self.first_moment[worker] = 0.6 * self.first_moment[worker] + 0.4 * g
+                g, first_moment = self.padded(g), self.padded(self.first_moment[worker])
                 for tile in self.tiles():
                     direction = newton_schulz(first_moment[tile]) * (g[tile] != 0)
                     g[tile] = direction * g[tile].count_nonzero().sqrt() / direction.norm()
-                g = lr * self.gain * self.lengthening * 0.92 * g
+                g = lr * self.gain * g[: self.tiling.rows, : self.tiling.cols]
             elif self.update in ("adam", "local_muon"):
+                self.first_moment[worker] = beta1 * self.first_moment[worker] + (1 - beta1) * g
                 self.second_moment[worker] = beta2 * self.second_moment[worker] + (1 - beta2) * g**2
-                g = g / (self.second_moment[worker] / (1 - beta2 ** self.counts[worker]) + eps**2).sqrt()
-                for tile in self.tiles() if self.tiling.rows > 1 else ():
-                    g[tile] = damped(g[tile])
-                g = lr * self.gain * self.lengthening * g
-            sent.append(self.send(worker, g))
+                first = self.first_moment[worker] / (1 - beta1 ** self.counts[worker])
+                second = self.divisors[worker](self.second_moment[worker] / (1 - beta2 ** self.counts[worker]))
+                g, lead = lr * self.gain * first / (second.sqrt() + eps), min(beta1 / (1 - beta1), self.lag)
+            sent.append(self.send(worker, self.padded(g), lead))
         mean = sum(sent) / self.workers
         mean = self.two_hops(mean) if self.exchange == "two_hops" else mean
         direction = self._direction(mean, max(each.abs().max() for each in sent))
@@ -114,13 +131,13 @@ class Reference:
         self.weight = (1 - lr * weight_decay) * self.weight - step_size * direction
 
     def two_hops(self, mean):
-        """A tile's owner adds the mean to what it has left out so far, and compresses that four times over."""
+        """A tile's owner adds the mean to what it has left out so far, and compresses that three times over."""
         left = basis(self.transform, self.tiling.height, None)
         right = basis(self.transform, self.tiling.width, None)
         self.owners_error += mean
         sent = torch.zeros_like(mean)
-        for tile in [*self.tiles()] * 4:
-            part = left.T @ self._keep(4 * left @ self.owners_error[tile] @ right.T, tile) @ right / 4
+        for tile in [*self.tiles()] * 3:
+            part = left.T @ self._keep(3 * left @ self.owners_error[tile] @ right.T, tile) @ right / 3
             self.owners_error[tile] -= part
             sent[tile] += part
         return sent
@@ -135,13 +152,15 @@ class Reference:
             for start in range(0, self.tiling.cols, self.tiling.width):
                 yield slice(top, top + self.tiling.height), slice(start, start + self.tiling.width)
 
-    def send(self, worker, g):
-        """Add to the worker's momentum, and take out what it sends."""
+    def send(self, worker, g, lead=0, lead_limit=None):
+        """Add to the worker's buffer, and take out what it sends."""
         left = basis(self.transform, self.tiling.height, 2 * self.steps - 2)
         right = basis(self.transform, self.tiling.width, 2 * self.steps - 1)
         momentum, sent = self.beta * self.momentum[worker] + g, torch.zeros_like(g)
         for tile in self.tiles():
-            sent[tile] = self.overshoot * left.T @ self._keep(left @ momentum[tile] @ right.T, tile) @ right
+            limit = math.inf if lead_limit is None else lead_limit * momentum[tile].square().mean().sqrt()
+            wanted = momentum[tile] + (lead * g[tile]).clamp(-limit, limit)
+            sent[tile] = left.T @ self._keep(left @ wanted @ right.T, tile) @ right
         self.momentum[worker] = momentum - self.alpha * sent
         return sent
 
@@ -150,7 +169,8 @@ class Reference:
         if self.tiling.rows > 1:
             k = self.topk * len(flat) / self.chunk**2
         else:
-            for_each_chunk = self.topk if self.preset == "paper" else max(round(8 * self.topk / self.chunk), 1)
+            density = 16 if self.sends_steps else 8
+            for_each_chunk = self.topk if self.preset == "paper" else max(round(density * self.topk / self.chunk), 1)
             k = min(for_each_chunk, self.chunk) * len(flat) / self.chunk
         k = max(round(k), 1)
         sizes, order = flat.abs().sort(descending=True)

@@ -9,9 +9,15 @@ import torch.distributed.fsdp
 from commands import DATA
 from fronts import Run, on_nodes
 from marks import needs_fsdp2
+from node_jobs import topology_of
 from recording import warnings_of
 from torch import nn
-from toys import loss_of, noise
+from toys import adamw, loss_of, noise
+
+from lightning_demo.methods.demo.moments import to_tiles
+from lightning_demo.options import DeMoOptions
+from lightning_demo.runtime.takeover import take_over
+from lightning_demo.sync.engine import engine_of
 
 _MTDAO = {"gain": 2, "momentum_warmup": 0.1, "period_warmup": 0, "omegas": 0.9}  # whatever the defaults become
 # The front end, the method, the options, and the ranks in each of two nodes, by format.
@@ -49,32 +55,47 @@ def carry_on(version, name, **arguments):
     return result["final"], warned
 
 
-def cases(names):
-    return pytest.mark.parametrize(
-        "name", [pytest.param(name, marks=[needs_fsdp2] * ("shards" in name)) for name in names]
-    )
-
-
 def held_out_loss(weights):
     model = Small("", "").model()
     model.load_state_dict(dict(zip(model.state_dict(), weights, strict=True)))
     return loss_of(model.train(), noise(4096, 20, seed=9)).item()
 
 
-@cases(SAVED[1])
-def test_format_1_resumes(ranks, name):
-    """MT-DAO goes on as it did. DeMo's rule for Adam has changed since, so it takes other steps to the same loss."""
-    expected = torch.load(DATA / "v1" / "two_steps_later.pt", weights_only=True)[name]
-    for final, warned in ranks(2 * SAVED[1][name][3]).run(carry_on, 1, name, resume_after=5):
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [pytest.param(v, name, marks=[needs_fsdp2] * ("shards" in name)) for v in SAVED for name in SAVED[v]],
+)
+def test_it_resumes(ranks, version, name):
+    """Before format 3, DeMo had other rules, so such a run now takes other steps to the same loss."""
+    expected = torch.load(DATA / f"v{version}" / "two_steps_later.pt", weights_only=True)[name]
+    for final, warned in ranks(2 * SAVED[version][name][3]).run(carry_on, version, name, resume_after=5):
         assert "partial" not in warned
-        assert held_out_loss(final) == pytest.approx(held_out_loss(expected), rel=0.02)
-        if name.startswith("mtdao"):
+        assert (0.98 if version == 1 else 0.95) < held_out_loss(final) / held_out_loss(expected) < 1.02
+        if name.startswith("mtdao") or version > 2:
             torch.testing.assert_close(final, expected, atol=1e-5, rtol=1e-4)
 
 
-@cases(SAVED[2])
-def test_format_2_resumes_as_it_did(ranks, name):
-    expected = torch.load(DATA / "v2" / "two_steps_later.pt", weights_only=True)[name]
-    for final, warned in ranks(2 * SAVED[2][name][3]).run(carry_on, 2, name, resume_after=5):
-        assert "partial" not in warned
-        torch.testing.assert_close(final, expected, atol=1e-5, rtol=1e-4)
+def loaded_state(name, ranks_per_worker, **options):
+    """The file's entry, and this rank's state once its worker's ranks have put theirs together."""
+    saved = torch.load(DATA / "v2" / name, weights_only=True)["optimizer_states"][0]
+    optimizer = adamw(Small("", "").model().parameters())
+    take_over(optimizer, DeMoOptions(**options), topology_of(ranks_per_worker))
+    optimizer.load_state_dict(saved)
+    engine_of(optimizer).connect()
+    engine_of(optimizer)._flat_state()
+    return saved["demo"], [optimizer.state[param] for param in optimizer.param_groups[0]["params"]]
+
+
+@pytest.mark.parametrize(("name", "moment"), [("demo.ckpt", "second_moment"), ("demo_two_hops.ckpt", "moment")])
+def test_format_2_opens_with_every_buffer_and_moment(ranks, name, moment):
+    _, _, options, each = SAVED[2][name]
+    for rank, (saved, state) in enumerate(ranks(2 * each).run(loaded_state, name, each, **options)):
+        for index, entry in enumerate(state):
+            old = saved["workers"][rank // each][index]
+            whole = {
+                key: torch.cat([old["tiles"][at][key] for at in sorted(old["tiles"])]) for key in ("momentum", moment)
+            }
+            held = whole["momentum"][slice(*entry["cuts"][rank % each :][:2])] if each > 1 else whole["momentum"]
+            assert entry["step"] == old["step"]
+            assert torch.equal(entry.get("momentum", held[:0]), held)
+            assert torch.equal(to_tiles(entry.get("exp_avg_sq", entry.get("exp_avg")), 64), whole[moment])

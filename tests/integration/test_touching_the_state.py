@@ -53,8 +53,8 @@ def test_a_run_whose_state_is_cleared_or_reloaded_ends_with_one_model(ranks, met
     assert identical(first["final"], untouched["final"]) == (how == "reload")
 
 
-def start(method, cls):
-    host, model = accelerator(method), network()
+def start(method, cls, options=None):
+    host, model = accelerator(method, options), network()
     optimizer = cls(model.parameters(), lr=0.01, weight_decay=0)
     model, prepared = host.prepare(model, optimizer)
 
@@ -69,7 +69,8 @@ def start(method, cls):
 
 
 def zero_the_moments(method, in_place):
-    model, optimizer, train = start(method, torch.optim.AdamW)
+    nothing_waits = {"topk": 4096, "value_bits": 32} if method == "demo" else None
+    model, optimizer, train = start(method, torch.optim.AdamW, nothing_waits)
     before = train(own_batches(8))
     for param in model.parameters():
         assert optimizer.state[param]["exp_avg_sq"].shape == param.shape

@@ -121,7 +121,7 @@ def test_adam_keeps_its_betas_eps_and_kind_of_weight_decay(cls):
     reference = Reference(weight(), 1, update="adam", **settings)
     for gradient in gradients(5):
         l2, decay = (0.4, 0) if cls is Adam else (0, 0.4)
-        reference.step([gradient + l2 * reference.weight], 0.1, decay, beta2=0.7, eps=0.3)
+        reference.step([gradient + l2 * reference.weight], 0.1, decay, beta2=0.7, eps=0.3, beta1=0.8)
     assert reference.trusted.all()
     torch.testing.assert_close(run(optimizer, gradients(5)), reference.weight.float())
 
@@ -183,17 +183,17 @@ def test_existing_state_is_not_dropped_silently(cls, settings, update):
 
 
 @pytest.mark.parametrize("shape", [(), (70,), (41, 23), (9, 4, 3, 3)])
-def test_adams_second_moment_carries_on(shape):
+def test_adams_moments_carry_on(shape):
     history = torch.randn(6, *shape, generator=torch.Generator().manual_seed(1))
     ours, theirs = (AdamW([nn.Parameter(torch.zeros(shape))]) for _ in range(2))
     run(taken_over(ours, chunk=8), history)
     run(theirs, history[:5])
-    with pytest.warns(UserWarning, match="carries on from Adam's state at step 5: it keeps the second moment of 1 "):
-        taken_over(theirs, chunk=8)
+    taken_over(theirs, chunk=8)
     run(theirs, history[5:])
     (expected,), (adopted,) = ours.state.values(), theirs.state.values()
     assert adopted["step"] == 6
-    torch.testing.assert_close(adopted["second_moment"], expected["second_moment"])
+    for name in ("exp_avg", "exp_avg_sq"):
+        torch.testing.assert_close(adopted[name], expected[name])
 
 
 def test_checkpoint_loaded_too_early_is_refused():

@@ -1,5 +1,7 @@
 """What is found out about an optimizer by trying it, whatever its name."""
 
+from unittest.mock import ANY
+
 import pytest
 import torch
 from own_optimizers import build, case
@@ -8,17 +10,17 @@ from toys import noise
 
 from lightning_demo.sync.traits import traits_of
 
-# Whether it is linear, has a momentum and is Adam, and its decoupled decay.
+# Whether it is linear, its memory, whether it is Adam, its decoupled decay, and whether it divides each element alone.
 EXPECTED = {
-    "torch.optim.SGD": (True, True, False, 0),
-    "torch.optim.RMSprop": (False, False, False, 0),
-    "torch.optim.Adagrad": (False, False, False, 0),
-    "torch.optim.RAdam": (False, True, False, 0),
-    "torch.optim.Adafactor": (False, False, False, 1),
-    "bitsandbytes.optim.Adam": (False, True, True, 1),  # unlike torch's Adam, it decouples the decay
-    "bitsandbytes.optim.AdamW8bit": (False, True, True, 1),
-    "timm.optim.Lamb": (False, True, False, 0),
-    "pytorch_optimizer.AdaBelief": (False, True, False, 1),
+    "torch.optim.SGD": (True, 9, False, 0, False),
+    "torch.optim.RMSprop": (False, 0, False, 0, True),
+    "torch.optim.Adagrad": (False, 0, False, 0, True),
+    "torch.optim.Adafactor": (False, 0, False, 1, False),
+    "bitsandbytes.optim.Adam": (False, ANY, True, 1, True),  # unlike torch's Adam, it decouples the decay
+    "bitsandbytes.optim.AdamW8bit": (False, ANY, True, 1, True),
+    "torch.optim.RAdam": (False, ANY, False, 0, ANY),
+    "timm.optim.Lamb": (False, ANY, False, 0, True),
+    "pytorch_optimizer.AdaBelief": (False, ANY, False, 1, True),
 }
 
 
@@ -27,7 +29,8 @@ def test_traits_are_found_and_nothing_is_disturbed(name):
     params = [torch.nn.Parameter(noise(9, 9, seed=0))]
     optimizer, before, generator = build(name, params), snapshot(params), torch.get_rng_state()
     (traits,) = traits_of(optimizer, optimizer.param_groups)
-    assert traits[:4] == EXPECTED[name]
+    assert traits[:5] == EXPECTED[name]
+    assert traits.memory > 3 or EXPECTED[name][1] == 0
     assert identical(params, before)
     assert torch.equal(generator, torch.get_rng_state())
 

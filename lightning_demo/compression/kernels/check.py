@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 from functools import cache
+from math import inf
 
 import torch
 from torch import Tensor
 
-from lightning_demo.compression.compressor import Conditioning, GradInput, GradInputs, TileCompressor
+from lightning_demo.compression.compressor import TileCompressor
+from lightning_demo.compression.inputs import Conditioning, GradInput, GradInputs, Moments
 from lightning_demo.compression.kernels.compressor import FusedCompressor
 from lightning_demo.compression.layout import Buffers, Compression, Layout
+from lightning_demo.ops.shared_moment import SharedMoment
 from lightning_demo.ops.triton_support import require_close
 
 _WORKERS = 3
@@ -44,12 +47,27 @@ def check_tile(
 
     layout = Layout.of(samples(), settings, orthogonalized=is_orthogonalized)
     buffers = layout.new_buffers()
-    conditioning = Conditioning(maximize=False, l2=0.1 * settings.has_l2, beta2=0.9, eps=1e-8)
+
+    def an_input(gradient: Tensor, worker: int) -> GradInput:
+        """The last worker has a shared moment, and a limit on its lead."""
+        is_last = worker == _WORKERS - 1
+        how = Conditioning(l2=0.1 * settings.has_l2, beta2=0.9, lead=float(worker), lead_limit=1.0 if is_last else inf)
+        if not settings.normalizes or is_orthogonalized:
+            return GradInput(gradient, how, 2, Moments(random(height, width)) if is_orthogonalized else None)
+        shared = SharedMoment(
+            torch.tensor([0.5, 2.0]).to(device, torch.float32), random(width).abs(), random(height).abs()
+        )
+        moments = Moments(random(height, width), random(height, width).abs(), shared if is_last else None)
+        return GradInput(gradient, how, 2, moments)
+
     bodies = []
-    for _ in range(_WORKERS):
+    for worker in range(_WORKERS):
         for state in buffers.values():
             state.copy_(random(*state.shape).abs())
-        bodies.append(compare_compress(layout, buffers, [GradInput(g, conditioning, 2) for g in samples()]))
+        bodies.append(compare_compress(layout, buffers, [an_input(each, worker) for each in samples()]))
+    if settings.normalizes:
+        compare_take_in(layout, [an_input(each, 0) for each in samples()])
+    compare_overwrites(layout, buffers)
     if settings.phi != "muon":
         rates = torch.tensor([[0.25, 0.125]] * len(layout.slots), dtype=torch.float32, device=device)
         compare_update(layout, torch.stack(bodies), rates)
@@ -61,7 +79,7 @@ def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Te
     Rounding may settle a near-tie either way, so this compares what a tie does not change: the momentum with what
     was sent put back, and the error of what was sent.
     """
-    state = list(buffers.values())
+    state = [*buffers.values(), *_moments_in(inputs)]
     initial, results = [tensor.clone() for tensor in state], []
     for compressor in (TileCompressor(layout), FusedCompressor(layout)):
         for tensor, values in zip(state, initial, strict=True):
@@ -77,12 +95,43 @@ def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Te
             momentum = left_over + layout.settings.alpha * sent
             result += [("the momentum", momentum, _AFTER_NEWTON_SCHULZ if bucket.is_orthogonalized else 1e-5)]
             result += [("the packet", torch.stack([momentum.norm(dim=1), (momentum - sent).norm(dim=1)]), 5e-3)]
-            if layout.settings.normalizes:
-                result += [("the moment", buffers[bucket, layout.settings.moment].clone(), 1e-5)]
+        result += [("the moment", each.clone(), 1e-5) for each in _moments_in(inputs)]
         results.append(result)
     for (name, expected, tolerance), (_, actual, _) in zip(*results, strict=True):
         require_close(name, actual, expected, tolerance)
     return body
+
+
+def compare_take_in(layout: Layout, inputs: GradInputs) -> None:
+    moments, proceed = _moments_in(inputs), torch.ones((), dtype=torch.bool, device=layout.device)
+    initial = [each.clone() for each in moments]
+    TileCompressor(layout).take_in(inputs, proceed)
+    expected = [each.clone() for each in moments]
+    for moment, values in zip(moments, initial, strict=True):
+        moment.copy_(values)
+    FusedCompressor(layout).take_in(inputs, proceed)
+    for actual, values in zip(moments, expected, strict=True):
+        require_close("the moment", actual, values, 1e-5)
+
+
+def compare_overwrites(layout: Layout, buffers: Buffers) -> None:
+    """The tiles take turns to have no change, a small one, a small one that counts, and a large one."""
+    results = []
+    for compressor in (TileCompressor(layout), FusedCompressor(layout)):
+        result = compressor.signatures()
+        for shift in (0, 2):
+            turns = [(shift + torch.arange(bucket.tiles, device=layout.device)) % 4 for bucket in layout.buckets]
+            changes = [torch.tensor([0, 1e-20, 1e-20, 1e20]).to(layout.device, torch.float32)[each] for each in turns]
+            copies = {key: buffer.clone() for key, buffer in buffers.items()}
+            dropped = compressor.drop_overwritten(copies, changes, [each % 2 == 0 for each in turns])
+            result += [*copies.values(), *(each.float() for each in dropped)]
+        results.append(result)
+    for expected, actual in zip(*results, strict=True):
+        require_close("the check for overwritten weights", actual, expected, 1e-5)
+
+
+def _moments_in(inputs: GradInputs) -> list[Tensor]:
+    return [moment for each in inputs if each and each.moments for moment in each.moments[:2] if moment is not None]
 
 
 def compare_update(layout: Layout, bodies: Tensor, rates: Tensor) -> None:

@@ -4,16 +4,22 @@ import triton
 import triton.language as tl
 
 from lightning_demo.compression.kernels.codec import to_picks
-from lightning_demo.compression.kernels.orthogonalize import orthogonalize
+from lightning_demo.compression.kernels.direction import (
+    FACTORS,
+    LEAD,
+    LEAD_LIMIT,
+    SCALE,
+    direction_of,
+    load_input,
+    take_in,
+)
 from lightning_demo.compression.kernels.selection import choose
 from lightning_demo.compression.kernels.tiles import ABSENT, kind_of, load_tile, locate, positions_in_tile
 from lightning_demo.compression.kernels.transform import transform
-from lightning_demo.ops import damping
 from lightning_demo.ops.triton_floats import bits_of, from_bits, rounded
 
 _SMALLEST_SENT = tl.constexpr(1e-35)  # below it, the level that gives k pulses overflows
 _INFINITY = tl.constexpr(float("inf"))
-_DAMPING, _LEAST_SQUARE = tl.constexpr(damping.SHARE), tl.constexpr(damping.LEAST_SQUARE)
 
 
 @triton.jit(do_not_specialize=["out"])
@@ -31,11 +37,13 @@ def compress_kernel(
     picks: tl.tensor,
     floats: tl.tensor,
     momenta: tl.tensor,
-    moments: tl.tensor,
     owners: tl.tensor,
     slots: tl.tensor,
     gradients: tl.tensor,
     weights: tl.tensor,
+    firsts: tl.tensor,
+    seconds: tl.tensor,
+    shared: tl.tensor,
     factors: tl.tensor,
     proceed: tl.tensor,
     left: tl.tensor,
@@ -46,8 +54,7 @@ def compress_kernel(
 ) -> None:
     """Update the state, and leave what ``encode_kernel`` needs in ``picks``, which starts as zeros, and ``floats``.
 
-    ``factors`` has a row for each slot: the gradient's sign, L2, beta2, 1 - beta2, the floor under the second moment
-    and the scale. ``moments``, ``weights`` and the bases are None where the rule has no use for them.
+    ``weights``, the three tables of the moments and the bases are None where the rule has no use for them.
     """
     codec: tl.constexpr = spec.codec
     tile = tl.program_id(0).to(tl.int64)
@@ -56,53 +63,36 @@ def compress_kernel(
         return
     positions, inside = positions_in_tile(spec)
     in_state = tile * codec.size + positions
-    factors += 6 * slot
+    factors += FACTORS * slot
 
-    gradient = load_tile(gradients, slot, place, spec.gradient_kinds, spec) * tl.load(factors)
-    if weights is not None:
-        gradient += tl.load(factors + 1) * load_tile(weights, slot, place, spec.weight_kinds, spec)
-    if spec.is_orthogonalized:
-        first_moment = tl.load(factors + 2) * tl.load(moments + in_state, inside, other=0.0)
-        first_moment += tl.load(factors + 3) * gradient
-        tl.store(moments + in_state, first_moment, inside)
-        gradient = orthogonalize(first_moment, gradient != 0, spec) * tl.load(factors + 5)
-    elif moments is not None:
-        second_moment = tl.load(factors + 2) * tl.load(moments + in_state, inside, other=0.0)
-        second_moment += tl.load(factors + 3) * gradient * gradient
-        tl.store(moments + in_state, second_moment, inside)
-        gradient *= tl.rsqrt(second_moment + tl.load(factors + 4))
-        if spec.height > 1:
-            gradient = _damp_top_direction(gradient, spec)
-        gradient *= tl.load(factors + 5)
+    direction = load_input(gradients, weights, factors, slot, place, spec)
+    if firsts is not None:
+        moments = take_in(direction, firsts, seconds, factors, slot, place, spec)
+        direction = direction_of(direction, moments, shared + 3 * slot, factors, place, spec)
     if left is not None:
-        gradient = transform(gradient, left, right, spec)
-    momentum = beta * tl.load(momenta + in_state, inside, other=0.0) + gradient
+        direction = transform(direction, left, right, spec)
+    momentum = beta * tl.load(momenta + in_state, inside, other=0.0) + tl.load(factors + SCALE) * direction
 
-    sizes = tl.abs(momentum)
+    lead, limit = tl.load(factors + LEAD) * direction, tl.load(factors + LEAD_LIMIT)
+    if limit < _INFINITY:
+        limit *= tl.sqrt(tl.sum(momentum * momentum) / codec.size)
+        lead = tl.minimum(tl.maximum(lead, -limit), limit)
+    wanted = momentum + lead
+
+    sizes = tl.abs(wanted)
     largest = from_bits(tl.max(bits_of(sizes)))  # which, unlike a maximum of floats, does not skip a NaN
     if (largest > _SMALLEST_SENT) & (largest < _INFINITY):
         counts = choose(sizes, largest, inside, codec)
-        _scatter(picks + tile * codec.k, to_picks(positions, momentum), counts)
+        _scatter(picks + tile * codec.k, to_picks(positions, wanted), counts)
         pulses = counts.to(tl.float32)
         if codec.value_bits == 1:
             height = rounded(tl.sum(pulses * sizes) / tl.sum(pulses * pulses), tl.bfloat16)
             tl.store(floats + tile, height)
-            momentum -= pulses * tl.where(momentum < 0, -alpha * height, alpha * height)
+            momentum -= pulses * tl.where(wanted < 0, -alpha * height, alpha * height)
         else:
-            _scatter(floats + tile * codec.k, momentum, counts)
-            momentum -= pulses * alpha * momentum
+            _scatter(floats + tile * codec.k, wanted, counts)
+            momentum -= pulses * alpha * wanted
     tl.store(momenta + in_state, momentum, inside)
-
-
-@triton.jit
-def _damp_top_direction(block: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """As ``damp_top_direction_`` does."""
-    tile = tl.reshape(block, (spec.block_height, spec.block_width))
-    left = tl.sum(tile * tl.sum(tile, axis=0)[None, :], axis=1)
-    left *= tl.rsqrt(tl.maximum(tl.sum(left * left), _LEAST_SQUARE))
-    top = left[:, None] * tl.sum(tile * left[:, None], axis=0)[None, :]
-    damped = tl.reshape(tl.where(tile != 0, tile - _DAMPING * top, 0.0), block.shape)
-    return damped * tl.sqrt(tl.sum(block * block) / tl.maximum(tl.sum(damped * damped), _LEAST_SQUARE))
 
 
 @triton.jit

@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_demo.compression.compressor import GradInputs, TileCompressor
+from lightning_demo.compression.compressor import TileCompressor
+from lightning_demo.compression.inputs import GradInput, GradInputs
 from lightning_demo.compression.kernels.codec import encode_kernel
 from lightning_demo.compression.kernels.compress import compress_kernel, square_kernel
+from lightning_demo.compression.kernels.direction import FACTORS, take_in_kernel
+from lightning_demo.compression.kernels.overwrites import drop_kernel, signature_kernel
 from lightning_demo.compression.kernels.spec import TileSpec
 from lightning_demo.compression.kernels.tables import TensorTable, tile_places
 from lightning_demo.compression.kernels.transform import split_dct
 from lightning_demo.compression.kernels.update import update_kernel
 from lightning_demo.compression.layout import Bucket, Buffers, Layout, Slot
+from lightning_demo.compression.transforms import signs
 from lightning_demo.ops.transfers import upload
 from lightning_demo.ops.triton_support import mark_changed, on_device
 
@@ -52,7 +56,9 @@ class FusedCompressor(TileCompressor):
             _BucketPlan(bucket, numbers, self.settings.transform, layout.device) for bucket in layout.buckets
         ]
         self._params = [slot.tensor for slot in layout.slots]
-        self._gradients, self._weights = (TensorTable(self._params, tilings, layout.device) for _ in range(2))
+        dtypes, in_fp32 = [each.dtype for each in self._params], [torch.float32] * len(tilings)
+        self._gradients, self._weights = (TensorTable(dtypes, tilings, layout.device) for _ in range(2))
+        self._firsts, self._seconds = (TensorTable(in_fp32, tilings, layout.device) for _ in range(2))
         self._tabled: GradInputs = ()
 
     @override
@@ -76,6 +82,7 @@ class FusedCompressor(TileCompressor):
             gradients, self._tabled = self._gradients.table, ()
             weights = self._weights.of(self._params) if settings.has_l2 else None
             factors = upload(_factors(inputs), torch.float32, device)
+            moments = (*self._moments(inputs), _shared(inputs, device)) if settings.normalizes else (None, None, None)
             for plan, data in zip(self._plans, self._sections(body), strict=True):
                 bucket, codec = plan.bucket, plan.bucket.codec
                 picks = torch.zeros(bucket.tiles, codec.k, dtype=torch.int32, device=device)
@@ -83,13 +90,49 @@ class FusedCompressor(TileCompressor):
                 self._launch(
                     compress_kernel,
                     plan,
-                    *(picks, floats, buffers[bucket, "momentum"], buffers.get((bucket, settings.moment))),
-                    *(*plan.places, gradients, weights, factors, proceed),
+                    *(picks, floats, buffers[bucket, "momentum"]),
+                    *(*plan.places, gradients, weights, *moments, factors, proceed),
                     *(*plan.forward, settings.beta, settings.alpha),
                     num_warps=plan.spec.warps,
                     maxnreg=plan.spec.registers(_COMPRESSING_AT_ONCE),
                 )
                 self._launch(encode_kernel, plan, data, picks, floats, num_warps=1)
+
+    @override
+    def take_in(self, inputs: GradInputs, proceed: Tensor) -> None:
+        with on_device(self.layout.device):
+            gradients, self._tabled = self._gradients.of([each and each.gradient for each in inputs]), ()
+            weights = self._weights.of(self._params) if self.settings.has_l2 else None
+            arguments = (
+                gradients,
+                weights,
+                *self._moments(inputs),
+                upload(_factors(inputs), torch.float32, self.layout.device),
+            )
+            for plan in self._plans:
+                self._launch(take_in_kernel, plan, *plan.places, *arguments, proceed, num_warps=plan.spec.warps)
+
+    @override
+    def signatures(self) -> list[Tensor]:
+        device, result = self.layout.device, []
+        with on_device(device):
+            weights = self._weights.of(self._params)
+            for plan in self._plans:
+                result.append(
+                    out := torch.empty(plan.bucket.tiles, plan.bucket.height, dtype=torch.float32, device=device)
+                )
+                arguments = (out, *plan.places, weights, signs(plan.bucket.width, device))
+                self._launch(signature_kernel, plan, *arguments, num_warps=plan.spec.warps)
+        return result
+
+    @override
+    def drop_overwritten(self, buffers: Buffers, changes: list[Tensor], always: list[Tensor]) -> list[Tensor]:
+        result = [torch.zeros_like(each) for each in always]
+        with on_device(self.layout.device):
+            for plan, dropped, *flags in zip(self._plans, result, changes, always, strict=True):
+                momentum = buffers[plan.bucket, "momentum"]
+                self._launch(drop_kernel, plan, dropped, momentum, *flags, num_warps=plan.spec.warps)
+        return result
 
     @override
     def update(self, bodies: Tensor, rates: Tensor, step: int) -> None:
@@ -110,6 +153,11 @@ class FusedCompressor(TileCompressor):
                 )
         mark_changed(self._params)
 
+    def _moments(self, inputs: GradInputs) -> tuple[Tensor, Tensor]:
+        moments = [each and each.moments for each in inputs]
+        firsts = self._firsts.of([each and each.first for each in moments])
+        return firsts, self._seconds.of([each and each.second for each in moments])
+
     def _launch(self, kernel: Any, plan: _BucketPlan, *args: Any, **options: int | None) -> None:
         kernel[(plan.bucket.tiles,)](*args, plan.spec, **options)
 
@@ -117,14 +165,25 @@ class FusedCompressor(TileCompressor):
         return bodies[..., : self.layout.body_bytes].split([plan.nbytes for plan in self._plans], dim=-1)
 
 
+def _shared(inputs: GradInputs, device: torch.device) -> Tensor:
+    parts = (each and each.moments and each.moments.shared for each in inputs)
+    return upload([[part.data_ptr() for part in each] if each else [0] * 3 for each in parts], torch.int64, device)
+
+
 def _factors(inputs: GradInputs) -> list[float]:
-    """A row for each slot, as ``compress_kernel`` describes it."""
+    """A row for each slot, in the order that ``direction.py`` gives."""
     factors: list[float] = []
-    row, conditioning, number = [0.0] * 6, None, 0
+    row, last = [0.0] * FACTORS.value, None
     for each in inputs:
-        if each and (each.conditioning is not conditioning or each.number != number):
-            _, conditioning, number = each
-            maximize, l2, beta2, *_ = conditioning
-            row = [-1.0 if maximize else 1.0, l2, beta2, 1 - beta2, *conditioning.corrections(number)]
+        if each and (kind := (*each[1:3], each.moments and each.moments.second is None)) != last:
+            row, last = _row_of_factors(each), kind
         factors += row
     return factors
+
+
+def _row_of_factors(each: GradInput) -> list[float]:
+    how = each.conditioning
+    is_adams = each.moments is not None and each.moments.second is not None
+    bias, eps, scale = how.corrections(each.number) if is_adams else (1.0, 0.0, how.scale)
+    of_moments = [1 - how.beta1, how.beta2, 1 - how.beta2, bias, eps]
+    return [-1.0 if how.maximize else 1.0, how.l2, *of_moments, scale, how.lead * scale, how.lead_limit]

@@ -38,6 +38,10 @@ class TileSpec:
         return self._kinds(self.dtypes | {torch.float32})
 
     @cached_property
+    def moment_kinds(self) -> int:
+        return self._kinds(frozenset([torch.float32]))
+
+    @cached_property
     def block_height(self) -> int:
         return max(next_power_of_2(self.height), _SHORTEST_DOT)
 

@@ -32,11 +32,11 @@ class TensorTable:
     elements. Only a tensor that is not contiguous has offsets: each row's, and then each column's.
     """
 
-    def __init__(self, params: Sequence[Tensor], tilings: Sequence[Tiling], device: torch.device) -> None:
+    def __init__(self, dtypes: Sequence[torch.dtype], tilings: Sequence[Tiling], device: torch.device) -> None:
         self._device = device
         self._slots = [
-            (param.dtype, tiling.row_dims, tiling.cols % 4 == 0 and tiling.width % 4 == 0)
-            for param, tiling in zip(params, tilings, strict=True)
+            (dtype, tiling.row_dims, tiling.cols % 4 == 0 and tiling.width % 4 == 0)
+            for dtype, tiling in zip(dtypes, tilings, strict=True)
         ]
         self._offsets = lru_cache(maxsize=2 * len(tilings))(self._new_offsets)
         self._rows: list[int] = []

@@ -89,3 +89,15 @@ def load_tile(table: tl.tensor, slot: tl.tensor, place: tl.tuple, kinds: tl.cons
             pointers, inside = pointers_to(table, slot, place, kind, spec)
             block = tl.load(pointers, inside, other=0.0).to(tl.float32)
     return block
+
+
+@triton.jit
+def store_tile(
+    table: tl.tensor, slot: tl.tensor, place: tl.tuple, block: tl.tensor, kinds: tl.constexpr, spec: tl.constexpr
+) -> None:
+    """Into a tensor in fp32."""
+    actual = kind_of(table, slot)
+    for kind in tl.static_range(2):
+        if kinds >> kind & 1 == 1 and actual == kind:
+            pointers, inside = pointers_to(table, slot, place, kind, spec)
+            tl.store(pointers, block, inside)

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from lightning_demo.compression.tiling import Tiling
-from lightning_demo.compression.transforms import Basis
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.methods.demo.gain import agreement_of
 from lightning_demo.methods.demo.plan import Bodies, Plan
 from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.methods.demo.state import IN_PARTS
 from lightning_demo.ops.shards import local, shard_number, shard_shapes
-from lightning_demo.sync.params import Group, ParamSet, State
+from lightning_demo.sync.params import State
 from lightning_demo.sync.reducers import PendingExchange, Reducer
 from lightning_demo.torch_patches import is_dtensor
 
@@ -40,8 +39,10 @@ def save(rule: DeMoRule, topology: Topology, params: Sequence[Tensor], state: St
     own = {}
     for index, entry in entries.items():
         tiles = held_tiles(params[index], entry.get("cuts"), rule.options.chunk, topology.intra_node)
-        runs = {tiles.start: {name: entry[name] for name in rule.compression.buffer_names}} if tiles else {}
-        own[index] = {"step": entry["step"], "tiles": runs}
+        runs = {tiles.start: {"momentum": entry["momentum"]}} if tiles and "momentum" in entry else {}
+        rest = {name: value for name, value in entry.items() if name not in ("step", "momentum", "cuts")}
+        place = topology.intra_node.rank if IN_PARTS in entry else shard_number(params[index])
+        own[index] = {"step": int(entry.get("step", 0)), "tiles": runs, "shards": {place: rest}}
     return {
         "shapes": {index: list(params[index].shape) for index in entries},
         "cuts": {index: list(entry["cuts"]) for index, entry in entries.items() if "cuts" in entry},
@@ -62,31 +63,54 @@ def load(
     is_whole, chunk, node = True, rule.options.chunk, topology.intra_node
     for index in saved["shapes"]:
         param = params[index]
-        cuts = _cuts_to_load(saved, index, param, chunk, node)
+        cuts = cuts_to_load(saved, index, param, chunk, node)
         tiles = held_tiles(param, cuts, chunk, node)
         entries = [source[index] for source in sources if index in source]
         covering = [entry for entry in entries if _covers(entry["tiles"], tiles)]
-        if len(covering) < len(entries) and not (saved.get("cuts") or saved.get("shards")):
+        if (
+            any(entry["tiles"] for entry in entries)
+            and len(covering) < len(entries)
+            and not (saved.get("cuts") or saved.get("shards"))
+        ):
             raise ValueError(
                 f"The DeMo checkpoint is incomplete: it lacks some tiles of parameter {index}. Resume from another"
                 " checkpoint."
             )
         is_whole &= len(covering) == len(sources)
-        state[param] = own = {"step": max((entry["step"] for entry in covering), default=0)}
+        state[param] = own = {"step": max((entry["step"] for entry in entries), default=0)}
         if cuts is not None:
             own["cuts"] = cuts
-        for name in rule.compression.buffer_names if tiles else ():
-            tiling = Tiling.of(local(param).shape, chunk)
-            # On the CPU: the next step copies it into buffers on the parameters' device.
-            total = torch.zeros(len(tiles), tiling.height, tiling.width, dtype=torch.float32, device="cpu")
-            for entry in covering:
-                _add_runs_(total, tiles, {first: run[name] for first, run in entry["tiles"].items()})
-            own[name] = total.div_(max(len(covering), 1))
+        if tiles:
+            own["momentum"] = mean_of_tiles(covering, "momentum", tiles, Tiling.of(local(param).shape, chunk))
+        own |= _mean_of_shards([entry.get("shards", {}) for entry in entries], shard_number(param), node.rank)
     for index, runs in orphaned_errors(saved, rule, topology.workers).items():
         if "momentum" in (entry := state.get(param := params[index], {})):
             tiles, tiling = held_tiles(param, entry.get("cuts"), chunk, node), Tiling.of(local(param).shape, chunk)
             entry["momentum"] += spread_errors(runs, saved["num_workers"], tiles, tiling)
     return state, is_whole
+
+
+def mean_of_tiles(entries: Sequence[Mapping[str, Any]], name: str, tiles: range, tiling: Tiling) -> Tensor:
+    """On the CPU: the next step moves it to the parameters' device."""
+    total = torch.zeros(len(tiles), tiling.height, tiling.width, dtype=torch.float32, device="cpu")
+    for entry in entries:
+        _add_runs_(total, tiles, {first: run[name] for first, run in entry["tiles"].items()})
+    return total.div_(max(len(entries), 1))
+
+
+def _mean_of_shards(by_worker: Sequence[Mapping[int, Mapping[str, Any]]], shard: int, place: int) -> dict[str, Any]:
+    """The rest of an entry, in new tensors. Each rank has its own part of one that is saved in parts."""
+    is_in_parts = any(IN_PARTS in rest for shards in by_worker for rest in shards.values())
+    found = [
+        shards[place if is_in_parts else shard] for shards in by_worker if (place if is_in_parts else shard) in shards
+    ]
+    result = {}
+    for name in dict.fromkeys(name for rest in found for name in rest):
+        values = [rest[name] for rest in found if name in rest]
+        result[name] = (
+            sum(each.cpu() for each in values) / len(values) if isinstance(values[0], Tensor) else max(values)
+        )
+    return result
 
 
 def spread_errors(runs: Mapping[int, Tensor], workers: int, tiles: range, tiling: Tiling) -> Tensor:
@@ -122,7 +146,7 @@ def _covers(runs: Mapping[int, Mapping[str, Tensor]], tiles: range) -> bool:
     return reached >= tiles.stop
 
 
-def _cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: int, node: Communicator) -> Cuts | None:
+def cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: int, node: Communicator) -> Cuts | None:
     """The saved cuts if they fit, so that a rank's own entry is enough. Any others do until the next step."""
     if node.size == 1 or is_dtensor(param):
         return None
@@ -132,20 +156,16 @@ def _cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: in
     return tuple(tiles * place // node.size for place in range(node.size + 1))
 
 
-def rule_to_resume(saved: Mapping[str, Any], rule: DeMoRule) -> DeMoRule:
-    """In format 1, "muon" was the default for torch's Muon. Its state means nothing to today's default."""
-    if (saved["settings"]["update"], rule.options.update, rule.update) == ("muon", "auto", "local_muon"):
-        return replace(rule, options=replace(rule.options, update="muon"))
-    return rule
-
-
 def check_compatible(saved: Mapping[str, Any], rule: DeMoRule, params: Sequence[Tensor]) -> None:
     then, now = saved["settings"], rule.settings()
     changed = [name for name in ("chunk", "transform") if then[name] != now[name]]
-    if then["update"] != now["update"] and {"adam", "local_muon", "own"} & {then["update"], now["update"]}:
+    is_unfused = (then["update"], now["update"]) == ("own", "adam")  # whose moments are in the optimizer's own state
+    if (
+        then["update"] != now["update"]
+        and not is_unfused
+        and {"adam", "local_muon", "own"} & {then["update"], now["update"]}
+    ):
         changed = [*(["chunk"] if "chunk" in changed else []), "update"]
-    elif (saved["version"], then["update"], then["transform"], now["transform"]) == (1, "adam", "dct", "identity"):
-        changed.remove("transform")  # upgrade_format_1 converts it
     if changed:
         needed, given = (", ".join(f"{name}={side[name]!r}" for name in changed) for side in (then, now))
         raise ValueError(
@@ -182,10 +202,10 @@ def save_packets(
         "num_workers": len(rows),
         "settings": {name: plan.rule.settings()[name] for name in _DECODED_WITH},
         "skipped": all(header.scaled and not header.finite for header in plan.format.read(headers)),
-        "agreement": list(agreement_of(headers[:, plan.format.spare].cpu())),
+        "vector_density": plan.rule.vector_density,
+        "samples": headers[:, plan.format.spare].to("cpu", copy=True),
         "rates": dict(zip(plan.by_index, plan.rates_to_apply(headers).tolist(), strict=True)),
         "tiles": by_tile(rows),
-        **({"sent": {topology.worker: by_tile(exchange.payload.cpu().unsqueeze(0))}} if plan.rule.is_own else {}),
     }
 
 
@@ -205,43 +225,22 @@ def load_packets(
         return kept
 
     packets = dict(saved["in_flight"])
-    if (sent := packets.pop("sent", None)) is not None and saved["num_workers"] == topology.workers:
-        packets["sent"] = {topology.worker: held(sent.get(topology.worker, {}))}
     rates = {first_index[params[index]]: pair for index, pair in packets["rates"].items()}
     return {**packets, "tiles": held(packets["tiles"]), "rates": rates}
 
 
 def rule_for_packets(saved: SavedPackets, rule: DeMoRule) -> DeMoRule:
-    clamps = saved.get("clamps", False)
-    if all(rule.settings()[name] == value for name, value in saved["settings"].items()) and not clamps:
+    clamps, density = saved.get("clamps", False), saved["vector_density"]
+    is_alike = all(rule.settings()[name] == value for name, value in saved["settings"].items())
+    if is_alike and density == rule.vector_density and not clamps:
         return rule
-    return replace(rule, options=replace(rule.options, **saved["settings"]), clamps=clamps)
+    return replace(
+        rule, options=replace(rule.options, **saved["settings"]), saved_vector_density=density, clamps=clamps
+    )
 
 
-def upgrade_format_1(saved: Mapping[str, Any], rule: DeMoRule, groups: Sequence[Group], state: State) -> dict[str, Any]:
-    """Convert the loaded ``state`` in place, and return the entry in today's format.
-
-    Under "adam", the momentum held normalized gradients without the learning rate, and the sum of packets was clamped.
-    """
-    then = saved["settings"]["transform"]
-    for param in ParamSet(groups).all if rule.update == "adam" else ():
-        if (momentum := state.get(param.tensor, {}).get("momentum")) is not None:
-            if then != rule.transform:
-                basis = Basis.of(then, *momentum.shape[1:], 0, momentum.device)  # type: ignore[call-arg]
-                basis.inverse_(momentum, momentum.new_empty(momentum.numel()))
-            momentum.mul_(rule.conditioning(param.group).scale)
-    upgraded = {**saved, "agreement": [0.0, 0.0]}
-    if packets := saved.get("in_flight"):
-        changes = {"settings": {**packets["settings"], "transform": then}, "clamps": rule.update == "adam"}
-        upgraded["in_flight"] = {**packets, **changes, "agreement": [0.0, 0.0]}
-    return upgraded
-
-
-def unpack_packets(saved: SavedPackets, plan: Plan, topology: Topology) -> tuple[Bodies, Bodies, Tensor]:
-    """The bodies to apply, this worker's own, and the rates, from what each of the node's ranks has loaded. Collective.
-
-    On another number of workers, each has the mean momentum, and so counts the mean of the packets as its own.
-    """
+def unpack_packets(saved: SavedPackets, plan: Plan, topology: Topology) -> tuple[Bodies, Tensor]:
+    """The bodies to apply and their rates, from what each of the node's ranks has loaded. Collective."""
     node = topology.intra_node
 
     def unpack(runs: Runs, rows: int) -> Bodies:
@@ -258,5 +257,4 @@ def unpack_packets(saved: SavedPackets, plan: Plan, topology: Topology) -> tuple
     pairs = [saved["rates"].get(index, [0.0, 0.0]) for index in plan.by_index]
     rates = torch.tensor(pairs, dtype=torch.float32, device=plan.device).view(-1, 2)
     node.broadcast([rates])
-    bodies = unpack(saved["tiles"], saved["num_workers"])
-    return bodies, unpack(saved["sent"][topology.worker], 1) if "sent" in saved else bodies, rates
+    return unpack(saved["tiles"], saved["num_workers"]), rates

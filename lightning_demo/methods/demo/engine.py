@@ -1,9 +1,10 @@
 """One rank's side of DeMo."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import compress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,25 +12,29 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_demo.compression.compressor import GradInput
+from lightning_demo import torch_patches
+from lightning_demo.compression.inputs import GradInput
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.methods.demo import checkpoint, shortfalls
-from lightning_demo.methods.demo.gain import gain_of, sample_signs, smoothed
+from lightning_demo.methods.demo import adam, checkpoint, second_moments, stand_in, statistics
 from lightning_demo.methods.demo.headers import ReceivedHeaders
+from lightning_demo.methods.demo.migrations import Migration
 from lightning_demo.methods.demo.moments import absorb_aliases, add_aliases
+from lightning_demo.methods.demo.overwrites import Overwrites
 from lightning_demo.methods.demo.plan import Bodies, Plan, weights_in_model
 from lightning_demo.methods.demo.rules import DeMoRule
-from lightning_demo.methods.demo.state import FlatState, adopt
+from lightning_demo.methods.demo.state import FlatState
+from lightning_demo.methods.demo.statistics import Statistics
 from lightning_demo.methods.demo.two_hops import PacketTwoHops
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.shards import local
 from lightning_demo.ops.transfers import HostCopy
 from lightning_demo.sync.checkpoint import choose_sources, merge, warn_of_partial
 from lightning_demo.sync.engine import ENCLOSED_SHARE, Engine
-from lightning_demo.sync.header import CHECKSUM, FINITE, Header, fingerprint
+from lightning_demo.sync.header import CHECKSUM, FINGERPRINT_AND_STEP, FINITE, Header, fingerprint
 from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards, tensors_of
 from lightning_demo.sync.reducers import AllGather, AllReduce, PendingExchange
+from lightning_demo.sync.traits import Traits
 
 # On these devices a step's headers are read at the start of the next, so that the host can run ahead.
 READS_LATE = ("cuda",)
@@ -61,47 +66,119 @@ class DeMoEngine(Engine):
         self._loaded_packets: checkpoint.SavedPackets | None = None
         self._counted: tuple[HostCopy, list[Entry]] | None = None  # the finite flag, and whose gradients it is about
         self._headers = ReceivedHeaders(late=self.rule.options.overlap)
+        self._stand_in: stand_in.StandIn | None = None
+        self._overwrites: Overwrites | None = None
+        self._saved_overwrites: Any = None  # from a checkpoint or an earlier plan, until the next step
 
     @override
     def _step(self, overflowed: bool, scaled: bool) -> None:
         """One step of DeMo. ``TileCompressor`` computes it, and tests/helpers/reference_demo.py is its plain twin."""
-        gain = self._gain()
+        known = self._headers.statistics()  # before the catching up, so that it is the same on every device
         self._catch_up()
+        self._choose_topk(known)
         plan, flat, step = self._plan, self._flat_state(), self.steps
 
         with self.traffic.timing("compress_seconds", plan.device):
-            # G is this worker's gradient. If any part of it is not finite, the whole worker sits the step out.
-            gradients = {} if overflowed else self._take_gradients(flat.entries, gain)
-            inputs, packet = plan.inputs(gradients), self._new_packet(gradients, scaled)
-            finite = self._true_across_node(plan.all_finite(inputs) & (not overflowed))
+            # If any part of this worker's gradient is not finite, the whole worker sits the step out.
+            # At a learning rate of zero, what waits in the buffer must not move the weights either.
+            taken = {} if overflowed else self._take_inputs(flat.entries, self._gain(known))
+            moving = {at: each for at, each in taken.items() if self._rates(plan.by_index[at].group_index)[0]}
+            inputs, packet = plan.inputs(moving), self._new_packet(moving, scaled)
+            idle = {index: each for index, each in taken.items() if index not in moving}
+            own_finite = plan.all_finite(plan.inputs(taken) if idle else inputs) & (not overflowed)
+            finite, unsent = self._across_node(own_finite, flat)
 
-            # Under "adam", G <- lr * gain * damp(G / sqrt(V)). "local_muon" orthogonalises most tiles instead.
-            # M <- beta M + G;  Q = topk(T M);  M <- M - alpha T^-1 Q
+            # U is the gain times the optimizer's step or, under the paper's rules, the gradient.
+            # E <- beta E + U;  Q = topk(T (E + lead U));  E <- E - alpha T^-1 Q
             for compressor, body in plan.bodies_in(packet):
                 compressor.compress(body, flat.buffers, inputs[compressor.layout], finite, step)
-            self._complete_header(packet, finite, gradients, flat)
+            if self.rule.compression.normalizes:
+                plan.take_in(moving, idle, finite)
+            self._complete_header(packet, finite, unsent, taken, flat)
 
         # Every worker gets every Q, or in two hops their mean, compressed once more.
         with self._putting_back_on_failure(packet, step):
-            self._sent = _Sent(self._send(packet), step, scaled)
+            self._sent = sent = _Sent(self._send(packet), step, scaled)
         self.traffic.add(
             ddp_bytes=self.expected_bytes()[1], packet_bytes=plan.worker_bytes, bf16_bytes=2 * plan.elements
         )
 
         # X <- (1 - decay) X - step size * phi(T^-1 mean(Q)), now or at the start of the next step.
-        if not self.rule.options.overlap:
+        if self._can_wait_a_step(known):
+            self._prepare_stand_in(packet, known)
+        else:
             self._wait_and_apply()
+        if self.topology.workers > 1 and second_moments.is_due(step + 1, self.rule.is_rich):
+            self._share_second_moments(sent)
 
-    def _wait_and_apply(self, check: bool = True) -> None:
+    def _wait_and_apply(self, check: bool = True, overwritten: Tensor | None = None) -> None:
         if (sent := self._sent) is None:
             return
         plan, self._sent = self._plan, None
         with self._putting_back_on_failure(sent.exchange.payload, sent.step):
-            headers, bodies, own = self._receive(sent.exchange)
+            headers, bodies = self._receive(sent.exchange)
+        self._check_headers()  # of the step before, if its packets were late and these are not
         self._headers.add(headers, plan.format, self.topology.workers, sent.step, sent.scaled)
-        self._update(plan, bodies, own, plan.rates_to_apply(headers), sent.step)
+        self._update(plan, bodies, plan.rates_to_apply(headers), sent.step, overwritten)
         if check and plan.device.type not in READS_LATE:
             self._check_headers()
+
+    def _can_wait_a_step(self, known: Statistics) -> bool:
+        """A run that needs the rich topk does not bear the delay of an overlap either."""
+        is_strained = self.rule.chooses_topk and known.is_strained(self.rule.is_rich, self.topology.workers)
+        return self.rule.options.overlap and not is_strained
+
+    def _prepare_stand_in(self, packet: Tensor, known: Statistics) -> None:
+        if not self._has_stand_in:
+            return
+        plan, factor = self._plan, 1 / self._stand_in_divisor(known)
+        shares = (
+            self.topology.intra_node.all_gather(packet[plan.format.size : plan.own_at]) if plan.shared.slots else None
+        )
+        of_shared = {} if shares is None else stand_in.decode(plan.shared, plan.shares.join(shares), factor)
+        self._offer_stand_in({**of_shared, **stand_in.decode(plan.own, packet[plan.own_at :], factor)})
+
+    def _offer_stand_in(self, changes: stand_in.Changes) -> None:
+        self._stand_in = stand_in.StandIn(changes)
+        if not self.is_managed:  # so no front end says when a training pass begins
+            torch_patches.call_before_next_training_pass(weakref.WeakMethod(self.restore_local))
+
+    def _stand_in_divisor(self, known: Statistics) -> float:
+        """One worker's packet is mostly its own noise, lengthened by the gain."""
+        return self._gain(known)
+
+    @property
+    @override
+    def weights_may_differ(self) -> bool:
+        return self._has_stand_in
+
+    @property
+    def _has_stand_in(self) -> bool:
+        return self.rule.options.overlap and self.rule.sends_steps and self.rule.transform == "identity"
+
+    @property
+    @override
+    def is_synchronized(self) -> bool:
+        return self._stand_in is None or not self._stand_in.is_in
+
+    @override
+    def restore_local(self) -> None:
+        if self._stand_in is not None and self.optimizer is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                self._stand_in.put_in(ParamSet(self.groups).all)
+
+    @override
+    def swap_in_average(self) -> None:
+        self._take_out_stand_in()
+
+    def _take_out_stand_in(self) -> None:
+        if self._stand_in is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                self._stand_in.take_out(ParamSet(self.groups).all)
+
+    def _end_stand_in(self) -> None:
+        self._take_out_stand_in()
+        self._stand_in = None
 
     @property
     def packet_bytes(self) -> int:
@@ -124,10 +201,14 @@ class DeMoEngine(Engine):
     def receives_late(self) -> bool:
         return self.rule.options.overlap
 
+    @property
     @override
-    def known_shortfall(self) -> str:
-        has_adams_rate = self.rule.sends_steps and self.rule.family != "muon"
-        return shortfalls.for_adam(self.groups) if has_adams_rate else ""
+    def goes_on_from_own_step(self) -> bool:
+        return self.rule.update == "adam"
+
+    @override
+    def start_up_note(self) -> str:
+        return "It sends up to four times as much while the run needs it." if self.rule.chooses_topk else ""
 
     @override
     def room_to_enclose(self) -> int:
@@ -158,14 +239,39 @@ class DeMoEngine(Engine):
             for param in params.all if broadcast else ():
                 topology.replicas_of(param.is_sharded).broadcast([local(param.tensor)])
         else:
+            if self._sent is not None:
+                self._end_stand_in()
             self._wait_and_apply()
             self._check_headers()
             if description != self._description and topology.world.size > 1:
                 self._announce(description)
         self._description, self._fingerprint = description, fingerprint(description)
-        self._connected_sizes, self._checksummed = sizes, list(filter(self._is_checksummed, params.trainable + frozen))
+        self._connected_sizes, self._checksummed = sizes, params.trainable + frozen
+        self._plan_again(params, {} if is_new else self.reducer.state_dict())
+
+    def _plan_again(self, params: ParamSet, owners_errors: Mapping[str, Any]) -> None:
+        if self._overwrites is not None:
+            self._saved_overwrites, self._overwrites = self._overwrites.state_dict(), None
         self._plan, self._flat = self._new_plan(params, self.rule), None
-        self._replace_reducer({} if is_new else self.reducer.state_dict())
+        self._replace_reducer(owners_errors)
+
+    def _choose_topk(self, known: Statistics) -> None:
+        if not self.rule.chooses_topk:
+            return
+        is_rich = self._is_always_rich or known.needs_rich_topk(self.rule.is_rich, self.topology.workers, self.steps)
+        if is_rich != self.rule.is_rich:
+            self.rule = replace(self.rule, is_rich=is_rich)
+            self._plan_again(self._plan.params, self.reducer.state_dict())
+            self._follow_overwrites()
+        self.diagnostics["demo/topk"] = self.rule.topk
+
+    @property
+    def _is_always_rich(self) -> bool:
+        return False
+
+    @override
+    def _describe(self, params: Mapping[str, str]) -> dict[str, Any]:
+        return super()._describe(params) | {"topk": self.rule.options.topk}  # which may change as the run goes
 
     @override
     def set_topology(self, topology: Topology) -> None:
@@ -188,10 +294,12 @@ class DeMoEngine(Engine):
 
     @override
     def finish(self) -> None:
-        self._wait_and_apply(check=False)
+        self._end_stand_in()
+        if self._sent is not None:
+            self._wait_and_apply(check=False, overwritten=self._drop_overwritten())
         if self._loaded_packets is not None:
             self.connect()
-            self._apply_loaded_packets()
+            self._apply_loaded_packets(self._drop_overwritten())
 
     @property
     @override
@@ -209,75 +317,145 @@ class DeMoEngine(Engine):
 
     @override
     def fields_to_copy(self) -> dict[str, Any]:
-        return {**super().fields_to_copy(), "_loaded_packets": self._save_pending()}
+        headers = ReceivedHeaders(self.rule.options.overlap, statistics=self._headers.statistics())
+        return {
+            **super().fields_to_copy(),
+            "_loaded_packets": self._save_pending(),
+            "_headers": headers,
+            "_saved_overwrites": self._overwrites_to_save(),
+        }
 
     @override
     def save(self) -> dict[str, Any]:
         self._settle_counts()
         absorb_aliases(self.state, self.rule, self.topology.intra_node)
         saved = checkpoint.save(self.rule, self.topology, tensors_of(self.groups), self.state)
-        saved["agreement"] = list(self._headers.agreement())
+        saved |= {"is_rich": self.rule.is_rich, "statistics": list(self._headers.statistics())}
+        saved["overwrites"] = {self.topology.intra_node.rank: self._overwrites_to_save()}  # as in every worker
+        if self._stand_in is not None:
+            saved["stand_ins"] = {self.topology.world.rank: self._stand_in.changes}
         return saved if (packets := self._save_pending()) is None else {**saved, "in_flight": packets}
 
     @override
-    def load(self, saved: Mapping[str, Any]) -> State:
-        checkpoint.check_compatible(saved, checkpoint.rule_to_resume(saved, self.rule), tensors_of(self.groups))
-        return self._load_state(saved, choose_sources(saved, self) if saved["shapes"] else [])
+    def state_for_torch(self) -> dict[int, Any]:
+        return adam.exported(ParamSet(self.groups).all, self.state) if self.rule.update == "adam" else {}
 
-    def _load_state(self, saved: Mapping[str, Any], sources: Sequence[Mapping[int, Any]]) -> State:
-        rule = checkpoint.rule_to_resume(saved, self.rule)
-        state, is_whole = checkpoint.load(saved, sources, rule, self.topology, tensors_of(self.groups))
+    @override
+    def load(self, saved: Mapping[str, Any]) -> State:
+        migration, params = self._migration(saved), tensors_of(self.groups)
+        checkpoint.check_compatible(saved := migration.entry(), self.rule, params)
+        chosen = choose_sources(saved, self) if saved["shapes"] else []
+        sources = [migration.worker(each, self.topology.intra_node) for each in chosen]
+        state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology, params)
         if not is_whole:
             warn_of_partial(self)
         return state
 
     @override
     def adopt(self, foreign: Mapping[Tensor, Mapping[str, Any]]) -> State:
-        return adopt(foreign, self.rule, ParamSet(self.groups, keep_empty=False).all)
+        params = ParamSet(self.groups, keep_empty=False).all
+        state = adam.adopt(foreign, params) if self.rule.compression.normalizes else {}
+        if not state and any(foreign.values()):
+            warnings.warn("This optimizer state was not saved by DeMo, whose momentum starts from zero.", stacklevel=2)
+        return state
 
     @override
     def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
         if self._sent is not None:
             self._sent.exchange.received()
+        self._end_stand_in()
         super().install(state, saved)
-        if saved is not None and (rule := checkpoint.rule_to_resume(saved, self.rule)) is not self.rule:
-            self.rule = rule
-            warnings.warn(
-                "The DeMo checkpoint was trained with update='muon', so the run goes on with that rule. To use"
-                " update='local_muon', which is the default for Muon, load the weights alone.",
-                stacklevel=2,
-            )
         self._forget_past_steps()
         add_aliases(self.state, self.rule, self.topology.intra_node)
         if saved is None:
             return
-        if saved["version"] == 1:
-            saved = checkpoint.upgrade_format_1(saved, self.rule, self.groups, self.state)
-        self._headers = ReceivedHeaders(self.rule.options.overlap, agreement=tuple(saved["agreement"]))
+        migration = self._migration(saved)
+        migration.add_learning_rate_(self.state)
+        saved = migration.entry()
+        if self.rule.chooses_topk and saved["is_rich"] != self.rule.is_rich:
+            self.rule = replace(self.rule, is_rich=saved["is_rich"])
+        self._headers = ReceivedHeaders(self.rule.options.overlap, statistics=Statistics(*saved["statistics"]))
+        self._saved_overwrites = saved["overwrites"].get(self.topology.intra_node.rank)
+        changes = saved.get("stand_ins", {}).get(self.topology.world.rank)
+        if changes and (saved["num_ranks"], saved["num_workers"]) == (self.topology.world.size, self.topology.workers):
+            self._offer_stand_in(changes)
         if "in_flight" in saved:
             params, chunk = tensors_of(self.groups), self.rule.options.chunk
             self._loaded_packets = checkpoint.load_packets(saved, params, self.state, chunk, self.topology)
 
-    def _gain(self) -> float:
-        """From the headers that arrived before this step, so that it is the same on every device and after a load."""
-        return self.rule.options.gain or gain_of(self._headers.agreement(), self.topology.workers)
+    def _migration(self, saved: Mapping[str, Any]) -> Migration:
+        return Migration(saved, self.rule, self.groups, self.traits)
+
+    @property
+    def traits(self) -> list[Traits]:
+        return [Traits(is_linear=False, is_adam=True)] * len(self.groups)
+
+    def _gain(self, known: Statistics) -> float:
+        return self.rule.options.gain or known.gain(self.topology.workers)
 
     def _weights_of(self, param: Param) -> Tensor:
         return weights_in_model(param)
-
-    def _is_checksummed(self, param: Param) -> bool:
-        return True
 
     def _rates(self, group_index: int) -> tuple[float, float]:
         return self.rule.rates(self.groups[group_index])
 
     def _catch_up(self) -> None:
         """Deal with what the last step or a load has left, and with any change in the parameters."""
+        self._end_stand_in()
+        is_planned = self._overwrites is not None and self._plan.is_current(self.groups, self.state)
+        overwritten = self._drop_overwritten() if is_planned else None
         self._check_headers()
-        self._wait_and_apply()
+        self._wait_and_apply(overwritten=overwritten)
         self.connect()
-        self._apply_loaded_packets()
+        if self._overwrites is None:
+            overwritten = self._drop_overwritten()
+        self._apply_loaded_packets(overwritten)
         self._settle_counts()
+
+    def _follow_overwrites(self) -> None:
+        if self._overwrites is None and self.rule.sends_steps:
+            self._overwrites, self._saved_overwrites = Overwrites(self._plan, self._saved_overwrites), None
+
+    def _overwrites_to_save(self) -> Any:
+        return self._overwrites.state_dict() if self._overwrites else self._saved_overwrites or {}
+
+    @torch.no_grad()
+    def _drop_overwritten(self) -> Tensor | None:
+        """Returns the parameters that packets in flight must leave alone. Collective within the worker."""
+        self._follow_overwrites()
+        if self._overwrites is None:
+            return None
+        with self.traffic.timing("compress_seconds", self._plan.device):
+            is_dropped, first_writes = self._overwrites.drop(self._flat_state().buffers, self.steps)
+        if isinstance(self.reducer, PacketTwoHops):
+            if self._sent is not None:
+                self._wait_for_network(self._sent)
+            self.reducer.drop(is_dropped)
+        if self._sent is None and self._loaded_packets is None:
+            return None
+        return self.topology.intra_node.sum_(first_writes) > 0
+
+    def _share_second_moments(self, sent: _Sent) -> None:
+        if not (marginals := self._second_moment_marginals()):
+            return
+        self._wait_for_network(sent)
+        # Ranks that are out of step would not all come. The check of the headers will say so.
+        headers = sent.exchange.headers()[:, FINGERPRINT_AND_STEP]
+        if (headers == headers[0]).all():
+            second_moments.share(self, marginals)
+
+    def _second_moment_marginals(self) -> dict[Param, Tensor | None]:
+        """Of the same parameters on every worker."""
+        if not self.rule.compression.normalizes:
+            return {}
+        self._settle_counts()
+        marginals: dict[Param, Tensor | None] = {}
+        for param in self._plan.params.trainable:
+            if param.weights.numel() and param.index not in self._plan.orthogonalized:
+                entry, beta2 = self.state[param.tensor], self.rule.conditioning(self.groups[param.group_index]).beta2
+                bias = 1 - beta2 ** entry["step"] if adam.SECOND in entry else 0
+                marginals[param] = second_moments.marginals_of(param, entry[adam.SECOND], bias) if bias else None
+        return marginals
 
     def _new_plan(self, params: ParamSet, rule: DeMoRule) -> Plan:
         return Plan(params, rule, self.topology, self._weights_of)
@@ -288,16 +466,24 @@ class DeMoEngine(Engine):
             self._flat = FlatState(self._plan, self.state, self.topology.intra_node)
         return self._flat
 
-    def _take_gradients(self, entries: list[Entry], gain: float) -> dict[int, GradInput]:
-        conditioning, gradients = [self.rule.conditioning(group, gain) for group in self.groups], {}
+    def _take_inputs(self, entries: list[Entry], gain: float) -> dict[int, GradInput]:
+        rule, inputs = self.rule, {}
+        of_groups = [rule.conditioning(group) for group in self.groups]
         for param, entry in zip(self._plan.params.trainable, entries, strict=True):
-            # At a learning rate of zero, what waits in the momentum must not move the weights either.
-            if (gradient := param.dense_gradient()) is not None and (how := conditioning[param.group_index]).scale:
-                entry["step"] += 1
-                if param.index in self._plan.orthogonalized:
-                    how = self.rule.conditioning_to_orthogonalize(param, how)
-                gradients[param.index] = GradInput(gradient, how, entry["step"])
-        return gradients
+            if (gradient := param.dense_gradient()) is None:
+                continue
+            entry["step"] = count = int(entry["step"]) + 1
+            how, moments = of_groups[param.group_index], None
+            if rule.compression.normalizes:
+                is_orthogonalized = param.index in self._plan.orthogonalized
+                moments = adam.moments_of(param, entry, is_orthogonalized)
+                how = how._replace(scale=how.scale * adam.gain_for(gain, how.beta2, count, self.steps + 1))
+                how = rule.conditioning_to_orthogonalize(param, how) if is_orthogonalized else how
+            inputs[param.index] = GradInput(gradient, how, count, moments)
+        return inputs
+
+    def _sketch_gradients(self) -> Tensor | None:
+        return statistics.sketch_gradients(self._plan.params.trainable, self.steps)
 
     def _new_packet(self, gradients: Mapping[int, GradInput], scaled: bool) -> Tensor:
         rates = [rate for number in range(len(self.groups)) for rate in self._rates(number)]
@@ -305,18 +491,20 @@ class DeMoEngine(Engine):
         return self._plan.new_packet(Header(self._fingerprint, self.steps, rates, has_gradient, scaled=scaled))
 
     def _complete_header(
-        self, packet: Tensor, finite: Tensor, gradients: Mapping[int, GradInput], flat: FlatState
+        self, packet: Tensor, finite: Tensor, unsent: Tensor, gradients: Mapping[int, GradInput], flat: FlatState
     ) -> None:
         """Write the fields of the header that only the device knows, and note what was counted."""
         plan = self._plan
         packet[FINITE] = finite
         if self.topology.world.size > 1 and self._checksummed:
             packet[CHECKSUM] = checksum(self._weights_of(self._checksummed_at(self.steps))).view(1).view(torch.uint8)
-        if self.topology.workers > 1 and len(sample := packet[plan.format.spare]) and gradients:
-            sample.copy_(sample_signs(plan.params.trainable, self.steps) * finite)
+        if len(sample := packet[plan.format.spare]) and gradients:
+            sketch = self._sketch_gradients() if self.topology.workers > 1 else None
+            sample.copy_(statistics.sample(sketch, unsent, finite))
         if self.rule.options.diagnostics and self.steps % _DIAGNOSTICS_EVERY == 0:
-            self.diagnostics = {"demo/sent_share": plan.sent_share(packet, flat.buffers)}
-        self._counted = HostCopy(finite), list(compress(flat.entries, (i in gradients for i in plan.by_index)))
+            self.diagnostics["demo/sent_share"] = plan.sent_share(packet, flat.buffers)
+        counted = [entry for index, entry in zip(plan.by_index, flat.entries, strict=True) if index in gradients]
+        self._counted = HostCopy(finite), counted
         if plan.device.type not in READS_LATE:
             self._settle_counts()
 
@@ -327,21 +515,31 @@ class DeMoEngine(Engine):
             for entry in () if finite.wait() else entries:
                 entry["step"] -= 1
 
-    def _true_across_node(self, flag: Tensor) -> Tensor:
-        if (node := self.topology.intra_node).size == 1:
-            return flag
-        self.traffic.add(node_bytes=AllReduce.cost(4, node.size).sent_bytes)
-        return node.sum_(flag.to(torch.int32).view(1))[0] == node.size
+    def _across_node(self, finite: Tensor, flat: FlatState | None) -> tuple[Tensor, Tensor]:
+        """Whether the worker's whole gradient is finite, and at some steps its buffer's norm over its weights'."""
+        sums = torch.cat([(~finite).float().view(1), finite.new_zeros(2, dtype=torch.float32)])
+        if flat is not None and self.rule.chooses_topk and self.steps % statistics.MEASURES_UNSENT_EVERY == 1:
+            sums[1:] = self._plan.squared_norms(flat.buffers)
+        if (node := self.topology.intra_node).size > 1:
+            self.traffic.add(node_bytes=AllReduce.cost(sums.nbytes, node.size).sent_bytes)
+            node.sum_(sums)
+        return sums[0] == 0, (sums[1] / sums[2]).sqrt()
 
     @contextmanager
     def _putting_back_on_failure(self, packet: Tensor, step: int) -> Iterator[None]:
-        """What does not arrive stays in the momentum, for a checkpoint or for a later exchange."""
+        """What does not arrive stays in the buffer, for a checkpoint or for a later exchange."""
         try:
             yield
         except RuntimeError:
             for compressor, body in self._plan.bodies_in(packet):
                 compressor.put_back(body, self._flat_state().buffers, step)
             raise
+
+    def _wait_for_network(self, sent: _Sent) -> None:
+        pending, self._sent = self._sent, None  # so that a packet is put back only once
+        with self._putting_back_on_failure(sent.exchange.payload, sent.step):
+            sent.exchange.received()
+        self._sent = pending
 
     def _send(self, packet: Tensor) -> PendingExchange:
         plan = self._plan
@@ -353,19 +551,23 @@ class DeMoEngine(Engine):
         self.enclosed = lambda: exchange.received()[0, -size:]
         return exchange
 
-    def _receive(self, exchange: PendingExchange) -> tuple[Tensor, Bodies, Bodies]:
-        """Every rank's header, in rank order, the bodies that this rank applies, and those that its worker sent."""
+    def _receive(self, exchange: PendingExchange) -> tuple[Tensor, Bodies]:
+        """Every rank's header, in rank order, and the bodies that this rank applies."""
         plan, reducer = self._plan, self.reducer
         own, shares, _, headers = reducer.wait(exchange)
         rows = Bodies(plan.shares.join(shares[..., plan.format.size :]), own[:, plan.own_at : plan.packet_bytes])
-        sent = rows.rows(slice(reducer.sent_row, reducer.sent_row + 1))
-        return headers[..., : plan.format.size].transpose(0, 1).flatten(0, 1), rows.rows(reducer.terms), sent
+        return headers[..., : plan.format.size].transpose(0, 1).flatten(0, 1), rows.rows(reducer.terms)
 
     @torch.no_grad()
-    def _update(self, plan: Plan, bodies: Bodies, sent: Bodies, rates: Tensor, step: int) -> None:
+    def _update(self, plan: Plan, bodies: Bodies, rates: Tensor, step: int, overwritten: Tensor | None) -> None:
         with self.traffic.timing("compress_seconds", plan.device):
-            plan.update(bodies, rates, self.groups, step)
+            plan.update(bodies, rates if overwritten is None else rates * ~overwritten.unsqueeze(1), self.groups, step)
+            self._note_weights()
         self._broadcast_matrices(plan)
+
+    def _note_weights(self) -> None:
+        if self._overwrites is not None:
+            self._overwrites.note_weights()
 
     def _broadcast_matrices(self, plan: Plan) -> None:
         node = self.topology.intra_node
@@ -380,23 +582,22 @@ class DeMoEngine(Engine):
             return self._loaded_packets
         return checkpoint.save_packets(sent.exchange, self.reducer, sent.step, self._plan, self.topology)
 
-    def _apply_loaded_packets(self) -> None:
+    def _apply_loaded_packets(self, overwritten: Tensor | None) -> None:
         if (saved := self._loaded_packets) is None:
             return
         rule, self._loaded_packets = checkpoint.rule_for_packets(saved, self.rule), None
         plan = self._plan if rule is self.rule else self._new_plan(self._plan.params, rule)
-        self._update(plan, *checkpoint.unpack_packets(saved, plan, self.topology), saved["step"])
-        latest = torch.tensor(saved["agreement"], dtype=torch.float64, device=plan.device)
-        self.topology.intra_node.broadcast([latest])
-        agreement = smoothed(self._headers.agreement(), (latest[0].item(), latest[1].item()))
-        self._headers = ReceivedHeaders(self.rule.options.overlap, saved["skipped"], agreement)
+        self._update(plan, *checkpoint.unpack_packets(saved, plan, self.topology), saved["step"], overwritten)
+        self.topology.intra_node.broadcast([samples := saved["samples"].clone()])
+        known = self._headers.statistics().after(samples, saved["step"])
+        self._headers = ReceivedHeaders(self.rule.options.overlap, saved["skipped"], known)
 
     def _announce(self, description: dict[str, Any]) -> None:
         """Tell of new parameters in a packet of the old size, which a rank that has none can pair with."""
         plan = self._plan
 
         def send() -> PendingExchange:
-            self._true_across_node(torch.zeros((), dtype=torch.bool, device=plan.device))
+            self._across_node(torch.zeros((), dtype=torch.bool, device=plan.device), None)
             return self._send(plan.new_packet(Header(fingerprint(description))))
 
         if len({header.fingerprint for header in plan.format.read(self._receive(send())[0])}) > 1:
@@ -419,6 +620,7 @@ class DeMoEngine(Engine):
         if self._checksummed and self._lock_step.weights_differ(headers, param := self._checksummed_at(step), step):
             with self.traffic.timing("wait_seconds", self._plan.device):
                 topology.replicas_of(param.is_sharded).broadcast([self._weights_of(param)])
+            self._note_weights()
             held = param.tensor if topology.intra_node.size > 1 else local(param.tensor)
             moved = held.numel() * held.element_size() * (topology.workers > 1)
             self.traffic.add(sent_bytes=moved, received_bytes=moved)

@@ -1,8 +1,8 @@
-"""The headers that came with a step's packets, and what they mean for the gain, the loss scalers and the schedulers."""
+"""The headers that came with a step's packets, and what they mean for the statistics, scalers and schedulers."""
 
 from torch import Tensor
 
-from lightning_demo.methods.demo.gain import Agreement, agreement_of, smoothed
+from lightning_demo.methods.demo.statistics import Statistics
 from lightning_demo.ops.transfers import HostCopy
 from lightning_demo.sync.header import Header, HeaderFormat
 
@@ -13,8 +13,8 @@ class ReceivedHeaders:
     ``late``: under overlap, the scalers hear of an overflow one step after the ranks that had it have backed off.
     """
 
-    def __init__(self, late: bool, skipped: bool = False, agreement: Agreement = (0.0, 0.0)) -> None:
-        self._late, self._skipped, self._agreement = late, skipped, agreement
+    def __init__(self, late: bool, skipped: bool = False, statistics: Statistics | None = None) -> None:
+        self._late, self._skipped, self._statistics = late, skipped, statistics or Statistics()
         self._backing_off: frozenset[int] = frozenset()
         self._unread: tuple[HostCopy, HeaderFormat, int, int, bool] | None = None
         self._unchecked: tuple[int, list[Header]] | None = None
@@ -28,10 +28,10 @@ class ReceivedHeaders:
         unchecked, self._unchecked = self._unchecked, None
         return unchecked
 
-    def agreement(self) -> Agreement:
-        """Of the workers' gradients, up to the latest step."""
+    def statistics(self) -> Statistics:
+        """Up to the latest step."""
         self._read()
-        return self._agreement
+        return self._statistics
 
     def should_back_off(self, rank: int) -> bool:
         self._read()
@@ -50,7 +50,7 @@ class ReceivedHeaders:
         headers = layout.read(on_host.wait())
         # Of each worker's first rank only: a checkpoint of packets in flight is made without the others' headers.
         samples = on_host.wait()[:: len(headers) // workers, layout.spare]
-        self._agreement = smoothed(self._agreement, agreement_of(samples))
+        self._statistics = self._statistics.after(samples, step)
         ranks = frozenset(range(len(headers)))
         overflowed = frozenset(rank for rank in ranks if headers[rank].scaled and not headers[rank].finite)
         if self._late:

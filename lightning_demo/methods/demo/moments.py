@@ -1,4 +1,4 @@
-"""DeMo's tiles as tensors of a parameter's shape, for scripts that read or reset the optimizer's moments."""
+"""The momentum of the paper's rules in a parameter's shape, for scripts that read or reset the optimizer's."""
 
 from functools import partial
 
@@ -10,34 +10,26 @@ from lightning_demo.compression.transforms import Basis
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.ops.shards import local
-from lightning_demo.sync.moments import FIRST_MOMENTS, SECOND_MOMENTS, EntryWithAliases, take_aliases
+from lightning_demo.sync.moments import FIRST_MOMENTS, EntryWithAliases, take_aliases
 from lightning_demo.sync.params import Entry, State
 
 
 def add_aliases(state: State, rule: DeMoRule, node: Communicator) -> None:
-    names = dict.fromkeys(FIRST_MOMENTS, "momentum") | dict.fromkeys(SECOND_MOMENTS, "second_moment")
-    for param, entry in list(state.items()):
+    for param, entry in [] if rule.sends_steps else list(state.items()):
         state[param] = entry = entry if isinstance(entry, EntryWithAliases) else EntryWithAliases(entry)
-        entry.readers = {
-            alias: partial(_read, local(param), name, rule, node.rank)
-            for alias, name in names.items()
-            if entry and name in rule.compression.buffer_names
-        }
+        entry.readers = dict.fromkeys(FIRST_MOMENTS if entry else (), partial(_read, local(param), rule, node.rank))
 
 
 def absorb_aliases(state: State, rule: DeMoRule, node: Communicator) -> None:
-    for param, entry in state.items():
+    for param, entry in () if rule.sends_steps else state.items():
         for is_first, value in take_aliases(param, entry):
-            name = "momentum" if is_first else "second_moment"
-            if name not in rule.compression.buffer_names or not value.numel():
+            if not (is_first and value.numel()):
                 continue
             tiles = to_tiles(value, rule.options.chunk)
-            tiles = _basis(name, rule, tiles).forward_(tiles, tiles.new_empty(tiles.numel()))[_held(entry, node.rank)]
+            tiles = _basis(rule, tiles).forward_(tiles, tiles.new_empty(tiles.numel()))[_held(entry, node.rank)]
             entry.setdefault("step", 0)
-            for each in rule.compression.buffer_names if len(tiles) else ():
-                entry.setdefault(each, torch.zeros_like(tiles))
             if len(tiles):
-                entry[name].copy_(tiles)
+                entry.setdefault("momentum", tiles).copy_(tiles)
 
 
 def to_tiles(tensor: Tensor, chunk: int) -> Tensor:
@@ -47,21 +39,26 @@ def to_tiles(tensor: Tensor, chunk: int) -> Tensor:
     return tiles
 
 
-def _read(weights: Tensor, name: str, rule: DeMoRule, place: int, entry: Entry) -> Tensor:
+def from_tiles(tiles: Tensor, shape: torch.Size, chunk: int) -> Tensor:
+    tiling = Tiling.of(shape, chunk)
+    return tiling.join(tiles, tiling.rows, tiles.new_empty(tiles.numel())).reshape(shape).contiguous()
+
+
+def _read(weights: Tensor, rule: DeMoRule, place: int, entry: Entry) -> Tensor:
     """The rows that other ranks of the worker hold are zeros."""
     zeros = torch.zeros_like(weights, dtype=torch.float32)
-    if name not in entry:
+    if "momentum" not in entry:
         return zeros
-    tiling, tiles = Tiling.of(weights.shape, rule.options.chunk), to_tiles(zeros, rule.options.chunk)
-    tiles[_held(entry, place)] = entry[name].to(tiles.device)
-    scratch = tiles.new_empty(tiles.numel())
-    return tiling.join(_basis(name, rule, tiles).inverse_(tiles, scratch), tiling.rows, scratch).reshape(weights.shape)
+    tiles = to_tiles(zeros, rule.options.chunk)
+    tiles[_held(entry, place)] = entry["momentum"].to(tiles.device)
+    return from_tiles(
+        _basis(rule, tiles).inverse_(tiles, tiles.new_empty(tiles.numel())), weights.shape, rule.options.chunk
+    )
 
 
 def _held(entry: Entry, place: int) -> slice:
     return slice(*entry["cuts"][place : place + 2]) if "cuts" in entry else slice(None)
 
 
-def _basis(name: str, rule: DeMoRule, tiles: Tensor) -> Basis:
-    is_transformed = name == "momentum" and rule.transform == "dct"
-    return Basis.of("dct" if is_transformed else "identity", tiles.shape[1], tiles.shape[2], 0, tiles.device)
+def _basis(rule: DeMoRule, tiles: Tensor) -> Basis:
+    return Basis.of("dct" if rule.transform == "dct" else "identity", tiles.shape[1], tiles.shape[2], 0, tiles.device)

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_demo.compression.compressor import GradInput, GradInputs, TileCompressor
+from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
+from lightning_demo.compression.inputs import GradInput, GradInputs
 from lightning_demo.compression.layout import Buffers, Layout, Slot
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.methods.demo.gain import SAMPLE_BYTES
 from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.methods.demo.statistics import SAMPLE_BYTES
+from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local, shard_shapes
 from lightning_demo.ops.transfers import upload
 from lightning_demo.sync import header
@@ -41,6 +43,7 @@ class PacketLayout:
     """A packet is a header, this rank's ``share`` padded to the largest one, and its ``own``.
 
     Each rank of a worker compresses its share of the ``shared`` parameters, and all of them update the whole.
+    It keeps Adam's moments for the ``rest`` too, so that any one rank can save them.
     What a rank compresses and updates alone is its own: its shards, or everything if it is the worker's only rank.
     """
 
@@ -65,20 +68,18 @@ class PacketLayout:
         self.shares = NodeShares(bands, ranks)
         self.cuts: dict[int, tuple[int, ...]] = {}  # by parameter: the first tile of each rank, and the end
         self._partial: dict[Slot, tuple[Slot, slice]] = {}  # for a slot of some rows: the whole slot, and the rows
-        share = []
+        share, rest = [], []
         for whole, cuts in zip(spans, self.shares.cuts, strict=True):
             cuts = self.cuts[whole.index] = tuple(band * whole.tiling.tiles_per_band for band in cuts)
-            if len(tiles := range(cuts[place], cuts[place + 1])) == whole.tiling.tiles:
-                share.append(whole)
-            elif tiles:
-                rows, tiling = whole.tiling.part(tiles)
-                share.append(replace(whole, tensor=whole.tiling.by_rows(whole.tensor.detach())[rows], tiling=tiling))
-                self._partial[share[-1]] = whole, rows
-        self.share = Layout(share, settings)
+            share += self._part(whole, range(cuts[place], cuts[place + 1]))
+            if settings.normalizes:
+                rest += self._part(whole, range(cuts[place])) + self._part(whole, range(cuts[place + 1], cuts[-1]))
+        self.share, self.rest = Layout(share, settings), Layout(rest, settings)
 
         # Each group's (step size, decay), and whether each parameter has a gradient. Whole words keep the body aligned.
-        flags, measures_gain = 32 * -(-len(params.trainable) // 32), rule.sends_steps and rule.options.gain is None
-        self.format = header.HeaderFormat(2 * len(params.groups), "f", flags, spare=SAMPLE_BYTES * measures_gain)
+        flags = 32 * -(-len(params.trainable) // 32)
+        has_sample = rule.chooses_topk or (rule.sends_steps and rule.options.gain is None)
+        self.format = header.HeaderFormat(2 * len(params.groups), "f", flags, spare=SAMPLE_BYTES * has_sample)
         self.own_at = self.format.size + 4 * -(-max(self.shares.sizes) // 4)
         self.packet_bytes = self.own_at + self.own.body_bytes
         self.sent = ((self.share, self.format.size), (self.own, self.own_at))  # each with its place in the packet
@@ -90,6 +91,15 @@ class PacketLayout:
         shards = (shape for p in params.trainable if p.is_sharded for shape in shard_shapes(p.tensor) if shape[0])
         self.worker_bytes = ranks * self.own_at + sum(map(settings.nbytes, shards)) if ranks > 1 else self.packet_bytes
         self.header_bytes = ranks * self.format.size
+
+    def _part(self, whole: Slot, tiles: range) -> list[Slot]:
+        """A slot for a run of whole bands, unless the run is empty."""
+        if len(tiles) in (0, whole.tiling.tiles):
+            return [whole] * bool(tiles)
+        rows, tiling = whole.tiling.part(tiles)
+        part = replace(whole, tensor=whole.tiling.by_rows(whole.tensor.detach())[rows], tiling=tiling)
+        self._partial[part] = whole, rows
+        return [part]
 
 
 class Plan(PacketLayout):
@@ -107,7 +117,7 @@ class Plan(PacketLayout):
 
         # Choosing is collective, so it goes by the parameters: a layout may be empty on some ranks only.
         is_shared = [ranks > 1 and not param.is_sharded for param in params.trainable]
-        layouts = [self.share, self._updated] * any(is_shared) + [self.own] * (not all(is_shared))
+        layouts = [self.share, self.rest, self._updated] * any(is_shared) + [self.own] * (not all(is_shared))
         chosen = {layout: choose_compressor(layout, topology.world.all_gather_object) for layout in layouts}
         self._compressors: dict[Layout, TileCompressor] = {each: chosen[each](each) for each in chosen if each.slots}
 
@@ -121,7 +131,14 @@ class Plan(PacketLayout):
             layout: upload([row_of[slot.index] for slot in layout.slots], torch.int64, self.device)
             for layout in (self._updated, self.own)
         }
-        self._shards = [slot for slot in self.own.slots if self.by_index[slot.index].is_sharded and not rule.is_own]
+        of_shards = ((slot, param) for slot in self.own.slots if (param := self.by_index[slot.index]).is_sharded)
+        self._shards = [slot for slot, param in of_shards if slot.tensor.dtype == param.tensor.dtype]  # not masters
+
+    @property
+    def senders(self) -> list[TileCompressor]:
+        """In the order of the packet."""
+        self._follow_storage()
+        return [self._compressors[layout] for layout, _ in self.sent if layout.slots]
 
     def is_current(self, groups: Sequence[Group], state: State) -> bool:
         """True only if new parameters would have the same signature, at a fraction of the cost of comparing it."""
@@ -135,15 +152,30 @@ class Plan(PacketLayout):
 
     def inputs(self, by_index: Mapping[int, GradInput]) -> dict[Layout, GradInputs]:
         """The parts of the parameters' gradients that this rank compresses."""
+        return {each.layout: self._parts(each.layout, by_index) for each in self.senders}
 
+    def take_in(self, sent: Mapping[int, GradInput], idle: Mapping[int, GradInput], proceed: Tensor) -> None:
+        """Update the moments that compressing does not: those of the ``rest``, and of parameters that stand still."""
+        if self.rest.slots:
+            self._compressors[self.rest].take_in(self._parts(self.rest, {**sent, **idle}), proceed)
+        for compressor in self.senders if idle else ():
+            compressor.take_in(self._parts(compressor.layout, idle), proceed)
+
+    def _parts(self, layout: Layout, by_index: Mapping[int, GradInput]) -> GradInputs:
         def part(slot: Slot) -> GradInput | None:
-            if (each := by_index.get(slot.index)) and slot in self._partial:
-                whole, rows = self._partial[slot]
-                return each._replace(gradient=whole.tiling.by_rows(each.gradient)[rows])
-            return each
+            each = by_index.get(slot.index)
+            if each is None or slot not in self._partial:
+                return each
+            whole, rows = self._partial[slot]
+            moments = each.moments and each.moments.part(rows, whole.tiling.cols)
+            return each._replace(gradient=whole.tiling.by_rows(each.gradient)[rows], moments=moments)
 
-        self._follow_storage()
-        return {layout: [part(slot) for slot in layout.slots] for layout, _ in self.sent if layout.slots}
+        return list(map(part, layout.slots))
+
+    def squared_norms(self, buffers: Buffers) -> Tensor:
+        """Of this rank's buffers, and of the weights that they belong to."""
+        weights = [slot.tensor for compressor in self.senders for slot in compressor.layout.slots]
+        return torch.stack([reductions.norm(each, self.device) for each in (list(buffers.values()), weights)]).square()
 
     def all_finite(self, inputs: Mapping[Layout, GradInputs]) -> Tensor:
         finite = torch.ones((), dtype=torch.bool, device=self.device)
@@ -163,7 +195,7 @@ class Plan(PacketLayout):
         in_step = (headers[:, header.FINGERPRINT_AND_STEP] == headers[0, header.FINGERPRINT_AND_STEP]).all()
         rates = headers[0, header.RATES : self.format.flags_at].clone().view(torch.float32)  # a fresh copy is aligned
         if self.rule.sends_steps:  # the learning rate is in the packets
-            rates[::2] = (rates[::2] != 0) * self.rule.overshoot
+            rates[::2] = rates[::2] != 0
         return rates.view(-1, 2).index_select(0, self._group_of) * (present.any(dim=0) * in_step).unsqueeze(1)
 
     def update(self, bodies: Bodies, rates: Tensor, groups: Sequence[Group], step: int) -> None:
@@ -187,8 +219,8 @@ class Plan(PacketLayout):
     def sent_share(self, packet: Tensor, buffers: Buffers) -> float:
         """The packet's share of the squared norm that this rank's momentum had before it was taken out.
 
-        What was sent is a projection S of the momentum M, and R = M - alpha S is left, so
-        |M|^2 = |R|^2 + alpha (2 - alpha) |S|^2. That spares the kernels a second output.
+        What was sent is a projection S of the momentum and its lead, M, and R = M - alpha S is left, so
+        |M|^2 = |R|^2 + alpha (2 - alpha) |S|^2. Taking the buffer for R spares the kernels a second output.
         """
         sent, alpha = 0.0, self.rule.compression.alpha
         for layout, start in self.sent:
@@ -197,7 +229,7 @@ class Plan(PacketLayout):
                 sent += (
                     float(values.new_zeros(len(data), bucket.codec.size).scatter_add_(1, positions, values).norm()) ** 2
                 )
-        left = sum(float(buffer.norm()) ** 2 for (_, name), buffer in buffers.items() if name == "momentum")
+        left = sum(float(buffer.norm()) ** 2 for buffer in buffers.values())
         return sent / (left + alpha * (2 - alpha) * sent) if sent else 0.0
 
     def _follow_storage(self) -> None:

@@ -1,36 +1,36 @@
 """What an optimizer's parameter groups mean for a DeMo step."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import sqrt
 from typing import Any
 
-from lightning_demo.compression.compressor import Conditioning
+from lightning_demo.compression.inputs import Conditioning
 from lightning_demo.compression.layout import Compression, Phi
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.methods.demo.hidden import are_hidden
 from lightning_demo.ops import muon
 from lightning_demo.options import DeMoOptions, Transform, Update
 from lightning_demo.sync.params import Group, Param
-from lightning_demo.sync.rule import Family, Rule, Source
+from lightning_demo.sync.rule import Rule, Source
 from lightning_demo.sync.two_hops import takes_two_hops
 
-_UPDATES: dict[Family, Update] = {"sgd": "identity", "sign": "sign", "muon": "muon"}
-# What waits in the momentum goes stale, so it decays. Adam's steps are this much longer to make up for that.
-_BETAS, _LENGTHENING = {"adam": 0.993, "local_muon": 0.98, "own": 1.0}, 0.08
-# Under "own" it cannot decay. A coefficient is sent this much too far, so that the weights do not always lag.
-# The pairs are without and with overlap.
-_OVERSHOOT, _OVERSHOOT_FOR_SGD = (0.5, 0.0), (0.8, 0.2)
+# Unless the user gives a topk, it is one of these.
+LEAN_TOPK, RICH_TOPK = 64, 256
+# A vector sends this many times a matrix's share of its elements. Vectors are few, and their steps are seldom noise.
+_VECTOR_DENSITY, _VECTOR_DENSITY_OF_GRADIENTS = 16, 8
+_LAG = 9 / 7  # fitted to the steps that an element waits: 9 if one in 64 is sent, and 4 if one in 16 is
 _MOST_MUON_GAIN = 2.0
-# Under "local_muon": the momentum, and a tile's RMS in place of Adam's and, with no momentum, of Muon's RMS of 1.
-_SHORT_MOMENTUM, _RMS_FOR_ADAM, _RMS_FOR_MUON = 0.6, 0.92, 0.5
+# Under "local_muon": the decay of the buffer, the momentum, and a tile's RMS in place of Adam's and of Muon's.
+_LOCAL_MUON_BETA, _SHORT_MOMENTUM, _RMS_FOR_ADAM, _RMS_FOR_MUON = 0.98, 0.6, 1.0, 0.54
 
 
 @dataclass(frozen=True)
 class DeMoRule(Rule):
     options: DeMoOptions
+    is_rich: bool = False  # the run has been found to need the larger topk
+    saved_vector_density: int | None = None  # of packets that were in flight in a checkpoint
     clamps: bool = False  # as "adam" did in checkpoint format 1
 
     def __post_init__(self) -> None:
@@ -43,29 +43,15 @@ class DeMoRule(Rule):
 
     @classmethod
     def following(cls, source: Source, options: DeMoOptions) -> "DeMoRule":
-        sets_momentum = options.beta is not None or options.alpha is not None
-        if options.update == "auto":
-            # Under overlap a worker must see its own latest steps, which only "own" gives it.
-            has_rule = source.is_matched and source.family in ("adam", "muon") and not options.overlap
-            is_own = not (has_rule or (source.family is not None and sets_momentum))
-        else:
-            is_own = options.update == "own"
-        if is_own and sets_momentum:
-            warnings.warn(
-                f"The beta and alpha options have no effect, because {source.name} takes its own steps and keeps its"
-                " own momentum. Remove them, or name one of DeMo's rules with the `update` option.",
-                stacklevel=2,
-            )
+        is_adam = source.is_matched and source.family == "adam"
+        is_own = options.update == "own" or (options.update == "auto" and not is_adam)
         return cls(options, source.family or source.family_of_groups, source.coupled_decay, is_own)
 
     @property
     def update(self) -> Update:
         if self.is_own:
             return "own"
-        if self.options.update != "auto":
-            return self.options.update
-        sets_momentum = self.options.beta is not None or self.options.alpha is not None
-        return "local_muon" if self.family == "muon" and not sets_momentum else _UPDATES.get(self.family, "adam")
+        return "adam" if self.options.update == "auto" else self.options.update
 
     @property
     def sends_steps(self) -> bool:
@@ -80,9 +66,16 @@ class DeMoRule(Rule):
         return self._can_be_summed and takes_two_hops(self.options.exchange, workers)
 
     @property
-    def is_lossy(self) -> bool:
-        """Whether part of a step has to wait for a later packet."""
-        return self.options.topk < self.options.chunk**2 or self.options.value_bits == 1
+    def chooses_topk(self) -> bool:
+        return self.options.topk is None and self.sends_steps
+
+    @property
+    def topk(self) -> int:
+        return self.options.topk or min(RICH_TOPK if self.is_rich else LEAN_TOPK, self.options.chunk**2)
+
+    def lead(self, memory: float) -> float:
+        """For an optimizer whose momentum is going to add ``memory`` times its step. It is 0 if everything is sent."""
+        return min(memory, _LAG * (self.options.chunk / sqrt(self.topk) - 1))
 
     @property
     def transform(self) -> Transform:
@@ -91,24 +84,14 @@ class DeMoRule(Rule):
         return "identity" if self.sends_steps else "dct"
 
     @property
-    def overshoot(self) -> float:
-        """The factor on what is sent. It is 1 if everything is."""
-        most = (_OVERSHOOT_FOR_SGD if self.family == "sgd" else _OVERSHOOT)[self.options.overlap]
-        return 1 + most * self._unsent_share if self.is_own else 1.0
-
-    @property
-    def _unsent_share(self) -> float:
-        return 1 - self.options.topk / self.options.chunk**2
-
-    @property
     def beta(self) -> float:
-        if self.options.beta is not None and not self.is_own:
+        if self.options.beta is not None:
             return self.options.beta
-        return _BETAS[self.update] if self.sends_steps else 0.95
+        return _LOCAL_MUON_BETA if self.update == "local_muon" else 1.0 if self.sends_steps else 0.95
 
     @property
     def alpha(self) -> float:
-        if self.options.alpha is not None and not self.is_own:
+        if self.options.alpha is not None:
             return self.options.alpha
         if self.update == "muon":
             return 0.5
@@ -119,29 +102,39 @@ class DeMoRule(Rule):
     def compression(self) -> Compression:
         options, phis = self.options, dict[str, Phi](sign="sign", muon="muon")
         return Compression(
-            *(options.chunk, options.topk, options.vector_topk / options.chunk, options.value_bits, self.transform),
+            *(options.chunk, self.topk, self._vector_topk / options.chunk, options.value_bits, self.transform),
             beta=self.beta,
-            alpha=self.alpha * self.overshoot,
+            alpha=self.alpha,
             phi="clamp" if self.clamps else phis.get(self.update, "identity"),
             normalizes=self.update in ("adam", "local_muon"),
-            moment="moment" if self.update == "local_muon" else "second_moment",
             has_l2=self.coupled_decay and not self.is_own,
             fused=options.fused,
         )
 
+    @property
+    def _vector_topk(self) -> int:
+        """Coefficients sent for each ``chunk`` elements of a vector. The paper sends ``topk``."""
+        chunk = self.options.chunk
+        wanted = self.topk if self.options.preset == "paper" else round(self.vector_density * self.topk / chunk)
+        return min(max(wanted, 1), chunk)
+
+    @property
+    def vector_density(self) -> int:
+        return self.saved_vector_density or (_VECTOR_DENSITY if self.sends_steps else _VECTOR_DENSITY_OF_GRADIENTS)
+
     def settings(self) -> dict[str, Any]:
         resolved = {"update": self.update, "beta": self.beta, "alpha": self.alpha, "transform": self.transform}
-        return vars(self.options) | resolved
+        return vars(self.options) | resolved | {"topk": self.topk}
 
-    def conditioning(self, group: Group, gain: float = 1.0) -> Conditioning:
-        is_adam, lengthening = self.family == "adam", 1 + _LENGTHENING * self._unsent_share * (self.beta < 1)
-        return Conditioning(
-            maximize=bool(group.get("maximize", False)),
-            l2=self.decays(group)[1],
-            beta2=float(group["betas"][1]) if is_adam else 0.99,
-            eps=float(group.get("eps", 1e-8)) if is_adam else 1e-8,
-            scale=float(group["lr"]) * gain * lengthening if self.sends_steps else 1.0,
-        )
+    def conditioning(self, group: Group) -> Conditioning:
+        """Before the gain."""
+        how = Conditioning(maximize=bool(group.get("maximize", False)), l2=self.decays(group)[1])
+        if self.family == "adam":
+            beta1, beta2 = map(float, group["betas"][:2])
+            how = how._replace(beta1=beta1, beta2=beta2, eps=float(group.get("eps", how.eps)))
+        if not self.sends_steps:
+            return how
+        return how._replace(scale=float(group["lr"]), lead=self.lead(how.beta1 / (1 - how.beta1)))
 
     def orthogonalized(self, params: Sequence[Param]) -> set[int]:
         """Of all the optimizer's parameters. Whoever uses Muon has already chosen them."""
@@ -159,10 +152,10 @@ class DeMoRule(Rule):
             (rows, cols), momentum = param.tensor.shape, min(float(param.group["momentum"]), 0.99)
             theirs = muon.scale_of(param.group, rows, cols) / sqrt(max(rows, cols))
             rms = _RMS_FOR_MUON * theirs * sqrt((1 + momentum) / (1 - momentum))
-        return usual._replace(beta2=_SHORT_MOMENTUM, scale=rms * usual.scale, corrects_bias=False)
+        return usual._replace(beta1=_SHORT_MOMENTUM, scale=rms * usual.scale, lead=0.0)
 
     def rates(self, group: Group) -> tuple[float, float]:
-        """The (step size, decay) of ``X <- (1 - decay) X - step size * update``, before any overshoot."""
+        """The (step size, decay) of ``X <- (1 - decay) X - step size * update``."""
         lr, gain = float(group["lr"]), 1.0
         if self.family == "sgd" and self.update == "identity":
             # Under a steady gradient G, SGD moves by lr G / (1 - momentum) and our M settles at G / gain.

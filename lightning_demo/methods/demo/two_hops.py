@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class PacketTwoHops(TwoHops):
                 runs.append(TileRun(start + span.start, slot.tiling, slot.index, tiles))
         settings = plan.rule.compression
         super().__init__(topology, traffic, runs, settings, plan.device, plan.format.size, plan.packet_bytes)
-        self._plan, self._unit = plan, ROWS / plan.rule.overshoot
+        self._plan = plan
         self._loaded: Errors = {}
         self._errors = [torch.zeros_like(sums) for sums in self.sums]
         # For each of ``sums``, the parameter of each tile, as a row of the plan's rates.
@@ -37,6 +38,16 @@ class PacketTwoHops(TwoHops):
         rows = [row_of[run.param] for run, sums in self.by_run(self.sums).items() for _ in range(len(sums))]
         self._rows = upload(rows, torch.int64, plan.device).view(-1, 1, 1).split(list(map(len, self.sums)))
         self._is_applied: list[Tensor] = []
+        # And the place of each tile among all that this rank compresses.
+        starts = dict(zip(runs, accumulate((len(run.tiles) for run in runs), initial=0), strict=False))
+        places = [starts[run] + tile - run.tiles.start for run in self.by_run(self.sums) for tile in self._owned(run)]
+        self._places_of_tiles = upload(places, torch.int64, plan.device).view(-1, 1, 1).split(list(map(len, self.sums)))
+
+    def drop(self, is_dropped: Tensor) -> None:
+        """Forget the errors of these tiles. No exchange may be under way."""
+        self._take_loaded()
+        for errors, places in zip(self._errors, self._places_of_tiles, strict=True):
+            errors.masked_fill_(is_dropped[places], 0)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -57,20 +68,23 @@ class PacketTwoHops(TwoHops):
         for errors in self._errors:
             errors.zero_()
 
-    @override
-    def _start(self, payload: Tensor) -> tuple[Pending, Pending]:
+    def _take_loaded(self) -> None:
         for run, error in self.by_run(self._errors).items() if self._loaded else ():
             if run.param in self._loaded:
                 spread = spread_errors(self._loaded[run.param], self._topology.workers, run.tiles, run.tiling)
                 error.copy_(spread[self._owned(run).start - run.tiles.start :: self._topology.workers])
         self._loaded = {index: runs for index, runs in self._loaded.items() if index not in self._plan.by_index}
+
+    @override
+    def _start(self, payload: Tensor) -> tuple[Pending, Pending]:
+        self._take_loaded()
         rows, headers = super()._start(payload)
 
         @cache
         def received() -> Tensor:
             result = rows()
             for errors, sums, is_applied in zip(self._errors, self.sums, self._is_applied, strict=True):
-                torch.where(is_applied, sums.div_(self._unit), errors, out=errors)
+                torch.where(is_applied, sums.div_(ROWS), errors, out=errors)
             return result
 
         return received, headers
@@ -81,7 +95,7 @@ class PacketTwoHops(TwoHops):
         step_sizes = self._plan.rates_to_apply(headers)[:, 0]
         self._is_applied = [step_sizes[rows] != 0 for rows in self._rows]
         for errors, sums, is_applied in zip(self._errors, self.sums, self._is_applied, strict=True):
-            torch.mul(errors, self._unit * is_applied, out=sums)
+            torch.mul(errors, ROWS * is_applied, out=sums)
 
     def _owned(self, run: TileRun) -> range:
         return run.owned(self._topology.worker, self._topology.workers)

@@ -1,0 +1,44 @@
+"""The workers' mean of a short vector, in one or two round trips, where a ring's grow with the workers.
+
+It travels in bf16 and is added up in fp32. All ranks get the same bits.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_demo.distributed.all_to_all import AllToAll
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic
+
+_MOST_BYTES_IN_ONE_HOP = 1 << 10
+
+
+def cost(length: int, workers: int) -> float:
+    """The bytes that each rank sends."""
+    return 2 * (workers - 1) * (length if _takes_one_hop(length, workers) else 2 * -(-length // workers))
+
+
+def mean(values: Tensor, topology: Topology, traffic: Traffic) -> Tensor:
+    """Collective."""
+    moved = cost(len(values), topology.workers) * topology.intra_node.size
+    traffic.add(sent_bytes=moved, received_bytes=moved)
+    with traffic.timing("wait_seconds", values.device):
+        return topology.replicate.start_exchanges(partial(_exchange, values, topology.workers), values.device)()[0]
+
+
+def _takes_one_hop(length: int, workers: int) -> bool:
+    return workers == 2 or 2 * length * (workers - 1) <= _MOST_BYTES_IN_ONE_HOP
+
+
+def _exchange(values: Tensor, workers: int, all_to_all: AllToAll) -> tuple[Tensor]:
+    def swap(rows: Tensor) -> Tensor:
+        data = rows.bfloat16().contiguous().view(torch.uint8)
+        sizes = [data.shape[1]] * workers
+        return all_to_all(data.flatten(), sizes, sizes).view(torch.bfloat16).view(workers, -1).float()
+
+    if _takes_one_hop(len(values), workers):
+        return (swap(values.expand(workers, -1)).mean(dim=0).bfloat16().float(),)
+    parts = torch.nn.functional.pad(values, (0, -len(values) % workers)).view(workers, -1)
+    return (swap(swap(parts).mean(dim=0).expand(workers, -1)).flatten()[: len(values)],)
