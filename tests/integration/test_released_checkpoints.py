@@ -36,6 +36,12 @@ SAVED[2] = {
     "demo_two_hops.ckpt": ("trainer", "demo", {"exchange": "two_hops", "update": "local_muon", "overlap": True}, 2),
     "mtdao_own.ckpt": ("trainer", "mtdao", {"gain": 2}, 1),
 }
+SAVED[3] = {
+    "demo.ckpt": ("trainer", "demo", {}, 1),
+    "demo_own_nodes_overlap.ckpt": ("fabric", "demo", {"overlap": True}, 2),
+    "demo_shards": ("accelerate", "demo", {"shard": True, "exchange": "two_hops"}, 2),
+    "mtdao_measured.ckpt": ("trainer", "mtdao", {"sync_every": None}, 1),
+}
 
 
 class Small(Run):
