@@ -45,8 +45,8 @@ def prepare(shapes: Shapes, workers: int, device: str) -> tuple[Callable[[], Non
 
     def second_half() -> None:
         engine = engine_of(optimizer)  # which would not keep the optimizer alive
-        headers, bodies, sent = engine._receive(engine._send(*send.call_args.args))
-        engine._update(engine._plan, bodies, sent, engine._plan.rates_to_apply(headers), step=0)
+        headers, bodies = engine._receive(engine._send(*send.call_args.args))
+        engine._update(engine._plan, bodies, engine._plan.rates_to_apply(headers), step=0, overwritten=None)
 
     return second_half, round(engine.expected_bytes()[0])
 

@@ -12,6 +12,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -23,12 +24,13 @@ from lightning_demo.distributed.all_to_all import Exchanges
 from lightning_demo.distributed.communicator import Communicator, Pending
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import DeMo
+from lightning_demo.sync import small_means
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.sync.two_hops import ROWS
 
 Builder = Callable[[list[Tensor]], torch.optim.Optimizer]
 
-SETTLING_ROUNDS = {"cpu": 5, "cuda": 10}  # the search for the largest coefficients depends on the momentum
+SETTLING_ROUNDS = {"cpu": 12, "cuda": 12}  # the buffer fills up, and second moments are shared at most early steps
 BACKWARD_CYCLES = 20_000_000
 
 
@@ -45,6 +47,8 @@ class Echo(Communicator):
 
     def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
         """Each peer sends the tiles of another of the last steps, as the sum of equal ones would be all ties."""
+        if exchanges.func.__module__ == small_means.__name__:
+            return partial(exchanges, lambda data, *_: data)
         sent: list[Tensor] = []
 
         def all_to_all(data: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:

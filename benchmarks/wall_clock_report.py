@@ -109,7 +109,7 @@ def predictions(results: Results, wires: Sequence[Wire]) -> None:
     step_time = fmean(entry.record["step_seconds"] for entry in alone)
     for wire in wires:
         cluster = Cluster(2, 1, wire.megabits * 1e6, wire.round_trip_ms / 1000, step_time, "cpu")
-        for each in forecast(params, cluster, DeMoOptions(), MTDAOOptions()):
+        for each in forecast(params, cluster, DeMoOptions(), MTDAOOptions(sync_every=32)):
             record = (entry := results.fastest(wire)[title(each)]).record
             row = rows.setdefault(title(each), [title(each), f"{each.sent_bytes / record['step_bytes'] - 1:+.0%}"])
             row.append(f"{each.seconds / record['step_seconds'] - 1:+.0%}" + "†" * entry.was_disturbed)

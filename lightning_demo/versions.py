@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from typing import Any
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 
 # From pyproject.toml's lower bound to the newest version that the tests have run on.
 SUPPORTED = {

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lightning_demo.compression.inputs import moment_dtype
+
 USABLE_SHARE = 0.8  # the rest is for activations and temporary tensors
 
 
@@ -24,10 +26,11 @@ class Memory(NamedTuple):
 def memory_of(method: str, overlap: bool, params: Sequence[Tensor], ranks: int) -> Memory:
     """For a script that uses AdamW."""
     count, weights = sum(param.numel() for param in params), sum(param.nbytes for param in params)
+    moments = sum(2 * param.numel() * moment_dtype(param.dtype).itemsize for param in params)
     on_every_rank, shared_out = {
         ("ddp", False): (2 * weights, 0),
-        ("demo", False): (0, 8 * count),
-        ("demo", True): (2 * weights + 4 * count, 4 * count),  # AdamW runs as itself, beside master weights
+        ("demo", False): (moments, 4 * count),
+        ("demo", True): (moments, 4 * count),
         ("mtdao", False): (weights + 8 * count, 0),
         ("mtdao", True): (3 * (weights + 8 * count), 0),
     }[method, overlap]

@@ -210,7 +210,7 @@ def _cut_direction(piece: Piece, rows: Tensor, each: GradInput, out: Tensor, spa
         tiling.cut(rows, out, spare)
         return how
     moments, rows = each.moments.part(piece.rows, tiling.cols), rows.reshape(-1, tiling.cols)
-    take_in_(moments, rows, how)
+    moments = take_in_(moments, rows, how)
     if piece.slot.is_orthogonalized:
         tiling.cut(moments.first, out, spare)
         tiling.cut(rows != 0, has_gradient := torch.empty_like(out), spare)

@@ -29,8 +29,13 @@ class Conditioning(NamedTuple):
         return bias, eps, self.scale * sqrt(bias) / (1 - self.beta1**count)
 
 
+def moment_dtype(of_weights: torch.dtype) -> torch.dtype:
+    """bf16 stays bf16, as in torch's Adam, so that a model that fits under DDP fits here. fp16 lacks the range."""
+    return torch.bfloat16 if of_weights == torch.bfloat16 else torch.float32
+
+
 class Moments(NamedTuple):
-    """Adam's state in contiguous fp32 tensors of the gradient's shape. An orthogonalised slot has only the first."""
+    """Adam's state in contiguous tensors of the gradient's shape. An orthogonalised slot has only the first."""
 
     first: Tensor
     second: Tensor | None = None
@@ -60,10 +65,16 @@ def conditioned(gradient: Tensor, weights: Tensor, conditioning: Conditioning) -
     return result.add(weights.float(), alpha=conditioning.l2) if conditioning.l2 else result
 
 
-def take_in_(moments: Moments, gradient: Tensor, conditioning: Conditioning) -> None:
-    moments.first.lerp_(gradient, 1 - conditioning.beta1)
+def take_in_(moments: Moments, gradient: Tensor, conditioning: Conditioning) -> Moments:
+    """Returns the new moments in fp32, before any rounding."""
+    first, second = moments.first.float().lerp_(gradient, 1 - conditioning.beta1), None
     if moments.second is not None:
-        moments.second.mul_(conditioning.beta2).addcmul_(gradient, gradient, value=1 - conditioning.beta2)
+        second = moments.second.float().mul_(conditioning.beta2)
+        second.addcmul_(gradient, gradient, value=1 - conditioning.beta2)
+    for stored, value in zip(moments, (first, second), strict=False):
+        if isinstance(stored, Tensor) and value is not None and stored is not value:
+            stored.copy_(value)
+    return Moments(first, second, moments.shared)
 
 
 def adams_direction(moments: Moments, bias: float, eps: float) -> Tensor:

@@ -8,7 +8,7 @@ from lightning_demo.distributed.watchdog import SAME_STEPS_ADVICE, STORE_UNREACH
 
 _POLL_SECONDS = 0.05
 _ROUND = 1 << 24  # a counter holds this times the number of rounds that were given up, plus the ranks that wait
-_REQUIRED, _AHEAD = "!", "has gone on to step"
+_REQUIRED, _PATIENT, _AHEAD = "!", "~", "has gone on to step"
 
 
 class StoreBarrier:
@@ -58,6 +58,10 @@ class StoreBarrier:
         with suppress(RuntimeError):
             reason = self._watchdog.cause or self._wait(self._key(topic))
         return self.propose(topic, catch_up) if _AHEAD in reason and catch_up() else not reason
+
+    def propose_patiently(self, topic: str) -> bool:
+        """Like :meth:`propose`, but a rank that is only slow is waited for, so the answer never follows the clock."""
+        return self.propose(topic + _PATIENT)
 
     def is_wanted_before_leaving(self, topic: str) -> bool:
         """As the process exits: whether a rank that is still running waits at this barrier."""
@@ -136,5 +140,5 @@ class StoreBarrier:
         prefix, _, topic = peer.barrier.rpartition("/")
         # A rank at another optional barrier will give that one up.
         if prefix == key.rpartition("/")[0] and (topic.endswith(_REQUIRED) or not is_required):
-            return f"rank {rank} reached {topic.removesuffix(_REQUIRED)} instead"
-        return f"rank {rank} is busy elsewhere" if is_late and not is_required else ""
+            return f"rank {rank} reached {topic.rstrip(_REQUIRED + _PATIENT)} instead"
+        return f"rank {rank} is busy elsewhere" if is_late and not key.endswith((_REQUIRED, _PATIENT)) else ""

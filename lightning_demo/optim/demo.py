@@ -21,8 +21,8 @@ class DeMo(WorkerOptimizer):
 
         X \leftarrow X - \eta \, (\varphi(T^{-1} \operatorname{mean}_\text{workers} Q) + \lambda X).
 
-    By default :math:`G` is a whole step of Adam without its first moment, :math:`T` and :math:`\varphi` change
-    nothing, and the mean is applied as it is. AdamW's learning rates carry over.
+    By default :math:`G` is a whole step of AdamW, :math:`\beta = \alpha = 1`, :math:`T` and :math:`\varphi` change
+    nothing, and a packet also carries what Adam's momentum is about to add. AdamW's learning rates carry over.
 
     Do not wrap the model in ``DistributedDataParallel``. In a process group, build the
     optimizer on every rank: like DDP, it starts by copying rank 0's parameters to the others.

@@ -184,6 +184,7 @@ class Job:
 
     def before_backward(self, loss: Tensor, share: float = 1.0) -> None:
         """``share`` is this loss's part in the step's."""
+        self._restore_extras()  # a loaded loss scale must be in place before the loss is scaled
         if self.takes_local_steps:  # the script may have exported the model since the forward pass
             self._restore_local_weights()
         self.meter.add_loss(loss, share)
@@ -192,7 +193,6 @@ class Job:
             self._finite_buffers.repair(local(loss))
 
     def after_backward(self) -> None:
-        self._restore_extras()
         self._skipped.after_backward(self._stepping_engines)
 
     def sit_out_skipped_steps(self, discarded: Iterable[Tensor]) -> bool:

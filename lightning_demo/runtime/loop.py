@@ -73,7 +73,9 @@ class LoopJob(Job):
     @property
     @override
     def _is_told_of_passes(self) -> bool:
-        return bool(self._latest_modes)  # a script that calls only the model's parts gets past the hooks
+        # A script that calls only a model's parts gets past its hooks. So does code compiled for a twin without them.
+        unseen = (module for module in self.models if module not in self._latest_modes)
+        return bool(self._latest_modes) and not any(map(self._is_trained, unseen))
 
     @override
     def begin_save(self) -> bool:

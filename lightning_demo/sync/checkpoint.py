@@ -63,7 +63,7 @@ def load(state_dict: Mapping[str, Any], engine: Engine) -> State:
 
 
 def choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int, Any]]:
-    """The saved workers whose mean this worker starts from."""
+    """The saved workers whose mean this worker starts from. If it is not among them, that is all of them."""
     workers, topology, title = saved["workers"], engine.topology, engine.options.title
     if saved["num_workers"] != topology.workers:
         warnings.warn(
@@ -74,7 +74,7 @@ def choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int
         return [workers[worker] for worker in sorted(workers)]
     if topology.worker not in workers:
         warn_of_partial(engine)
-        return []
+        return list(workers.values())
     return [workers[topology.worker]]
 
 

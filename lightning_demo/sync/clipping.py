@@ -65,7 +65,7 @@ class _Measurements:
         if (engine := self._exchanging()) is None:
             return None
         if self._made >= self._expected[self._last]:
-            if (ours := context.current()) is not None and not ours.barrier.propose("gradient clipping"):
+            if (ours := context.current()) is not None and not ours.barrier.propose_patiently("gradient clipping"):
                 return None
             self._expected[self._last] = self._made + 1
         self._made += 1

@@ -15,14 +15,26 @@ from lightning_demo.distributed.traffic import Traffic
 _MOST_BYTES_IN_ONE_HOP = 1 << 10
 
 
-def cost(length: int, workers: int) -> float:
+def _cost(length: int, workers: int) -> float:
     """The bytes that each rank sends."""
     return 2 * (workers - 1) * (length if _takes_one_hop(length, workers) else 2 * -(-length // workers))
 
 
-def mean(values: Tensor, topology: Topology, traffic: Traffic) -> Tensor:
-    """Collective."""
-    moved = cost(len(values), topology.workers) * topology.intra_node.size
+def mean(values: Tensor, topology: Topology, traffic: Traffic, is_sharded: bool = False) -> Tensor:
+    """Collective. Unless each has the values of its own shards, a worker's ranks send a part each."""
+    node = topology.intra_node
+    if is_sharded or node.size == 1:
+        return _across_workers(values, topology, traffic)
+    own = _in_parts(values, node.size)[node.rank]
+    return node.all_gather(_across_workers(own, topology, traffic)).flatten()[: len(values)]
+
+
+def _in_parts(values: Tensor, count: int) -> Tensor:
+    return torch.nn.functional.pad(values, (0, -len(values) % count)).view(count, -1)
+
+
+def _across_workers(values: Tensor, topology: Topology, traffic: Traffic) -> Tensor:
+    moved = _cost(len(values), topology.workers) * topology.intra_node.size
     traffic.add(sent_bytes=moved, received_bytes=moved)
     with traffic.timing("wait_seconds", values.device):
         return topology.replicate.start_exchanges(partial(_exchange, values, topology.workers), values.device)()[0]
@@ -40,5 +52,4 @@ def _exchange(values: Tensor, workers: int, all_to_all: AllToAll) -> tuple[Tenso
 
     if _takes_one_hop(len(values), workers):
         return (swap(values.expand(workers, -1)).mean(dim=0).bfloat16().float(),)
-    parts = torch.nn.functional.pad(values, (0, -len(values) % workers)).view(workers, -1)
-    return (swap(swap(parts).mean(dim=0).expand(workers, -1)).flatten()[: len(values)],)
+    return (swap(swap(_in_parts(values, workers)).mean(dim=0).expand(workers, -1)).flatten()[: len(values)],)

@@ -205,7 +205,13 @@ def _copy_of(optimizer: Any, group: Group, original: Tensor) -> Optimizer:
     vars(twin).update(
         copy.deepcopy({name: each for name, each in vars(optimizer).items() if name not in left_out}, memo)
     )
-    twin.state[weights] = copy.deepcopy(optimizer.state.get(original, {}), memo)  # which its constructor may have made
+    # The constructor may have made the state. What steps have put there differs between workers and after a resume.
+    twin.state[weights] = copy.deepcopy(optimizer.state.get(original, {}), memo)
+    if twin.state[weights].get("step"):
+        for value in filter(torch.is_tensor, twin.state[weights].values()):
+            if value.shape == weights.shape and not _is_close(value.float(), original.detach().float(), 0.5):
+                value.zero_()
+        twin.state[weights]["step"] *= 0
     return twin
 
 
@@ -218,7 +224,7 @@ def _run(optimizer: Any, weights: Tensor, gradients: Tensor) -> Tensor:
     history, parameter = [weights.detach().clone()], inspect.signature(optimizer.step).parameters.get("closure")
     closure = [lambda: weights.new_ones(())] if parameter and parameter.default is parameter.empty else []
     for gradient in gradients:
-        weights.grad = gradient.clone()
+        weights.grad = gradient.to_sparse() if isinstance(optimizer, torch.optim.SparseAdam) else gradient.clone()
         optimizer.step(*closure)
         history.append(weights.detach().clone())
     return -torch.stack(history).float().diff(dim=0)

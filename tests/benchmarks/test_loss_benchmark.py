@@ -84,7 +84,7 @@ def test_three_simulated_workers_equal_real_ranks_but_for_the_order_of_a_sum(ran
 
 
 def test_a_saving_counts_every_averaging_and_the_diagnostics_are_reported():
-    scores = simulated.train(SMALL.under("mtdao", sync_every=3, diagnostics=True))[1]
+    scores = simulated.train(SMALL.under("mtdao", sync_every=3, diagnostics=True).but(clip=False))[1]
     # Seven gradients, against two averagings of the weights and both moments, and a last one of the weights.
     assert scores["saving"] == pytest.approx(7 / (2 * 3 + 1), rel=1e-3)
     assert 0 < scores["mtdao/cosine_mean_change"] < 1
@@ -118,6 +118,11 @@ def test_quick_mode_fills_tables_from_real_and_simulated_runs():
         "MT-DAO",
         "Transformer",
         "Diffusion",
-        "Regression",
     ]
     assert NOT_RUN not in output
+
+
+def test_every_class_is_scored(monkeypatch):
+    labels = torch.arange(10000.0).div(1000, rounding_mode="floor").unsqueeze(1)
+    monkeypatch.setattr(tasks, "_labelled", lambda part: labels)
+    assert tasks.TASKS["convnet"].scores(torch.mean, Run("convnet", steps=400))["loss"] == pytest.approx(4.5)

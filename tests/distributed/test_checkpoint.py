@@ -69,7 +69,8 @@ def test_missing_worker_warns_and_trains_on(ranks):
     data, _ = ranks(2).run(save_after_three_steps, consolidate=False)[0]
     weights, momenta = zip(*ranks(2).run(resume, read(data), {1: "no momentum for rank 1"}), strict=True)
     assert identical(*weights)
-    assert [bool(momentum.any()) for momentum in momenta] == [True, False]
+    assert momenta[0].any()
+    assert torch.equal(*momenta)
 
 
 @pytest.mark.parametrize("workers", [1, 3])

@@ -132,8 +132,8 @@ def test_packet_sizes_for_a_transformer():
     assert payload_ratio([(50257, 768), *layer * 4], topk=8) >= 550
 
 
-@pytest.mark.parametrize(("update", "buffers"), [("adam", 3), ("sign", 1), ("identity", 1), ("muon", 1)])
-def test_state_is_one_fp32_buffer_beside_adams_two(update, buffers):
+@pytest.mark.parametrize(("update", "buffers"), [("adam", 2), ("sign", 1), ("identity", 1), ("muon", 1)])
+def test_state_is_one_fp32_buffer_beside_adams_two_in_bf16(update, buffers):
     params = [nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16)) for shape in [(1009, 769), (769,), (64, 64)]]
     optimizer = DeMo(params, update=update)
     take_steps(optimizer, 1)

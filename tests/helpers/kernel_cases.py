@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
-from lightning_demo.compression.inputs import Conditioning, GradInput, Moments
+from lightning_demo.compression.inputs import Conditioning, GradInput, Moments, moment_dtype
 from lightning_demo.compression.kernels import check
 from lightning_demo.compression.kernels import compressor as fused_module
 from lightning_demo.compression.kernels.compressor import FusedCompressor
@@ -43,7 +43,7 @@ def inputs_for(layout, gradients, conditioning=PLAIN, number=1):
     """With random moments where the rule has any. After the first gradient there is a shared one too."""
 
     def moments(slot):
-        first, second = torch.rand(2, *slot.tensor.shape, device=layout.device)
+        first, second = torch.rand(2, *slot.tensor.shape, device=layout.device).to(moment_dtype(slot.tensor.dtype))
         own, mean = torch.rand(2, slot.tiling.rows + slot.tiling.cols, device=layout.device)
         shared = shared_moment.SharedMoment.of(shared_moment.packed(own, mean, slot.tiling.cols, 1), slot.tiling.cols)
         return Moments(first - 0.5, *(() if slot.is_orthogonalized else (second, shared if number > 1 else None)))

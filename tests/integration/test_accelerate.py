@@ -56,7 +56,8 @@ def train_from_scratch(options=None, separately=False, accumulate=1, clip=None, 
     prepared = prepare(accelerator, separately)
     with collectives() as names:
         weights = train(accelerator, *prepared, own_batches(), clip)
-    assert names == ["all_gather"] * (8 // accumulate if accelerator.num_processes > 1 else 0)
+    packets = [name for name in names if name not in ("send", "recv")]  # those carry the shared statistics
+    assert packets == ["all_gather"] * (8 // accumulate if accelerator.num_processes > 1 else 0)
     return weights
 
 
@@ -73,9 +74,9 @@ def test_accumulation_and_clipping(ranks):
 
 
 def test_bf16(ranks):
-    ours = ranks(2).run(train_from_scratch, mixed_precision="bf16")
+    ours = ranks(2).run(train_from_scratch, {"topk": 64}, mixed_precision="bf16")  # no new plan, with its exchange
     assert identical(*ours)
-    assert not identical(ours[0], ranks(2).run(plain_loop)[0])
+    assert not identical(ours[0], ranks(2).run(train_from_scratch, {"topk": 64})[0])
 
 
 class Recorder(GeneralTracker):
@@ -130,7 +131,7 @@ def test_both_front_ends_reach_the_same_weights_and_log_the_same_figures(ranks):
 def test_trackers_get_the_totals_from_a_script_that_never_logs(ranks):
     ((step, values),) = ranks(2).run(log_and_end, log_at=())[0][0]
     assert step == 8
-    assert values["comm/savings"] > 50
+    assert values["comm/savings"] == pytest.approx(ranks(2).run(lightning_run)[0][1]["comm/savings"])
 
 
 def overflow(on_ranks, clip):

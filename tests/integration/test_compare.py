@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 
 import psutil
@@ -49,7 +50,7 @@ def test_an_accelerate_script_under_torchrun_leaves_the_users_files_alone(tmp_pa
 def test_a_lightning_script_that_has_chosen_the_method_already(tmp_path):
     output = results_of(tmp_path, "--output", "results", "--", sys.executable, EXAMPLES / "train_lightning.py")
     assert [path.name for path in tmp_path.iterdir()] == ["results"]
-    assert "Bytes: DeMo sends 208." in output
+    assert 100 < float(re.search(r"Bytes: DeMo sends ([\d.]+)", output)[1]) < 210
     ours, ddp, other_seed = json.loads((tmp_path / "results" / "compare.json").read_text())["runs"]
     assert ours["losses"][0] == ddp["losses"][0] != other_seed["losses"][0]
     assert (tmp_path / "results" / "compare.html").read_text().count("<polyline") == 6

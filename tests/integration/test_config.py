@@ -92,7 +92,7 @@ def test_json(tmp_path):
 
 @pytest.mark.parametrize("block", ["demo_config:", "demo_config: {}", "demo_config:\n  # topk: 8"])
 def test_empty_block_is_the_defaults(tmp_path, block):
-    assert launch(tmp_path, CLEAN.partition("demo_config")[0] + block)[1]["options"]["topk"] == 64
+    assert launch(tmp_path, CLEAN.partition("demo_config")[0] + block)[1]["options"]["chunk"] == 64
 
 
 def test_flags_override_the_file_and_cpu_keeps_its_processes(tmp_path):

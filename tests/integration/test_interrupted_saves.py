@@ -85,7 +85,8 @@ class Interrupted(OwnDisks):
 
 
 def assert_resumes_whole(ranks, folder, front, method, after):
-    expected = ranks(2).run(Run(front, method))[0]["final"]
+    saves = tuple(step for step in (5, 7) if step <= after)  # under MT-DAO, each averages the weights
+    expected = ranks(2).run(Run(front, method, save_after=saves, path=folder / "undisturbed"))[0]["final"]
     for result, warned in ranks(2).run(on_own_disk, folder, OwnDisks(front, method, FILES, resume_after=after)):
         assert "partial" not in warned
         assert identical(result["final"], expected)

@@ -56,8 +56,8 @@ def test_resume_on_nodes_and_on_other_ones(ranks, tmp_path, front, method):
 @pytest.mark.parametrize("front", ["trainer", "accelerate"])
 def test_thawed_parameters_are_averaged_in_the_node(ranks, front):
     results = ranks(4).run(on_nodes, Thawed(front, "mtdao"))
-    assert identical(results[0]["history"][6], results[1]["history"][6])
-    assert not identical(results[0]["history"][6][:1], results[0]["history"][5][:1])
+    assert identical(results[0]["history"][7], results[1]["history"][7])  # after an averaging
+    assert not identical(results[0]["history"][7][:1], results[0]["history"][5][:1])
 
 
 @pytest.mark.parametrize(

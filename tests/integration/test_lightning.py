@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import logging
+import math
 import sys
 import warnings
 
@@ -91,6 +92,7 @@ def report(folder, own_callback):
     with contextlib.redirect_stdout(printed):
         trainer = fit(
             Toy(),
+            strategy=DeMoStrategy(topk=64),  # so that all packets have one size
             logger=pl.loggers.CSVLogger(folder, name="", version=""),
             log_every_n_steps=4,
             callbacks=[CommSavings(prog_bar=False, table=False)] if own_callback else [],
@@ -108,19 +110,24 @@ def report(folder, own_callback):
 def test_savings_reach_the_logger_the_bar_and_the_table(ranks, tmp_path):
     (packet, bar, messages, printed), *others = ranks(3).run(report, tmp_path, own_callback=False)
     gradient_bytes = 4 * sum(param.numel() for param in network().parameters())
-    savings = (4 / 3 * gradient_bytes) / (2 * packet)
+    # The second moments' row and column means are shared after steps 2, 3, 4 and 6. In each of two hops, a third of
+    # them goes to both other workers, in bf16.
+    means = sum(sum(param.shape) + (param.ndim == 1) for param in Toy().parameters())
+    moments = 2 * 2 * 2 * math.ceil(means / 3)
+    sent = {steps: steps * 2 * packet + shares * moments for steps, shares in ((4, 3), (8, 4))}
+    savings = {steps: steps * 4 / 3 * gradient_bytes / sent[steps] for steps in sent}
     with open(tmp_path / "metrics.csv") as file:
         rows = list(csv.DictReader(file))
     for steps, row in zip((4, 8), rows, strict=True):
-        assert float(row["comm/sent_bytes"]) == float(row["comm/received_bytes"]) == steps * 2 * packet
+        assert float(row["comm/sent_bytes"]) == float(row["comm/received_bytes"]) == sent[steps]
         assert float(row["comm/ddp_bytes"]) == pytest.approx(steps * 4 / 3 * gradient_bytes)
-        assert float(row["comm/savings"]) == pytest.approx(savings)
+        assert float(row["comm/savings"]) == pytest.approx(savings[steps])
         assert min(float(row["comm/compress_seconds"]), float(row["comm/wait_seconds"])) > 0
-    assert bar == {"comm/savings": pytest.approx(savings)}
+    assert bar == {"comm/savings": pytest.approx(savings[8])}
     assert messages.count("DeMo takes over AdamW") == 1
-    assert f"a saving of {savings:.1f}x" in messages
+    assert f"a saving of {4 / 3 * gradient_bytes / (2 * packet):.1f}x" in messages
     assert "8 steps, 3 workers" in printed
-    assert f"{savings:.1f}x" in printed
+    assert f"{savings[8]:.1f}x" in printed
     assert f"payload ratio (bf16 gradient / one packet): {gradient_bytes / 2 / packet:.1f}x" in printed
     assert not any(messages or printed for *_, messages, printed in others)
 
@@ -325,7 +332,7 @@ def topk_from_command_line(arguments):
 @pytest.mark.parametrize(
     ("arguments", "topk"),
     [
-        (["--trainer.strategy=demo"], 64),
+        (["--trainer.strategy=demo"], None),
         (["--trainer.strategy=lightning_demo.DeMoStrategy", "--trainer.strategy.topk=4"], 4),
         (["--trainer.strategy=lightning_demo.MTDAOStrategy", "--trainer.strategy.topk=4"], 4),
         (['--trainer.strategy={"class_path": "lightning_demo.DeMoStrategy", "init_args": {"preset": "paper"}}'], 8),

@@ -39,7 +39,7 @@ def test_evaluating_and_saving_see_one_model_and_change_nothing(ranks, tmp_path,
     options, save_after = ({"sync_every": 3}, (3, 6)) if method == "mtdao" else ({}, (5, 6))
     quiet = ranks(2).run(Own(front, method, options))
     busy = ranks(2).run(Own(front, method, options, evaluate_every=3, path=tmp_path / "at", save_after=save_after))
-    assert identical(quiet[0]["history"][-1], quiet[1]["history"][-1]) == (method == "mtdao")
+    assert identical(quiet[0]["history"][-1], quiet[1]["history"][-1])
     assert len(busy[0]["evaluated"]) == 3
     for seen in zip(busy[0]["evaluated"], busy[1]["evaluated"], strict=True):
         assert identical(*seen)
@@ -68,8 +68,7 @@ def test_resume_is_bit_exact_with_overlap_and_after_an_overflow(ranks, tmp_path,
 def test_nodes_and_shards(ranks, tmp_path, front, overlap, method, shard):
     arguments = {"options": {"shard": shard, "overlap": overlap}, "path": tmp_path / "saved"}
     whole = assert_resumes_exactly(lambda run: ranks(4).run(on_nodes, run), front, method, **arguments)
-    assert identical(whole[0]["history"][-1], whole[1]["history"][-1])
-    assert identical(whole[0]["history"][-1], whole[2]["history"][-1]) == (method == "mtdao")
+    assert identical(*(each["history"][-1] for each in whole))
 
 
 class ScheduleFree(Own):

@@ -166,7 +166,8 @@ class Frozen(Quantizing):
 @both
 @pytest.mark.parametrize("overlap", [False, True])
 def test_all_of_a_buffer_reaches_every_rank_of_every_node_for_few_bytes(ranks, method, overlap):
-    results = ranks(4).run(on_nodes, Frozen("accelerate", method, {"overlap": overlap}, steps=48))
+    options = {"overlap": overlap, **({"topk": 64} if method == "demo" else {})}
+    results = ranks(4).run(on_nodes, Frozen("accelerate", method, options, steps=48))
     assert not torch.equal(results[0]["evaluated"][3], results[3]["evaluated"][3])
     assert identical(*([result["evaluated"][-1]] for result in results))
     assert results[0]["figures"]["comm/savings"] > (12 if method == "demo" else 1.2)

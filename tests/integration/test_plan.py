@@ -207,6 +207,6 @@ def test_json_from_a_folder_with_only_a_config(tmp_path, capsys):
     for flag in ("--model", "--checkpoint"):
         found = json.loads(plan(capsys, flag, tmp_path, "--json", "--price=$36", "--bandwidth=0.125GB/s"))
         assert (found["parameters"], found["cluster"]["bandwidth"]) == (124_439_808, 1e9)
-    assert found["advice"] == {"method": "demo", "options": {"topk": 64}}
+    assert found["advice"] == {"method": "demo", "options": {}}
     for each in found["predictions"]:
         assert each["cost_of_1000_steps"] == pytest.approx(20 * each["step_seconds"])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_demo.compression.compressor import TileCompressor
-from lightning_demo.compression.inputs import Conditioning, GradInput, GradInputs, Moments
+from lightning_demo.compression.inputs import Conditioning, GradInput, GradInputs, Moments, moment_dtype
 from lightning_demo.compression.kernels.compressor import FusedCompressor
 from lightning_demo.compression.layout import Buffers, Compression, Layout
 from lightning_demo.ops.shared_moment import SharedMoment
@@ -52,12 +52,13 @@ def check_tile(
         """The last worker has a shared moment, and a limit on its lead."""
         is_last = worker == _WORKERS - 1
         how = Conditioning(l2=0.1 * settings.has_l2, beta2=0.9, lead=float(worker), lead_limit=1.0 if is_last else inf)
+        first, second = random(2, height, width).to(moment_dtype(gradient.dtype))
         if not settings.normalizes or is_orthogonalized:
-            return GradInput(gradient, how, 2, Moments(random(height, width)) if is_orthogonalized else None)
+            return GradInput(gradient, how, 2, Moments(first) if is_orthogonalized else None)
         shared = SharedMoment(
             torch.tensor([0.5, 2.0]).to(device, torch.float32), random(width).abs(), random(height).abs()
         )
-        moments = Moments(random(height, width), random(height, width).abs(), shared if is_last else None)
+        moments = Moments(first, second.abs(), shared if is_last else None)
         return GradInput(gradient, how, 2, moments)
 
     bodies = []
@@ -95,7 +96,7 @@ def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Te
             momentum = left_over + layout.settings.alpha * sent
             result += [("the momentum", momentum, _AFTER_NEWTON_SCHULZ if bucket.is_orthogonalized else 1e-5)]
             result += [("the packet", torch.stack([momentum.norm(dim=1), (momentum - sent).norm(dim=1)]), 5e-3)]
-        result += [("the moment", each.clone(), 1e-5) for each in _moments_in(inputs)]
+        result += [("the moment", each.clone(), _tolerance_for(each)) for each in _moments_in(inputs)]
         results.append(result)
     for (name, expected, tolerance), (_, actual, _) in zip(*results, strict=True):
         require_close(name, actual, expected, tolerance)
@@ -111,7 +112,7 @@ def compare_take_in(layout: Layout, inputs: GradInputs) -> None:
         moment.copy_(values)
     FusedCompressor(layout).take_in(inputs, proceed)
     for actual, values in zip(moments, expected, strict=True):
-        require_close("the moment", actual, values, 1e-5)
+        require_close("the moment", actual, values, _tolerance_for(actual))
 
 
 def compare_overwrites(layout: Layout, buffers: Buffers) -> None:
@@ -128,6 +129,10 @@ def compare_overwrites(layout: Layout, buffers: Buffers) -> None:
         results.append(result)
     for expected, actual in zip(*results, strict=True):
         require_close("the check for overwritten weights", actual, expected, 1e-5)
+
+
+def _tolerance_for(stored: Tensor) -> float:
+    return max(torch.finfo(stored.dtype).eps, 1e-5)
 
 
 def _moments_in(inputs: GradInputs) -> list[Tensor]:
@@ -154,4 +159,4 @@ def compare_update(layout: Layout, bodies: Tensor, rates: Tensor) -> None:
         if sums is not None:
             sizes = sums[index].abs()
             actual = torch.where(sizes < 1e-5 * sizes.max(), expected, actual)
-        require_close("the weights", actual, expected, max(torch.finfo(param.dtype).eps, 1e-5))
+        require_close("the weights", actual, expected, _tolerance_for(param))

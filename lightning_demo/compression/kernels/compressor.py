@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_demo.compression.compressor import TileCompressor
-from lightning_demo.compression.inputs import GradInput, GradInputs
+from lightning_demo.compression.inputs import GradInput, GradInputs, moment_dtype
 from lightning_demo.compression.kernels.codec import encode_kernel
 from lightning_demo.compression.kernels.compress import compress_kernel, square_kernel
 from lightning_demo.compression.kernels.direction import FACTORS, take_in_kernel
@@ -56,9 +56,10 @@ class FusedCompressor(TileCompressor):
             _BucketPlan(bucket, numbers, self.settings.transform, layout.device) for bucket in layout.buckets
         ]
         self._params = [slot.tensor for slot in layout.slots]
-        dtypes, in_fp32 = [each.dtype for each in self._params], [torch.float32] * len(tilings)
+        dtypes = [each.dtype for each in self._params]
+        of_moments = list(map(moment_dtype, dtypes))
         self._gradients, self._weights = (TensorTable(dtypes, tilings, layout.device) for _ in range(2))
-        self._firsts, self._seconds = (TensorTable(in_fp32, tilings, layout.device) for _ in range(2))
+        self._firsts, self._seconds = (TensorTable(of_moments, tilings, layout.device) for _ in range(2))
         self._tabled: GradInputs = ()
 
     @override

@@ -7,6 +7,7 @@ import torch
 from triton import next_power_of_2
 
 from lightning_demo.compression.codec import TileCodec
+from lightning_demo.compression.inputs import moment_dtype
 from lightning_demo.compression.kernels.tables import STRIDED_KINDS
 
 _SHORTEST_DOT = 16
@@ -39,7 +40,7 @@ class TileSpec:
 
     @cached_property
     def moment_kinds(self) -> int:
-        return self._kinds(frozenset([torch.float32]))
+        return self._kinds(frozenset(map(moment_dtype, self.dtypes)))
 
     @cached_property
     def block_height(self) -> int:

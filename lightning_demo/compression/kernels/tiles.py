@@ -5,6 +5,7 @@ import triton.language as tl
 
 from lightning_demo.compression.kernels import tables
 from lightning_demo.compression.kernels.ptx import PREFETCH_STRIDE, prefetch
+from lightning_demo.ops.triton_floats import rounded
 
 ABSENT = tl.constexpr(tables.ABSENT)
 KINDS = tl.constexpr(2 * len(tables.STRIDED_KINDS))
@@ -95,9 +96,8 @@ def load_tile(table: tl.tensor, slot: tl.tensor, place: tl.tuple, kinds: tl.cons
 def store_tile(
     table: tl.tensor, slot: tl.tensor, place: tl.tuple, block: tl.tensor, kinds: tl.constexpr, spec: tl.constexpr
 ) -> None:
-    """Into a tensor in fp32."""
     actual = kind_of(table, slot)
-    for kind in tl.static_range(2):
+    for kind in tl.static_range(KINDS):
         if kinds >> kind & 1 == 1 and actual == kind:
             pointers, inside = pointers_to(table, slot, place, kind, spec)
-            tl.store(pointers, block, inside)
+            tl.store(pointers, rounded(block, pointers.dtype.element_ty), inside)

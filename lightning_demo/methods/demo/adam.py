@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_demo.compression.inputs import Moments
+from lightning_demo.compression.inputs import Moments, moment_dtype
 from lightning_demo.methods.demo.second_moments import shared_of
 from lightning_demo.ops.shards import own_rows
 from lightning_demo.sync.params import Entry, Param, State
@@ -17,14 +17,14 @@ FIRST, SECOND = "exp_avg", "exp_avg_sq"
 
 def moments_of(param: Param, entry: Entry, is_orthogonalized: bool) -> Moments:
     """They are made if there are none, and taken in if the script has put in its own."""
-    weights = param.weights
+    weights, dtype = param.weights, moment_dtype(param.tensor.dtype)
     for name in (FIRST,) if is_orthogonalized else (FIRST, SECOND):
         moment = entry.get(name)
         if moment is None:
-            entry[name] = torch.zeros(weights.shape, dtype=torch.float32, device=weights.device)
+            entry[name] = torch.zeros(weights.shape, dtype=dtype, device=weights.device)
         elif not _is_usable(moment, weights):
             shard = own_rows(moment, param.tensor) if moment.shape == param.tensor.shape else moment
-            entry[name] = torch.empty(weights.shape, dtype=torch.float32, device=weights.device).copy_(shard)
+            entry[name] = torch.empty(weights.shape, dtype=dtype, device=weights.device).copy_(shard)
     return Moments(entry[FIRST]) if is_orthogonalized else Moments(entry[FIRST], entry[SECOND], shared_of(param, entry))
 
 
@@ -52,7 +52,7 @@ def adopt(foreign: Mapping[Tensor, Mapping[str, Any]], params: Sequence[Param]) 
                 f" {list(param.tensor.shape)}. Build the same model, and give the optimizer its parameters in the same"
                 " order."
             )
-        moments = {name: own_rows(theirs[name], param.tensor).to(torch.float32, copy=True) for name in (FIRST, SECOND)}
+        moments = {name: own_rows(theirs[name], param.tensor).clone() for name in (FIRST, SECOND)}
         state[param.tensor] = {"step": int(theirs["step"]), **moments}
     return state
 
@@ -69,10 +69,5 @@ def exported(params: Sequence[Param], state: State) -> dict[int, dict[str, Tenso
 
 
 def _is_usable(moment: Tensor, weights: Tensor) -> bool:
-    is_like = (type(moment), moment.dtype, moment.device, moment.shape) == (
-        Tensor,
-        torch.float32,
-        weights.device,
-        weights.shape,
-    )
-    return is_like and moment.is_contiguous()
+    is_plain = type(moment) is Tensor and moment.is_contiguous() and moment.dtype == moment_dtype(weights.dtype)
+    return is_plain and (moment.device, moment.shape) == (weights.device, weights.shape)

@@ -107,10 +107,15 @@ def _mean_of_shards(by_worker: Sequence[Mapping[int, Mapping[str, Any]]], shard:
     result = {}
     for name in dict.fromkeys(name for rest in found for name in rest):
         values = [rest[name] for rest in found if name in rest]
-        result[name] = (
-            sum(each.cpu() for each in values) / len(values) if isinstance(values[0], Tensor) else max(values)
-        )
+        result[name] = _mean(values) if isinstance(values[0], Tensor) else max(values)
     return result
+
+
+def _mean(tensors: Sequence[Tensor]) -> Tensor:
+    total = tensors[0].to("cpu", torch.float32, copy=True)
+    for tensor in tensors[1:]:
+        total += tensor.cpu()
+    return total.div_(len(tensors)).to(tensors[0].dtype)
 
 
 def spread_errors(runs: Mapping[int, Tensor], workers: int, tiles: range, tiling: Tiling) -> Tensor:

@@ -163,8 +163,13 @@ class DeMoEngine(Engine):
 
     @override
     def restore_local(self) -> None:
-        if self._stand_in is not None and self.optimizer is not None:
-            with torch.inference_mode(False), torch.no_grad():
+        if self._stand_in is not None and not self._stand_in.is_in and self.optimizer is not None:
+            # The script may have begun its pass by calling a part of the model.
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch_patches.unseen_by_autograd(tensors_of(self.groups)),
+            ):
                 self._stand_in.put_in(ParamSet(self.groups).all)
 
     @override
@@ -347,7 +352,7 @@ class DeMoEngine(Engine):
         chosen = choose_sources(saved, self) if saved["shapes"] else []
         sources = [migration.worker(each, self.topology.intra_node) for each in chosen]
         state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology, params)
-        if not is_whole:
+        if not is_whole and self.topology.worker in saved["workers"]:  # the others have been warned
             warn_of_partial(self)
         return state
 

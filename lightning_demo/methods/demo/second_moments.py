@@ -35,8 +35,12 @@ def marginals_of(param: Param, second_moment: Tensor, bias: float) -> Tensor:
 
 def share(engine: Engine, marginals: Mapping[Param, Tensor | None]) -> None:
     """Collective. A worker has ``None`` for a parameter that has never had a gradient there."""
-    if not marginals:
-        return
+    for is_sharded in (False, True):
+        if alike := {param: each for param, each in marginals.items() if param.is_sharded == is_sharded}:
+            _share(engine, alike, is_sharded)
+
+
+def _share(engine: Engine, marginals: Mapping[Param, Tensor | None], is_sharded: bool) -> None:
     workers, views = engine.topology.workers, [view_of(param) for param in marginals]
     sizes = [view.rows + view.cols for view in views]
     parts = [
@@ -44,6 +48,6 @@ def share(engine: Engine, marginals: Mapping[Param, Tensor | None]) -> None:
         for (param, each), size in zip(marginals.items(), sizes, strict=True)
     ]
     own = torch.cat(parts).bfloat16().float()  # as it travels, so that workers which agree find that they do
-    means = small_means.mean(own, engine.topology, engine.traffic)
+    means = small_means.mean(own, engine.topology, engine.traffic, is_sharded)
     for param, view, *each in zip(marginals, views, own.split(sizes), means.split(sizes), strict=True):
         engine.state[param.tensor][SHARED] = shared_moment.packed(each[0], each[1], view.cols, workers)

@@ -50,7 +50,7 @@ class StandIn:
         return bool(self._replaced)
 
     def put_in(self, params: Sequence[Param]) -> None:
-        for param in () if self.is_in else params:
+        for param in params:
             if param.index in self.changes:
                 weights, places = self._places(param)
                 before = weights[places]

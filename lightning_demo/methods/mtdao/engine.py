@@ -391,8 +391,7 @@ class MTDAOEngine(Engine):
         if not saved["shapes"] and not any(saved["workers"].values()):
             return {}
         checkpoint.check_settings(saved["settings"], self.rule)
-        # A worker that is missing starts from the mean of the others, which share its anchor.
-        sources = choose_sources(saved, self) or list(saved["workers"].values())
+        sources = choose_sources(saved, self)
         with torch.inference_mode(False), torch.no_grad():
             return checkpoint.load(self._params(), saved["workers"], sources)
 
