@@ -18,7 +18,7 @@ from losses.tables import Cells, markdown, redrawn
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / "docs" / name for name in ("loss.md", "papers.md")]
 BY_DEFAULT = [table.__name__ for table in (*studies.TABLES, *papers.TABLES)]
-TABLES = {table.__name__: table for table in (*studies.TABLES, *papers.TABLES, *studies.ON_REQUEST)}
+TABLES = {table.__name__: table for page in (studies, papers) for table in (*page.TABLES, *page.ON_REQUEST)}
 
 
 def shrunk(run: Run) -> Run:
@@ -29,7 +29,7 @@ def shrunk(run: Run) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "tables", nargs="*", metavar="table", help=f"Of {', '.join(TABLES)}. By default, all but the last three."
+        "tables", nargs="*", metavar="table", help=f"Of {', '.join(TABLES)}. By default, {', '.join(BY_DEFAULT)}."
     )
     parser.add_argument("--device", default="cpu", help="With cuda, the default is the table of the large model.")
     parser.add_argument("--only", choices=["real", "simulated", "draw"], help="Leave the other runs out.")

@@ -112,4 +112,5 @@ def complete_p(cells: Cells) -> Rows:
         yield name, *(cells.value(run.at(lr)) for lr in rates)
 
 
-TABLES = (olmo_bytes, demo_ablations, equal_bytes, period_against_beta, two_momenta, alignments, complete_p)
+TABLES = (olmo_bytes,)
+ON_REQUEST = (demo_ablations, equal_bytes, period_against_beta, two_momenta, alignments, complete_p)
