@@ -14,7 +14,7 @@ from lightning.fabric.plugins import MixedPrecision as FabricPrecision
 from lightning.pytorch.plugins import MixedPrecision
 from ranks import rank, snapshot
 from torch.utils.data import DataLoader, IterableDataset
-from toys import adamw, loss_of, network, own_batches
+from toys import adamw, loss_of, network, overflow_at, own_batches
 
 from accelerate_plugin import DeMoPlugin, MTDAOPlugin
 from lightning_demo import DeMoStrategy, MTDAOStrategy
@@ -216,3 +216,13 @@ def on_nodes(run, per_node=2):
     host = run.host
     savings = host._demo_session.savings if run.front == "accelerate" else getattr(host.strategy, "_savings", None)
     return {**result, "figures": savings.figures() if savings else dict(host.callback_metrics)}
+
+
+class OverflowsOnce(Run):
+    """Under fp16, rank 1 overflows at step 2, unless the run resumes."""
+
+    def model(self):
+        model = super().model()
+        if self.fp16 and not self.resume_after:
+            overflow_at(model, step=2, ranks=[1])
+        return model

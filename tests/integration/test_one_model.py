@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import lightning.pytorch as pl
 import pytest
 import torch
-from fronts import FRONTS, PERIOD, Run, accelerator, on_nodes
+from fronts import FRONTS, PERIOD, OverflowsOnce, Run, accelerator, on_nodes
 from marks import needs_fsdp2
 from own_optimizers import build, case
 from ranks import collectives, identical, rank, snapshot
 from recording import warnings_of
-from toys import adamw, loss_of, network, overflow_at, own_batches
+from toys import adamw, loss_of, network, own_batches
 
 
 @dataclass
@@ -142,16 +142,10 @@ class Freeing(torch.optim.RMSprop):
 
 
 @dataclass
-class Measured(Run):
+class Measured(OverflowsOnce):
     """With the default period, and an overflow while the gradients are still shared."""
 
     cls: type = torch.optim.AdamW
-
-    def model(self):
-        model = super().model()
-        if self.fp16 and not self.resume_after:
-            overflow_at(model, step=2, ranks=[1])
-        return model
 
     def optimizer(self, model):
         return self.cls(model.parameters(), lr=0.002)

@@ -4,25 +4,18 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from fronts import FRONTS, METHODS, Run, on_nodes
+from fronts import FRONTS, METHODS, OverflowsOnce, on_nodes
 from marks import needs_fsdp2
 from own_optimizers import build, case
 from ranks import identical
 from scenarios import is_finite
-from toys import overflow_at
 
 everywhere = pytest.mark.parametrize(("front", "method"), [(front, method) for front in FRONTS for method in METHODS])
 
 
 @dataclass
-class Own(Run):
+class Own(OverflowsOnce):
     name: str = "torch.optim.NAdam"
-
-    def model(self):
-        model = super().model()
-        if self.fp16 and not self.resume_after:
-            overflow_at(model, step=2, ranks=[1])
-        return model
 
     def optimizer(self, model):
         self.inner = build(self.name, model.parameters())

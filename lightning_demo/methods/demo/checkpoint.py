@@ -101,9 +101,8 @@ def mean_of_tiles(entries: Sequence[Mapping[str, Any]], name: str, tiles: range,
 def _mean_of_shards(by_worker: Sequence[Mapping[int, Mapping[str, Any]]], shard: int, place: int) -> dict[str, Any]:
     """The rest of an entry, in new tensors. Each rank has its own part of one that is saved in parts."""
     is_in_parts = any(IN_PARTS in rest for shards in by_worker for rest in shards.values())
-    found = [
-        shards[place if is_in_parts else shard] for shards in by_worker if (place if is_in_parts else shard) in shards
-    ]
+    key = place if is_in_parts else shard
+    found = [shards[key] for shards in by_worker if key in shards]
     result = {}
     for name in dict.fromkeys(name for rest in found for name in rest):
         values = [rest[name] for rest in found if name in rest]
