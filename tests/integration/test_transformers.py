@@ -2,6 +2,7 @@ import contextlib
 import io
 
 import pytest
+import torch
 from fronts import METHODS
 from ranks import collectives, identical, snapshot
 from tiny_gpt2 import tiny_trainer, with_plugin
@@ -51,6 +52,7 @@ def resume_after_a_second_run_failed(folder):
     second._save_optimizer_and_scheduler = fail
     with pytest.raises(OSError, match="disk full"):
         second.train()
+    torch.distributed.barrier()  # rank 0 may still be writing the model
     with pytest.raises(RuntimeError, match="may come from different runs"):
         third.train(str(folder / "checkpoint-3"))
 
