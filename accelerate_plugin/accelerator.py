@@ -17,8 +17,8 @@ from accelerate_plugin.contract import refusal
 from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
-from lightning_demo.runtime import sharding
-from lightning_demo.runtime.node_replica import NodeReplica, shares_buffers
+from lightning_demo.replicas import sharding
+from lightning_demo.replicas.node_replica import NodeReplica, shares_buffers
 from lightning_demo.sync.engine import has_engine
 from lightning_demo.torch_patches import is_dtensor, uncompiled
 

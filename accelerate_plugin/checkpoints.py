@@ -16,11 +16,11 @@ from torch.nn import Module
 
 from accelerate_plugin.patches import prepared_optimizers
 from accelerate_plugin.session import job_of, require_session
-from lightning_demo.runtime.folders import Folder, remove, write_atomically
-from lightning_demo.runtime.saving import Save
-from lightning_demo.runtime.shard_files import has_shards, read_shards
-from lightning_demo.runtime.sharding import is_sharded
-from lightning_demo.runtime.staging import committed_saves, finish_saves
+from lightning_demo.checkpoint.folders import Folder, remove, write_atomically
+from lightning_demo.checkpoint.saving import Save
+from lightning_demo.checkpoint.shard_files import has_shards, read_shards
+from lightning_demo.checkpoint.staging import committed_saves, finish_saves
+from lightning_demo.replicas.sharding import is_sharded
 from lightning_demo.sync.engine import engine_of
 
 _RANK_FOLDER = "demo_ranks"

@@ -12,7 +12,7 @@ from accelerate_plugin import checkpoints
 from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import Session, job_of, session_of
 from lightning_demo.options.trial import Trial
-from lightning_demo.runtime import sharding
+from lightning_demo.replicas import sharding
 
 
 def extend_trainer(module: ModuleType) -> None:

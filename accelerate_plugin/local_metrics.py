@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accelerate_plugin.patches import Original
 from accelerate_plugin.session import job_of, require_session
-from lightning_demo.runtime.script_collectives import calling_frame
+from lightning_demo.report.script_collectives import calling_frame
 
 # While they train, these only log what they gather. Others, such as GRPO's, train on it.
 _ONLY_LOGGING = frozenset(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward"))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_demo.job.loop import LoopJob
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
-from lightning_demo.runtime.loop import LoopJob
 
 _ATTRIBUTE = "_demo_session"
 
@@ -17,7 +17,7 @@ _ATTRIBUTE = "_demo_session"
 class Session:
     def __init__(self, accelerator: Any, options: Options, job_options: JobOptions) -> None:
         # The plugin may load in the middle of importing transformers, which older torchmetrics import in turn.
-        from lightning_demo.runtime.savings import ClosingReport, Savings
+        from lightning_demo.report.savings import ClosingReport, Savings
 
         self.options, self.job_options = options, job_options
         self.savings = Savings()

@@ -26,7 +26,7 @@ from lightning_demo.distributed.communicator import backends_of
 from lightning_demo.options.job import LAUNCH_VARIABLE
 
 if TYPE_CHECKING:
-    from lightning_demo.runtime.savings import Savings
+    from lightning_demo.report.savings import Savings
 
 
 def start_worker() -> None:

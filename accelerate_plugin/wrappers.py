@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accelerate_plugin.session import Session
 from lightning_demo.optim.rank_parameters import shares_nothing
-from lightning_demo.runtime import unheld
+from lightning_demo.replicas import unheld
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.torch_patches import module_state
 

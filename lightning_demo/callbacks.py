@@ -5,7 +5,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_demo.lightning_patches import Callback, pl
-from lightning_demo.runtime.savings import Savings
+from lightning_demo.report.savings import Savings
 
 
 class CommSavings(Callback):

@@ -8,8 +8,8 @@ import torch
 from in_process import Workers
 from torch import Tensor, nn
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.options.job import METHODS
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 from losses.meter import Meter
 from losses.optimizers import clip_and_step, end_training, optimizers_for

@@ -6,8 +6,8 @@ from math import inf, isfinite
 from statistics import fmean
 from typing import Any
 
-from lightning_demo import pages
 from lightning_demo.cli.quantities import show_bytes, show_seconds
+from lightning_demo.report import pages
 
 Record = dict[str, Any]  # of one step on one rank
 Ranks = Sequence[Sequence[Record]]

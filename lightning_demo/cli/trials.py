@@ -9,10 +9,10 @@ import torch
 
 from lightning_demo.cli.findings import Finding, verdict
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.job.takeover import take_over
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 _SHAPES = ((128, 128), (128,))

@@ -14,14 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_demo.checkpoint.folders import Folder, local_path
+from lightning_demo.checkpoint.saving import Save
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.job.job import Job
 from lightning_demo.options import check_choice
 from lightning_demo.options.job import METHODS, split_options
-from lightning_demo.runtime import sharding
-from lightning_demo.runtime.folders import Folder, local_path
-from lightning_demo.runtime.job import Job
-from lightning_demo.runtime.node_replica import DDP_ARGUMENTS, NodeReplica, shares_buffers
-from lightning_demo.runtime.saving import Save
+from lightning_demo.replicas import sharding
+from lightning_demo.replicas.node_replica import DDP_ARGUMENTS, NodeReplica, shares_buffers
 from lightning_demo.strategies.writer import (
     Writer,
     finish_interrupted_save,

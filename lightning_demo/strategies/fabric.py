@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_demo import lightning_patches
-from lightning_demo.runtime import sharding, unheld
-from lightning_demo.runtime.loop import LoopJob
-from lightning_demo.runtime.savings import ClosingReport, Savings
-from lightning_demo.runtime.shard_files import read_shards
+from lightning_demo.checkpoint.shard_files import read_shards
+from lightning_demo.job.loop import LoopJob
+from lightning_demo.replicas import sharding, unheld
+from lightning_demo.report.savings import ClosingReport, Savings
 from lightning_demo.strategies.common import CommonHooks
 from lightning_demo.torch_patches import uncompiled
 

@@ -6,8 +6,8 @@ from torch.optim.swa_utils import AveragedModel
 from typing_extensions import override
 
 from lightning_demo.distributed import context
+from lightning_demo.job.job import Job
 from lightning_demo.lightning_patches import Callback, pl
-from lightning_demo.runtime.job import Job
 
 
 class SyncCallback(Callback):

@@ -11,11 +11,11 @@ from typing_extensions import override
 
 from lightning_demo import lightning_patches
 from lightning_demo.callbacks import CommSavings
+from lightning_demo.checkpoint.shard_files import read_shards
 from lightning_demo.distributed import context
+from lightning_demo.job.job import Job
 from lightning_demo.lightning_patches import pl
-from lightning_demo.runtime import sharding, unheld
-from lightning_demo.runtime.job import Job
-from lightning_demo.runtime.shard_files import read_shards
+from lightning_demo.replicas import sharding, unheld
 from lightning_demo.strategies.common import CommonHooks
 from lightning_demo.strategies.stops import Stops
 from lightning_demo.strategies.sync_callback import SyncCallback

@@ -11,11 +11,11 @@ from typing import Any
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_demo.runtime.folders import Folder, flush_to_disk, local_path, remove
-from lightning_demo.runtime.leftovers import Claim, remove_leftovers
-from lightning_demo.runtime.saving import Save
-from lightning_demo.runtime.shard_files import has_shards
-from lightning_demo.runtime.staging import committed_saves, finish_saves
+from lightning_demo.checkpoint.folders import Folder, flush_to_disk, local_path, remove
+from lightning_demo.checkpoint.leftovers import Claim, remove_leftovers
+from lightning_demo.checkpoint.saving import Save
+from lightning_demo.checkpoint.shard_files import has_shards
+from lightning_demo.checkpoint.staging import committed_saves, finish_saves
 
 
 def rank_folder(path: Any) -> Folder:

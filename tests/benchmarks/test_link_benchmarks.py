@@ -121,7 +121,7 @@ import sys, torch, torch.distributed as dist
 sys.path.append(sys.argv[1])
 from hosts import link_bytes
 from lightning_demo.distributed.traffic import Traffic
-from lightning_demo.runtime.script_collectives import ScriptCollectives
+from lightning_demo.report.script_collectives import ScriptCollectives
 dist.init_process_group("gloo")
 (counter := ScriptCollectives(ranks_per_worker=1, warns=False)).after_step(traffic := Traffic())
 before = link_bytes()

@@ -10,10 +10,10 @@ from torch import nn
 from toys import loss_of, network, noise, take_steps
 
 from lightning_demo.distributed import communicator
+from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo.moments import to_tiles
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 
 VERSION_1 = DATA / "checkpoint_v1.pt"
 

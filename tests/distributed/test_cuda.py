@@ -24,10 +24,10 @@ from node_jobs import SETTINGS, Job, topology_of
 from ranks import Ranks, free_port, identical, rank, snapshot
 from torch.distributed.device_mesh import init_device_mesh
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.ops.shards import local
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 if not torch.cuda.is_available():

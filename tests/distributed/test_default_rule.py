@@ -9,8 +9,8 @@ from recording import through_a_file
 from torch import nn
 from toys import loss_of, network, noise, take_steps
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 OPTIMIZERS = {

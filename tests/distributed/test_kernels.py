@@ -13,11 +13,11 @@ from toys import take_steps
 
 from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import local
 from lightning_demo.optim import MTDAO
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync import wires
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.sync.params import ParamSet

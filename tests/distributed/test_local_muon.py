@@ -9,10 +9,10 @@ from ranks import identical, snapshot
 from recording import through_a_file
 from toys import noise, take_steps
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo.hidden import are_hidden
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 LOSSLESS = {"topk": 4096, "value_bits": 32}

@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from toys import loss_of, network, own_batches
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.optim import MTDAO
 from lightning_demo.options import MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 

@@ -10,8 +10,8 @@ from recording import recorded_warnings, through_a_file
 from torch.nn.parallel import DistributedDataParallel
 from toys import loss_of, network
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.options import MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 PERIODS = {"weights_every": 4, "momenta_every": 3, "second_moment_every": 5}

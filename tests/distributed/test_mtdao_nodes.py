@@ -11,9 +11,9 @@ from recording import through_a_file
 from toys import BATCH, loss_of, network
 
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.job.takeover import take_over
 from lightning_demo.ops import shards
 from lightning_demo.options import MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import engine_of
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from toys import network
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.options import MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 STEPS = 64

@@ -14,8 +14,8 @@ from torch import nn
 from toys import loss_of, network, noise, take_steps
 
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.job.takeover import take_over
 from lightning_demo.options.job import METHODS
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 both_methods = pytest.mark.parametrize("method", METHODS)

@@ -11,9 +11,9 @@ from recording import through_a_file
 
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.distributed.traffic import Traffic
+from lightning_demo.job.takeover import take_over
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.sync.reducers import AllGather, AllReduce
 

@@ -17,10 +17,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from toys import noise
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.ops.shards import first_row, local
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import engine_of
 

@@ -15,9 +15,9 @@ from ranks import identical, rank, snapshot
 from recording import recorded_warnings, through_a_file
 from toys import noise
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import engine_of
 

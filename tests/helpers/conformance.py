@@ -6,9 +6,9 @@ from ranks import rank, snapshot
 from reference_demo import Reference
 
 from lightning_demo.compression import layout
+from lightning_demo.job.takeover import take_over
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 
 SHAPES = [(), (5,), (37,), (16, 16), (16, 16), (16, 16), (41, 23), (2, 50), (6, 5, 3), (9, 4, 3, 3), (2, 3, 7, 3, 4)]
 HIDDEN = (3, 4, 5, 8, 9)  # the others are vectors, the last matrix, or have rows that no matrix takes as input

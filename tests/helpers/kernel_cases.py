@@ -21,6 +21,7 @@ from lightning_demo.compression.kernels import compressor as fused_module
 from lightning_demo.compression.kernels.compressor import FusedCompressor
 from lightning_demo.compression.layout import Layout
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import dispatch, local
 from lightning_demo.methods.mtdao.kernels import launch as local_kernels
@@ -29,7 +30,6 @@ from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.ops import shared_moment
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.params import Param
 
 PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8, lead=3.0)

@@ -9,9 +9,9 @@ from ranks import snapshot
 from recording import through_a_file
 
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo import engine
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 SETTINGS = {"topk": 7, "chunk": 8, "beta": 0.9, "alpha": 1.0, "update": "adam", "transform": "dct", "value_bits": 1}

@@ -19,11 +19,11 @@ from ranks import identical, rank, snapshot
 from torch import nn
 from toys import adamw, loss_of, network, own_batches
 
+from lightning_demo.checkpoint.folders import Folder
+from lightning_demo.checkpoint.leftovers import Claim, remove_leftovers
+from lightning_demo.checkpoint.rank_files import RankFiles
+from lightning_demo.checkpoint.shard_files import POINTER, read_shards
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.runtime.folders import Folder
-from lightning_demo.runtime.leftovers import Claim, remove_leftovers
-from lightning_demo.runtime.rank_files import RankFiles
-from lightning_demo.runtime.shard_files import POINTER, read_shards
 from lightning_demo.strategies.writer import finish_interrupted_save
 
 

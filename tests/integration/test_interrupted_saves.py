@@ -24,8 +24,8 @@ from ranks import identical, rank
 from recording import warnings_of
 from toys import adamw, network
 
-from lightning_demo.runtime.rank_files import RankFiles
-from lightning_demo.runtime.staging import Staging
+from lightning_demo.checkpoint.rank_files import RankFiles
+from lightning_demo.checkpoint.staging import Staging
 
 FILES = {"rank_files": True}
 

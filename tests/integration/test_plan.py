@@ -16,8 +16,8 @@ from lightning_demo.cli import models, payloads
 from lightning_demo.cli.__main__ import main
 from lightning_demo.cli.forecast import Cluster, forecast
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.job.takeover import take_over
 from lightning_demo.options import DeMoOptions, MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 CLUSTER = ["--nodes=2", "--bandwidth=1Gbit/s", "--step-time=1s"]

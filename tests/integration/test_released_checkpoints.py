@@ -14,9 +14,9 @@ from recording import warnings_of
 from torch import nn
 from toys import adamw, loss_of, noise
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo.moments import to_tiles
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 from lightning_demo.sync.engine import engine_of
 
 _MTDAO = {"gain": 2, "momentum_warmup": 0.1, "period_warmup": 0, "omegas": 0.9}  # whatever the defaults become

@@ -16,8 +16,8 @@ from accelerate_plugin import MTDAOPlugin
 from accelerate_plugin.config import parse_block
 from lightning_demo.distributed.traffic import FIELDS, JobFacts
 from lightning_demo.options.job import JobOptions
-from lightning_demo.runtime.history import History
-from lightning_demo.runtime.report import Report
+from lightning_demo.report.history import History
+from lightning_demo.report.report import Report
 
 
 class Chatty(Run):

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from toys import adamw, loader, loss_of, network, own_batches
 
 from lightning_demo.optim import MTDAO, DeMo
-from lightning_demo.runtime import sharding
+from lightning_demo.replicas import sharding
 
 pytestmark = needs_fsdp2
 everywhere = pytest.mark.parametrize(("front", "method"), [(front, method) for front in FRONTS for method in METHODS])

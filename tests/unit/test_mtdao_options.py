@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.optim import MTDAO
 from lightning_demo.options import MTDAOKeywords, MTDAOOptions
-from lightning_demo.runtime.takeover import take_over
 
 
 def test_keywords_and_options_have_the_same_names():

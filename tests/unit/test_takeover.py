@@ -9,9 +9,9 @@ from reference_demo import Reference
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 
+from lightning_demo.job.takeover import take_over
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
-from lightning_demo.runtime.takeover import take_over
 
 LOSSLESS = {"topk": 64, "chunk": 8, "value_bits": 32}
 

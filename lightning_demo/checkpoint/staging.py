@@ -10,7 +10,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_demo.runtime.folders import flush_to_disk, remove
+from lightning_demo.checkpoint.folders import flush_to_disk, remove
 
 _STAGING, _MARK = ".saving_", ".committed_"
 _MARKED_BY_FORMAT_1 = ".saved_"

@@ -13,9 +13,9 @@ from weakref import proxy
 import torch
 from torch import Tensor
 
+from lightning_demo.checkpoint.folders import Folder
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.rank_parameters import rank_parameters_of
-from lightning_demo.runtime.folders import Folder
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.nn import Module
 
+from lightning_demo.checkpoint.folders import Folder
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.runtime.folders import Folder
 from lightning_demo.torch_patches import is_dtensor
 
 POINTER = "sharded_weights_in"  # the only key of what stands for such a model in the main file
@@ -45,7 +45,7 @@ def read_shards(saved: Mapping[str, Any], folder: Folder, module: Module) -> Map
         return saved
     import torch.distributed.checkpoint as dcp
 
-    from lightning_demo.runtime.shard_reader import METADATA, ShardReader
+    from lightning_demo.checkpoint.shard_reader import METADATA, ShardReader
 
     path = folder / saved[POINTER]
     if not Folder(path).names(METADATA):

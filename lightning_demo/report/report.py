@@ -9,8 +9,8 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from lightning_demo import pages
 from lightning_demo.distributed.traffic import JobFacts
+from lightning_demo.report import pages
 from lightning_demo.sync.link import Link
 from lightning_demo.sync.reducers import AllReduce
 

@@ -6,22 +6,33 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
+from lightning_demo.checkpoint.folders import Folder
+from lightning_demo.checkpoint.rank_files import RankFiles
+from lightning_demo.checkpoint.shard_files import older_shards, write_shards
+from lightning_demo.checkpoint.staging import Staging
 from lightning_demo.distributed import context
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.state_dicts import consolidate
-from lightning_demo.runtime.folders import Folder
-from lightning_demo.runtime.job import Job
-from lightning_demo.runtime.rank_files import RankFiles
-from lightning_demo.runtime.shard_files import older_shards, write_shards
-from lightning_demo.runtime.staging import Staging
 from lightning_demo.sync.checkpoint import KEY, merge
-from lightning_demo.sync.engine import has_engine
+from lightning_demo.sync.engine import Engine, has_engine
 from lightning_demo.sync.params import tensors_of
 
 _MOST_GATHERED_PARAMETERS = 1 << 20  # of all workers together, which is at most 16 MiB of state
+
+
+class _Job(Protocol):
+    topology: Topology
+
+    @property
+    def engines(self) -> list[Engine]: ...
+
+    def begin_save(self) -> bool: ...
+
+    def require(self, occasion: str) -> None: ...
 
 
 class Save:
@@ -35,7 +46,7 @@ class Save:
     6. :meth:`finish` removes the parts of older saves.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: _Job) -> None:
         self._job, self.is_together = job, job.begin_save()
         self._world, self._context = job.topology.world, context.current()
         self.is_after_failure = self._world.watchdog is not None and bool(self._world.watchdog.cause)

@@ -9,7 +9,7 @@ from lightning_demo.distributed import context
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.distributed.traffic import JobFacts, Traffic
 from lightning_demo.options.job import JobOptions
-from lightning_demo.runtime.script_collectives import ScriptCollectives
+from lightning_demo.report.script_collectives import ScriptCollectives
 from lightning_demo.sync.link import measure_link
 
 _MOST_PROBE_BYTES = 1 << 24  # for each rank

@@ -11,8 +11,8 @@ from torchmetrics import Metric
 
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.traffic import FIELDS, SCRIPT_FIELDS, JobFacts
-from lightning_demo.runtime.history import History
-from lightning_demo.runtime.report import Report
+from lightning_demo.report.history import History
+from lightning_demo.report.report import Report
 from lightning_demo.sync.engine import engine_of, has_engine
 
 _LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wait_seconds")

@@ -11,25 +11,25 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_demo.checkpoint.lone_saves import LoneSaves
+from lightning_demo.checkpoint.rank_files import RankFileLoader
 from lightning_demo.distributed import context
 from lightning_demo.distributed.stragglers import Stragglers
+from lightning_demo.job.skipped_steps import SkippedSteps
+from lightning_demo.job.sources import layers_of
+from lightning_demo.job.takeover import OPTIMIZERS, sort_parameters, take_over
 from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
 from lightning_demo.optim.rank_parameters import shares_nothing
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
-from lightning_demo.runtime import replicas, sharding
-from lightning_demo.runtime.agreement import copy_rank_0s_weights, weights_differ
-from lightning_demo.runtime.buffer_stream import BufferStream
-from lightning_demo.runtime.buffers import SharedBuffers
-from lightning_demo.runtime.finite_buffers import FiniteBuffers
-from lightning_demo.runtime.lone_saves import LoneSaves
-from lightning_demo.runtime.meter import Meter
-from lightning_demo.runtime.rank_files import RankFileLoader
-from lightning_demo.runtime.skipped_steps import SkippedSteps
-from lightning_demo.runtime.sources import layers_of
-from lightning_demo.runtime.takeover import OPTIMIZERS, sort_parameters, take_over
-from lightning_demo.runtime.unheld import UnheldParameters
+from lightning_demo.replicas import replicas, sharding
+from lightning_demo.replicas.agreement import copy_rank_0s_weights, weights_differ
+from lightning_demo.replicas.buffer_stream import BufferStream
+from lightning_demo.replicas.buffers import SharedBuffers
+from lightning_demo.replicas.finite_buffers import FiniteBuffers
+from lightning_demo.replicas.unheld import UnheldParameters
+from lightning_demo.report.meter import Meter
 from lightning_demo.sync.engine import Engine, engine_of, has_engine, has_own_engine
 from lightning_demo.sync.params import ParamSet, tensors_of
 from lightning_demo.sync.reducers import AllReduce

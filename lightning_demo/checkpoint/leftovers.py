@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lightning_demo.runtime.folders import remove
-from lightning_demo.runtime.staging import committed_saves
+from lightning_demo.checkpoint.folders import remove
+from lightning_demo.checkpoint.staging import committed_saves
 
 _UNFINISHED, _LOCK = ".unfinished.", ".lock"
 _NO_LOCK = (OSError, NotImplementedError)  # another process has it, or the file system has no locks

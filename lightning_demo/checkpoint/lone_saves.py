@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_demo.checkpoint.shard_server import ShardServer
 from lightning_demo.distributed.context import DistributedContext
 from lightning_demo.ops.shards import local
 from lightning_demo.optim.state_dicts import own_entry
-from lightning_demo.runtime.shard_server import ShardServer
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.torch_patches import collectives_begun, is_dtensor

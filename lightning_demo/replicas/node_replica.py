@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_demo.distributed.communicator import Communicator
-from lightning_demo.runtime import unheld
+from lightning_demo.replicas import unheld
 from lightning_demo.torch_patches import drop_reducer
 
 # These go to the node's DDP, so they have no effect where a worker is a single rank.

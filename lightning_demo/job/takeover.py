@@ -9,12 +9,12 @@ from torch.optim import Optimizer
 
 from lightning_demo import torch_patches
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.job.sources import layers_of, parts_of, source_of
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.optim.rank_parameters import RankParameters, Shared, rank_parameters_of, shares_nothing
 from lightning_demo.optim.state_dicts import StateDict, extend_state_dicts
 from lightning_demo.options import Options
-from lightning_demo.runtime.sources import layers_of, parts_of, source_of
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
 

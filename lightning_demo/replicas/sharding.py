@@ -18,7 +18,7 @@ from lightning_demo.distributed.topology import group_of, ranks_per_worker
 from lightning_demo.ops.shards import local, own_rows
 from lightning_demo.options import did_you_mean
 from lightning_demo.options.job import JobOptions
-from lightning_demo.runtime import replicas
+from lightning_demo.replicas import replicas
 from lightning_demo.torch_patches import is_dtensor
 
 _SUCCESSOR = "_demo_shard"  # on a parameter that FSDP2 has replaced

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 import torch.distributed.checkpoint as dcp
 
-from lightning_demo.runtime.folders import Folder
+from lightning_demo.checkpoint.folders import Folder
 
 METADATA = ".metadata"
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_demo.distributed import context
-from lightning_demo.runtime.job import Job
+from lightning_demo.job.job import Job
 from lightning_demo.sync.params import tensors_of
 
 _EVALUATION, _EXPORT = "evaluates the model", "calls state_dict()"

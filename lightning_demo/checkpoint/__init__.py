@@ -1,0 +1,1 @@
+"""Saving and resuming: one protocol for every front end, and the files of ranks and of shards."""

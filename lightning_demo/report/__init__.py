@@ -1,0 +1,1 @@
+"""What a run cost and saved: measuring it, logging it, and the closing report."""
