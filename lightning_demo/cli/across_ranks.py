@@ -13,12 +13,13 @@ import torch.distributed.nn.functional
 
 from lightning_demo.cli import installation, trials
 from lightning_demo.cli.findings import Finding, verdict
-from lightning_demo.cli.quantities import BadInput, show_bandwidth, show_seconds
+from lightning_demo.cli.quantities import BadInput
 from lightning_demo.distributed import context
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.options.job import JobOptions
 from lightning_demo.sync.link import measure_link
+from lightning_demo.units import show_bandwidth, show_seconds
 
 
 def examine(device_type: str | None, local_rank: int, timeout: float) -> Iterator[Finding]:

@@ -10,11 +10,12 @@ from typing import Any
 from lightning_demo.cli import models
 from lightning_demo.cli.forecast import Cluster, Forecast, forecast
 from lightning_demo.cli.memory import USABLE_SHARE, Memory, memory_of
-from lightning_demo.cli.quantities import BadInput, show_bandwidth, show_bytes, show_count, show_seconds
+from lightning_demo.cli.quantities import BadInput
 from lightning_demo.methods.mtdao.rules import TYPICAL_PERIOD
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.options.job import METHODS
 from lightning_demo.sync.two_hops import takes_two_hops
+from lightning_demo.units import show_bandwidth, show_bytes, show_count, show_seconds
 
 # The steps that a method is assumed to need for DDP's loss, as a multiple of DDP's, on few nodes and on more.
 # docs/command.md derives them from the loss suite.

@@ -1,9 +1,11 @@
-"""Numbers with units, as people type and read them."""
+"""Numbers with units, as people type them."""
 
 import re
 import reprlib
 from argparse import ArgumentTypeError
 from collections.abc import Mapping
+
+from lightning_demo.units import show_bytes, show_seconds  # noqa: F401
 
 _NUMBER_AND_UNIT = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*(.*?)\s*")
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
@@ -61,13 +63,15 @@ def seconds(text: str) -> float:
 
 
 def memory(text: str) -> float:
-    if not 1e6 <= (number := _parse(text, _BYTES, "a size with its unit, such as 80GB")) <= 1e13:
+    number = _parse(text, _BYTES, "a size with its unit, such as 80GB")
+    if not 1e6 <= number <= 1e13:
         raise BadInput(f"expected a size from 1MB to 10,000GB, got {reprlib.repr(text)}")
     return number
 
 
 def price(text: str) -> float:
-    if not (number := _parse(text.strip().lstrip("$€£"), {"": 1}, "a number, such as 24.5")) <= 1e9:
+    number = _parse(text.strip().lstrip("$€£"), {"": 1}, "a number, such as 24.5")
+    if number > 1e9:
         raise BadInput(f"expected a price of at most a billion, got {reprlib.repr(text)}")
     return number
 
@@ -86,30 +90,3 @@ def _parse(text: str, units: Mapping[str, float], expected: str) -> float:
     if match is None or match[2].lower() not in units:
         raise BadInput(f"expected {expected}, got {reprlib.repr(text)}")
     return float(match[1].replace("_", "")) * units[match[2].lower()]
-
-
-def show_count(number: float) -> str:
-    return _show(number, {"": 1, "k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}).replace(" ", "")
-
-
-def show_bytes(number: float) -> str:
-    return _show(number, {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9, "TB": 1e12})
-
-
-def show_bandwidth(bits: float) -> str:
-    return _show(bits, {"kbit/s": 1e3, "Mbit/s": 1e6, "Gbit/s": 1e9})
-
-
-def show_seconds(number: float) -> str:
-    """
-    >>> show_seconds(0.01234), show_seconds(0.9999), show_seconds(4321)
-    ('12.3 ms', '1 s', '4320 s')
-    """
-    return _show(number, {"ms": 1e-3, "s": 1})
-
-
-def _show(number: float, units: Mapping[str, float]) -> str:
-    """Three digits, in the largest unit that fits."""
-    number = float(f"{number:.3g}")
-    unit = max((unit for unit in units if units[unit] <= number), key=units.__getitem__, default=next(iter(units)))
-    return f"{number / units[unit]:g} {unit}"
