@@ -48,8 +48,10 @@ class TwoHops(Reducer):
     """The result has ``ROWS`` payloads whose mean stands for the workers' mean, and then this worker's own payload.
 
     A payload starts with ``header`` bytes, and has an enclosure from byte ``end`` on. Those go to every worker as
-    they are. Afterwards, ``sums`` has ``ROWS`` times what this worker has left out of the mean, for the tiles that it
-    owns. ``Reference.two_hops`` in tests/helpers/reference_demo.py is the plain twin.
+    they are. ``Reference.two_hops`` in tests/helpers/reference_demo.py is the plain twin.
+
+    It keeps no error from one exchange to the next. Once an exchange has succeeded, the method puts what is
+    :meth:`left_out` into an error-feedback buffer that it saves.
     """
 
     terms = slice(ROWS)
@@ -72,13 +74,14 @@ class TwoHops(Reducer):
             alpha=1.0,
             fused=settings.fused,
         )
-        self.sums: list[Tensor] = []  # one for each shape of tile
+        self._sums: list[Tensor] = []  # scratch space, one for each shape of tile
         self._counts: list[dict[TileRun, int]] = []
         slots, places, owners = [], [torch.arange(0, device="cpu")], [torch.arange(0, device="cpu")]
         for (height, width), group in groupby(sorted(runs, key=_shape), key=_shape):
-            self._counts.append(counts := {run: len(run.owned(topology.worker, workers)) for run in group})
+            counts = {run: len(run.owned(topology.worker, workers)) for run in group}
+            self._counts.append(counts)
             sums = torch.zeros(sum(counts.values()), height, width, dtype=torch.float32, device=device)
-            self.sums.append(sums)
+            self._sums.append(sums)
             if len(sums):
                 slots.append(Slot(sums.view(-1, width), Tiling(len(sums) * height, width, height, width, row_dims=1)))
             for run in counts:
@@ -108,8 +111,15 @@ class TwoHops(Reducer):
     def cost(nbytes: float, workers: int, header: float = 0) -> Cost:
         return Cost((workers - 1) * (header + (1 + ROWS) * (nbytes - header) / workers), 2)
 
+    def left_out(self) -> list[Tensor]:
+        """What the last exchange's rows lack of ``ROWS`` times the mean, in the tiles that this worker owns.
+
+        There is a tensor for each shape of tile. The next exchange overwrites them.
+        """
+        return self._sums
+
     def by_run(self, tensors: Sequence[Tensor]) -> dict[TileRun, Tensor]:
-        """Each run's part of tensors that are shaped like ``sums``."""
+        """Each run's part of tensors that are shaped like those of :meth:`left_out`."""
         parts = (tensor.split(list(counts.values())) for tensor, counts in zip(tensors, self._counts, strict=True))
         return dict(zip(chain(*self._counts), chain(*parts), strict=True))
 
@@ -133,7 +143,7 @@ class TwoHops(Reducer):
         headers, bodies = received[:, : self._header], received[:, len(for_all) :]
 
         # E <- E + mean(Q). Then, ROWS times: Q' = topk(E);  E <- E - Q'
-        self._begin_sums(headers)
+        self._begin_sums(self._sums, headers)
         own_rows = payload.new_zeros(ROWS, owned)
         if owned:
             self._compressor.update(bodies, self._rates, step=0)
@@ -149,8 +159,10 @@ class TwoHops(Reducer):
         rows[0, self._end :] = received[0, self._header : len(for_all)]
         return rows, headers
 
-    def _begin_sums(self, headers: Tensor) -> None:
-        """Put into ``sums`` whatever is to be sent with this exchange's mean."""
+    def _begin_sums(self, sums: Sequence[Tensor], headers: Tensor) -> None:
+        """Set ``sums`` to ``ROWS`` times whatever is to be sent with this exchange's mean."""
+        for each in sums:
+            each.zero_()
 
 
 def _shape(run: TileRun) -> tuple[int, int]:

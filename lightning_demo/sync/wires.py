@@ -21,7 +21,7 @@ from lightning_demo.sync.engine import Engine
 from lightning_demo.sync.params import Param
 from lightning_demo.sync.reducers import AllGather, AllReduce, Cost, PendingExchange, Reducer
 from lightning_demo.sync.shares import NodeShares
-from lightning_demo.sync.two_hops import ROWS, TileRun, TwoHops, takes_two_hops
+from lightning_demo.sync.two_hops import TileRun, TwoHops, takes_two_hops
 
 BUCKET_ELEMENTS = 1 << 24
 
@@ -121,19 +121,19 @@ class CompressedWire(Wire):
                 return total
 
         shares, reducer = NodeShares(runs, _senders(engine, segments)), engine.reducer
+        held = _held_runs(segments, tilings, runs, shares, engine.topology.intra_node.rank % len(shares.sizes))
         if takes_two_hops(self._exchange, engine.topology.workers):
-            held = _held_runs(segments, tilings, runs, shares, engine.topology.intra_node.rank % len(shares.sizes))
             reducer = TwoHops(engine.topology, engine.traffic, held, self._settings, device, 0, max(shares.sizes))
 
         def sums(packets: Tensor, workers: Sequence[int]) -> Iterator[Sum]:
-            sums_of = reducer.by_run(reducer.sums) if isinstance(reducer, TwoHops) else {}
-            for number, (segment, bodies) in enumerate(zip(segments, packets.split(sizes, dim=1), strict=True)):
+            left_out = reducer.by_run(reducer.left_out()) if isinstance(reducer, TwoHops) else {}
+            for segment, run, bodies in zip(segments, held, packets.split(sizes, dim=1), strict=True):
                 total, own = decode(segment, bodies[reducer.terms]), decode(segment, bodies[reducer.sent_row, None])
-                if isinstance(reducer, TwoHops):
-                    # What an owner has left out of the sum counts as not sent by it.
-                    left_out = self._as_matrix(engine, held[number], sums_of[held[number]], len(shares.sizes) > 1)
-                    own.sub_(left_out.reshape(own.shape), alpha=len(workers) / ROWS)
-                    total *= len(workers) / ROWS
+                if left_out:  # it counts as not sent by its owner, and so goes into that worker's error feedback
+                    workers_a_row = len(workers) / len(bodies[reducer.terms])
+                    unsent = self._as_matrix(engine, run, left_out[run], len(shares.sizes) > 1)
+                    own.sub_(unsent.reshape(own.shape), alpha=workers_a_row)
+                    total *= workers_a_row
                 yield Sum(segment, total, own, len(workers))
 
         return _send(engine, reducer, packet, shares, sums)
@@ -155,7 +155,8 @@ class CompressedWire(Wire):
         if not triton_support.suits(tensor.device, tensor.dtype):
             return TileCompressor(layout)
         # Choosing is collective, among the ranks that must decode the same bits.
-        if (key := (layout.buckets[0].height, layout.buckets[0].width, segment.param.is_sharded)) not in self._classes:
+        key = layout.buckets[0].height, layout.buckets[0].width, segment.param.is_sharded
+        if key not in self._classes:
             self._classes[key] = choose_compressor(layout, engine.topology.replicas_of(key[-1]).all_gather_object)
         return self._classes[key](layout)
 
@@ -194,7 +195,8 @@ def row_runs(weights: Tensor, size: int) -> list[slice]:
     >>> row_runs(torch.ones(5, 10), 30)
     [slice(0, 3, None), slice(3, 6, None)]
     """
-    if (elements := weights.numel()) <= size:
+    elements = weights.numel()
+    if elements <= size:
         return [slice(None)] if elements else []
     rows = max(size * len(weights) // elements, 1)
     return [slice(start, start + rows) for start in range(0, len(weights), rows)]

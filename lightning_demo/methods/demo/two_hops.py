@@ -1,6 +1,6 @@
 """The two-hop exchange of DeMo's packets, in which each owner keeps what it has left out for a later step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -32,16 +32,17 @@ class PacketTwoHops(TwoHops):
         super().__init__(topology, traffic, runs, settings, plan.device, plan.format.size, plan.packet_bytes)
         self._plan = plan
         self._loaded: Errors = {}
-        self._errors = [torch.zeros_like(sums) for sums in self.sums]
-        # For each of ``sums``, the parameter of each tile, as a row of the plan's rates.
+        self._errors = [torch.zeros_like(each) for each in self.left_out()]
+        by_run, sizes = self.by_run(self._errors), list(map(len, self._errors))
+        # For each of the errors, the parameter of each tile, as a row of the plan's rates.
         row_of = {index: row for row, index in enumerate(plan.by_index)}
-        rows = [row_of[run.param] for run, sums in self.by_run(self.sums).items() for _ in range(len(sums))]
-        self._rows = upload(rows, torch.int64, plan.device).view(-1, 1, 1).split(list(map(len, self.sums)))
+        rows = [row_of[run.param] for run, tiles in by_run.items() for _ in range(len(tiles))]
+        self._rows = upload(rows, torch.int64, plan.device).view(-1, 1, 1).split(sizes)
         self._is_applied: list[Tensor] = []
         # And the place of each tile among all that this rank compresses.
         starts = dict(zip(runs, accumulate((len(run.tiles) for run in runs), initial=0), strict=False))
-        places = [starts[run] + tile - run.tiles.start for run in self.by_run(self.sums) for tile in self._owned(run)]
-        self._places_of_tiles = upload(places, torch.int64, plan.device).view(-1, 1, 1).split(list(map(len, self.sums)))
+        places = [starts[run] + tile - run.tiles.start for run in by_run for tile in self._owned(run)]
+        self._places_of_tiles = upload(places, torch.int64, plan.device).view(-1, 1, 1).split(sizes)
 
     def drop(self, is_dropped: Tensor) -> None:
         """Forget the errors of these tiles. No exchange may be under way."""
@@ -83,19 +84,19 @@ class PacketTwoHops(TwoHops):
         @cache
         def received() -> Tensor:
             result = rows()
-            for errors, sums, is_applied in zip(self._errors, self.sums, self._is_applied, strict=True):
-                torch.where(is_applied, sums.div_(ROWS), errors, out=errors)
+            for errors, left_out, is_applied in zip(self._errors, self.left_out(), self._is_applied, strict=True):
+                torch.where(is_applied, left_out.div_(ROWS), errors, out=errors)
             return result
 
         return received, headers
 
     @override
-    def _begin_sums(self, headers: Tensor) -> None:
+    def _begin_sums(self, sums: Sequence[Tensor], headers: Tensor) -> None:
         """The errors of a parameter that this step will not move stay where they are."""
         step_sizes = self._plan.rates_to_apply(headers)[:, 0]
         self._is_applied = [step_sizes[rows] != 0 for rows in self._rows]
-        for errors, sums, is_applied in zip(self._errors, self.sums, self._is_applied, strict=True):
-            torch.mul(errors, ROWS * is_applied, out=sums)
+        for errors, each, is_applied in zip(self._errors, sums, self._is_applied, strict=True):
+            torch.mul(errors, ROWS * is_applied, out=each)
 
     def _owned(self, run: TileRun) -> range:
         return run.owned(self._topology.worker, self._topology.workers)
