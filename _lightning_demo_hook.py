@@ -154,13 +154,19 @@ def install() -> None:
         _start_trial()
 
 
+def _both(first: "Callable[[ModuleType], None]", second: "Callable[[ModuleType], None]") -> "Any":
+    return lambda module: (first(module), second(module))
+
+
 def _start_trial() -> None:
     try:
         from lightning_demo.compare.hooks import TrialHooks
         from lightning_demo.options.trial import Trial
 
-        if (trial := Trial.current()) is not None:
-            _ACTIONS.update(TrialHooks(trial).install())
+        trial = Trial.current()
+        if trial is not None:
+            for name, action in TrialHooks(trial).install().items():
+                _ACTIONS[name] = _both(_ACTIONS[name], action) if name in _ACTIONS else action
     except Exception as error:  # the script must not go on with its files unprotected
         print(f"lightning-demo compare could not prepare this process: {error!r}", file=sys.stderr, flush=True)
         os._exit(1)
