@@ -68,6 +68,9 @@ def _add_compare(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser = commands.add_parser("compare", help=summary, description=summary, allow_abbrev=False)
     add = parser.add_argument
     add("--steps", type=quantities.count, default=200, metavar="N", help="optimizer steps of each run (default: 200)")
+    add("--workers", type=quantities.count, metavar="N", help="the job's nodes (default: as the command says)")
+    add("--per-node", type=quantities.ranks_of_a_node, metavar="N", help="ranks on each (default: as the command says)")
+    add("--accumulate", action="store_true", help="run each node as one process, which accumulates its ranks' batches")
     add("--method", choices=("demo", "mtdao"), help="default: the script's own choice, or else demo")
     add("--option", action="append", default=[], metavar="NAME=VALUE", help="one of the method's; it may be repeated")
     add("--output", default="lightning-demo-compare", metavar="FOLDER", help="a new folder for the results")
