@@ -1,4 +1,4 @@
-"""Run what is missing from the tables of docs/loss.md and docs/papers.md, and redraw them.
+"""Run what is missing from the tables of docs/measurements.md, and redraw them.
 
 Every finished run is a line of the results file, so it can be stopped and started again. Delete a line to repeat its
 run. A result does not follow a change of the defaults or of the code.
@@ -16,7 +16,7 @@ from losses.runs import Results, Run
 from losses.tables import Cells, markdown, redrawn
 
 HERE = Path(__file__).parent
-PAGES = [HERE.parent / "docs" / name for name in ("loss.md", "papers.md")]
+PAGES = [HERE.parent / "docs" / "measurements.md"]
 BY_DEFAULT = [table.__name__ for table in (*studies.TABLES, *papers.TABLES)]
 TABLES = {table.__name__: table for page in (studies, papers) for table in (*page.TABLES, *page.ON_REQUEST)}
 

@@ -1,4 +1,4 @@
-"""The tables and the picture of docs/slow_links.md, from the results of wall_clock.py."""
+"""Tables and a picture from the results of wall_clock.py. docs/measurements.md shows the whole runs."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""The tables of docs/papers.md."""
+"""Tables that repeat the findings of the two papers on a small scale."""
 
 from math import prod
 from typing import Any

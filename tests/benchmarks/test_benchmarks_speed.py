@@ -34,7 +34,7 @@ def test_quick_mode_prints_its_figures(name):
 
 def test_a_piece_of_the_gpu_run_is_stopped_in_time_and_replaces_its_own_block():
     assert gpu.run(("-uc", "print('half'); import time; time.sleep(60)"), 2) == (False, "half\nStopped after 2 s.")
-    page = original = (BENCHMARKS.parent / "docs/gpu.md").read_text(encoding="utf-8")
+    page = original = (BENCHMARKS.parent / "docs/measurements.md").read_text(encoding="utf-8")
     for piece, output in (("loss", "first"), ("scale", "second"), ("loss", "third")):
         page = gpu.with_result(page, piece, "a card", output)
     assert page.startswith(original.partition("## The latest run")[0])

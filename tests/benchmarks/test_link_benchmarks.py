@@ -168,8 +168,8 @@ def test_the_picture_is_drawn(tmp_path):
 
 def test_the_docs_hold_the_published_results():
     report = run_benchmark("wall_clock_report")
-    tiny = run_benchmark("wall_clock_report", BENCHMARKS / "results" / "wall_clock_tiny.jsonl", "--links-only")
-    measured, published = rows(report + tiny), rows((ROOT / "docs/slow_links.md").read_text())
-    assert len(measured) > 30
-    assert [row for row in measured if row not in published] == []
+    measured = rows(report.partition("\n100 Mbit/s\n")[2].partition("Losses")[0])
+    page = (ROOT / "docs/measurements.md").read_text(encoding="utf-8")
+    assert len(measured) > 5
+    assert rows(page.partition("\n## On a slow link\n")[2].partition("\n## ")[0]) == measured
     assert max(map(int, re.findall(r"(\d+)%", report.partition("The error of plan")[2]))) <= 20

@@ -3,6 +3,8 @@ import re
 import pytest
 from commands import ROOT
 
+from lightning_demo.options.job import METHODS, JobOptions
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -17,3 +19,16 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("options", [JobOptions, *METHODS.values()], ids=lambda options: options.title)
+def test_the_reference_has_a_row_for_every_option(options):
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    section = next(text for text in page.split("\n## ") if text.lower().startswith(options.title.lower()))
+    first_cells = "".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE))
+    assert sorted(re.findall(r"`(\w+)`", first_cells)) == sorted(options.names())
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(\w+\.md)\)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
+    assert sorted(listed) == [page.name for page in PAGES[1:]]
