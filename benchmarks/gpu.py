@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in pieces of under ten minutes. Each piece's output goes into docs/gpu.md.
+"""Everything that needs a GPU, in pieces of under ten minutes. Their output goes into docs/measurements.md.
 
 The loss piece stops when its time is up, and carries on from its finished runs when it is named again.
 """
@@ -59,7 +59,8 @@ def main() -> None:
         parser.error(f"there is no piece {unknown.pop()!r}; choose from {', '.join(PIECES)}")
     if not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    hardware, page, failed = f"{torch.cuda.get_device_name()} with torch {torch.__version__}", ROOT / "docs/gpu.md", []
+    hardware = f"{torch.cuda.get_device_name()} with torch {torch.__version__}"
+    page, failed = ROOT / "docs/measurements.md", []
     for piece in pieces:
         is_well, output = run(PIECES[piece])
         print(f"{piece}\n{output}", flush=True)

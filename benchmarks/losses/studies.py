@@ -1,4 +1,4 @@
-"""The tables of docs/loss.md. Each asks for the runs that it shows, and so decides what is run."""
+"""The loss tables of docs/measurements.md. Each asks for the runs that it shows, and so decides what is run."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""How long a step will take. docs/command.md has the formulas and what they leave out."""
+"""How long a step will take. docs/settings.md says what the prediction leaves out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

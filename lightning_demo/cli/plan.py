@@ -18,7 +18,8 @@ from lightning_demo.sync.two_hops import takes_two_hops
 from lightning_demo.units import show_bandwidth, show_bytes, show_count, show_seconds
 
 # The steps that a method is assumed to need for DDP's loss, as a multiple of DDP's, on few nodes and on more.
-# docs/command.md derives them from the loss suite.
+# On the loss suite's transformer, 9% more steps make up for each 1% of loss. These allow for 1% under DeMo, for 1.2%
+# and 9.1% under MT-DAO (at a fixed period of 32, so cautious), and for a further 2.1% and 2.3% with overlap.
 _FEW_NODES, _STEPS_NEEDED = 4, {"ddp": (1.0, 1.0), "demo": (1.1, 1.1), "mtdao": (1.2, 2.2)}
 _STEPS_WITH_OVERLAP = {"demo": 1.2, "mtdao": 1.3}
 _STRATEGIES = {"demo": "DeMoStrategy", "mtdao": "MTDAOStrategy"}

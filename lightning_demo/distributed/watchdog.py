@@ -1,4 +1,4 @@
-"""Turns a hang into an error that names its cause. docs/failures.md lists what is detected, and how soon."""
+"""Turns a hang into an error that names its cause. docs/troubleshooting.md lists what is detected."""
 
 import ctypes
 import faulthandler

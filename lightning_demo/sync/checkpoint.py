@@ -1,4 +1,4 @@
-"""The part of a checkpoint entry that both methods share. docs/checkpoints.md describes the format."""
+"""The part of a checkpoint entry that both methods share. docs/contributing.md describes the format."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The link between workers: measuring it, and the time that an exchange takes on it. docs/command.md has the model."""
+"""The link between workers: measuring it, and the time that an exchange takes on it."""
 
 import time
 from collections.abc import Callable

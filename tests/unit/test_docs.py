@@ -32,3 +32,9 @@ def test_the_reference_has_a_row_for_every_option(options):
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\(docs/(\w+\.md)\)", PAGES[0].read_text(encoding="utf-8"), re.MULTILINE)
     assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ("lightning_demo", "accelerate_plugin", "benchmarks", "examples")
+    sources = [path.read_text(encoding="utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    assert set(re.findall(r"docs/(\w+\.md)", "\n".join(sources))) <= {page.name for page in PAGES}

@@ -1,4 +1,4 @@
-"""DeMo's momentum and pending packets in a checkpoint, by worker, parameter and tile. See docs/checkpoints.md."""
+"""DeMo's momentum and pending packets in a checkpoint, by worker, parameter and tile. See docs/contributing.md."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

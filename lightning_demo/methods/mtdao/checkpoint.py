@@ -1,4 +1,4 @@
-"""MT-DAO's state in a checkpoint, by worker, parameter and first row. docs/mtdao.md describes the format."""
+"""MT-DAO's state in a checkpoint, by worker, parameter and first row. docs/contributing.md describes the format."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

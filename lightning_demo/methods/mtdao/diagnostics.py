@@ -1,4 +1,4 @@
-"""The paper's diagnostics, measured while the parameters are averaged. docs/mtdao.md defines them."""
+"""The paper's diagnostics, measured while the parameters are averaged. docs/reference.md defines them."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The default period and gain, worked out from what the workers measure. docs/mtdao.md gives the reasons.
+"""The default period and gain, worked out from what the workers measure. docs/methods.md gives the reasons.
 
 Each rank adds its readings to the header of an averaging. All ranks then compute the same pace from all of them.
 """
