@@ -12,11 +12,12 @@ from accelerate.local_sgd import LocalSGD
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from accelerate_plugin import checkpoints, environment, local_metrics, patches
+from accelerate_plugin import checkpoints, local_metrics, patches
 from accelerate_plugin.contract import refusal
 from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
+from lightning_demo.options import switch
 from lightning_demo.replicas import sharding
 from lightning_demo.replicas.node_replica import NodeReplica, shares_buffers
 from lightning_demo.sync.engine import has_engine
@@ -130,7 +131,7 @@ def _prepare_optimizer(original: Original, accelerator: Any, optimizer: Optimize
     session = require_session(accelerator)
     if optimizer.state and not has_engine(optimizer) and not session.shards:
         optimizer.load_state_dict(optimizer.state_dict())  # which moves the state to its parameters' device
-    line, setting = session.job.take_over(optimizer), environment.requested()
+    line, setting = session.job.take_over(optimizer), switch.requested()
     source = "turned it on" if session.is_from_environment else "is not used, as the script or its config file chose"
     accelerator.print(f"{line} {setting} {source}." if setting else line)
     # Our state follows the parameters by itself, and placing it would take a round trip through state_dict.
@@ -189,7 +190,8 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
 def _get_state_dict(original: Original, accelerator: Any, model: Module, *args: Any, **kwargs: Any) -> Any:
     if require_session(accelerator).is_saving_state or not sharding.is_sharded(model):
         return original(accelerator, model, *args, **kwargs)
-    if (job := job_of(accelerator)) and job.holds_shards_alone():
+    job = job_of(accelerator)
+    if job and job.holds_shards_alone():
         return original(accelerator, model, *args, **kwargs)
     if job:
         job.swap_in_average("a call to get_state_dict() or save_model()")
@@ -202,7 +204,8 @@ def _clip_grad_norm_(original: Original, accelerator: Any, *args: Any, **kwargs:
 
 
 def _backward(original: Original, accelerator: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-    if job := job_of(accelerator):
+    job = job_of(accelerator)
+    if job:
         job.before_backward(loss, 1 / accelerator.gradient_accumulation_steps)
     original(accelerator, loss, *args, **kwargs)
     if job:
@@ -210,7 +213,8 @@ def _backward(original: Original, accelerator: Any, loss: Any, *args: Any, **kwa
 
 
 def _wait_for_everyone(original: Original, accelerator: Any) -> Any:
-    if job := job_of(accelerator):
+    job = job_of(accelerator)
+    if job:
         job.before_barrier()
     return original(accelerator)
 
@@ -234,7 +238,8 @@ def _end_training(original: Original, accelerator: Any) -> Any:
     steps = int(session.savings.totals()["steps"])
     if steps != session.logged_steps:
         accelerator.log({}, step=steps if session.last_log_step is None else session.last_log_step)
-    if job := job_of(accelerator):
+    job = job_of(accelerator)
+    if job:
         job.finish()
         job.release()
         session.savings.collect(job.optimizers)
@@ -243,7 +248,8 @@ def _end_training(original: Original, accelerator: Any) -> Any:
 
 
 def _free_memory(original: Original, accelerator: Any, *objects: Any) -> Any:
-    if job := job_of(accelerator):
+    job = job_of(accelerator)
+    if job:
         require_session(accelerator).savings.collect(job.optimizers)
         job.forget()
     return original(accelerator, *objects)

@@ -4,7 +4,6 @@ Accelerate and the Trainer write rank 0's optimizer alone. Every other rank adds
 """
 
 import json
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -109,12 +108,14 @@ def newest_completed(accelerator: Any) -> str | None:
 
 
 def _gather(accelerator: Any, item: Any) -> list[Any]:
-    return job.gather_if_all_arrive("a load", item) if (job := job_of(accelerator)) else [item]
+    job = job_of(accelerator)
+    return job.gather_if_all_arrive("a load", item) if job else [item]
 
 
 def _numbered(project_dir: str) -> dict[int, Path]:
-    folders = Path(project_dir, "checkpoints").glob("*")
-    return {int(match[1]): each for each in folders if (match := re.fullmatch(r"checkpoint_(\d+)", each.name))}
+    folders = Path(project_dir, "checkpoints").glob("checkpoint_*")
+    by_ending = {each.name.removeprefix("checkpoint_"): each for each in folders}
+    return {int(ending): each for ending, each in by_ending.items() if ending.isdecimal()}
 
 
 def _is_complete(folder: Path) -> bool:
@@ -128,7 +129,9 @@ def _parts_in(folder: str | Path) -> Folder:
 
 def load_shards(models: list[Module], folder: str | Path) -> None:
     """If the weights were saved in shards, or are to go into shards, load them in Accelerate's place."""
-    if (path := Path(folder, _SHARDS_FILE)).exists() and (pointers := json.loads(path.read_text())):
+    path = Path(folder, _SHARDS_FILE)
+    pointers = json.loads(path.read_text()) if path.exists() else []
+    if pointers:
         if len(pointers) != len(models):
             raise ValueError(
                 f"{folder} holds {len(pointers)} model(s), but {len(models)} were prepared. Prepare as many."
@@ -162,5 +165,6 @@ def loading(accelerator: Any, folder: Callable[[], str | Path]) -> Iterator[None
             f"Another run began to save over {folder()} and did not finish, so its weights and its optimizer state may"
             " come from different runs. Resume from another checkpoint."
         )
-    if (totals := Path(folder(), _TOTALS_FILE)).exists():
+    totals = Path(folder(), _TOTALS_FILE)
+    if totals.exists():
         require_session(accelerator).savings.restore(torch.load(totals, weights_only=True))

@@ -1,172 +1,47 @@
-"""Reading a config file with a ``demo_config`` block, as people type it."""
+"""A config file of ``accelerate launch`` that has a ``demo_config`` block."""
 
-import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import yaml
-
-from lightning_demo.options import Options, check_choice, did_you_mean
-from lightning_demo.options.job import METHODS, JobOptions, split_options
-
-BLOCK = "demo_config"
-_MOST_BYTES, _MOST_VALUES, _MOST_LEVELS = 256 << 10, 2000, 16
+from lightning_demo.options import Options, did_you_mean
+from lightning_demo.options.files import BLOCK, as_meant, fsdp_as_shard, parse_block, parse_if_ours, read_text
+from lightning_demo.options.job import METHODS, JobOptions
 
 # Accelerate's own keys that it reads in only one spelling.
 _UPPER_CASE = ("compute_environment", "distributed_type")
 _LOWER_CASE = ("mixed_precision", "rdzv_backend")
 _WHOLE_NUMBERS = ("num_processes", "num_machines", "machine_rank", "main_process_port")
 _FLAGS = ("use_cpu", "debug", "same_network", "enable_cpu_affinity")
-# Those that are read, and those that only choose how the same state is written or loaded.
-_FSDP_KEYS = (
-    "fsdp_version",
-    "fsdp_transformer_layer_cls_to_wrap",
-    "fsdp_cpu_ram_efficient_loading",
-    "fsdp_state_dict_type",
-    "fsdp_sync_module_states",
-    "fsdp_use_orig_params",
-)
-_FSDP_DEFAULTS = {
-    "fsdp_auto_wrap_policy": (None, "transformer_based_wrap"),
-    "fsdp_reshard_after_forward": (None, True),
-    "fsdp_backward_prefetch": (None, "backward_pre"),  # which is what FSDP2 does
-}
-_WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None, "": None}
-_TOO_DEEP = f"It refers to itself, or is nested more than {_MOST_LEVELS} levels deep"
 
 
-class _TooLargeError(ValueError):
-    pass
+class Config(NamedTuple):
+    options: Options
+    job_options: JobOptions
+    for_accelerate: dict[str, Any]  # the rest of the file
+    loads_once_a_node: bool
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # PyYAML would keep the last of two values without a word.
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise ValueError(f"{key.value} is set twice, again on line {key.start_mark.line + 1}. Keep one.")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def read_if_ours(path: str, known: Collection[str]) -> dict[str, Any] | None:
-    """The file's contents if it has our block. Any other file, even a broken one, is left to Accelerate."""
+def read_if_ours(path: str, known: Collection[str]) -> Config | None:
+    """Any file without our block, even a broken one, is left to Accelerate. ``known`` are Accelerate's own keys."""
     try:
         text = read_text(Path(path))
     except OSError:
         return None
-    return parse_if_ours(text, known, is_json=path.endswith(".json"))
-
-
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data), errors="replace")
-
-
-def parse_if_ours(text: str, known: Collection[str], is_json: bool = False) -> dict[str, Any] | None:
-    try:
-        if len(text) > _MOST_BYTES:
-            raise _TooLargeError(f"It is larger than {_MOST_BYTES >> 10} KiB")
-        _check_size(json.loads(text) if is_json else yaml.compose(text, yaml.SafeLoader))
-        config = json.loads(text) if is_json else yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        if BLOCK not in text:
-            return None
-        if isinstance(error, _TooLargeError | RecursionError):
-            reason = _TOO_DEEP if isinstance(error, RecursionError) else error
-            raise ValueError(f"{reason}. Keep only Accelerate's settings and the options.") from None
-        raise ValueError(
-            "It cannot be parsed. Check the quotes, and use plain spaces, not tabs or non-breaking ones:"
-            f" {' '.join(str(error).split())}"
-        ) from None
-    if not isinstance(config, dict):
+    written = parse_if_ours(text, known, is_json=path.endswith(".json"))
+    if written is None:
         return None
-    if BLOCK not in config:
-        _refuse_near_miss(config, known)
-        return None
-    return config if is_json else yaml.load(text, _Loader)
+    config = fsdp_as_shard(written)
+    return Config(*parse_block(config[BLOCK]), _tidy_accelerate_keys(config, known), _loads_once_a_node(written))
 
 
-def shortened(message: str) -> str:
-    """It may quote a value of any length."""
-    return message if len(message) < 800 else f"{message[:400]} ... {message[-200:]}"
-
-
-def _check_size(root: Any) -> None:
-    """Of JSON's values or YAML's nodes, which aliases can repeat without end."""
-    waiting, count = [(root, 0)], 0
-    while waiting:
-        (item, level), count = waiting.pop(), count + 1
-        if level > _MOST_LEVELS:
-            raise _TooLargeError(_TOO_DEEP)
-        if count > _MOST_VALUES:
-            raise _TooLargeError(f"It has more than {_MOST_VALUES} keys and values, with its aliases written out")
-        item = item.value if isinstance(item, yaml.Node) else list(item.items()) if isinstance(item, dict) else item
-        if isinstance(item, list | tuple):  # a tuple is a key with its value
-            waiting += [(each, level + isinstance(item, list)) for each in item]
-            count -= isinstance(item, tuple)
-
-
-def _refuse_near_miss(config: Mapping[Any, Any], known: Collection[str]) -> None:
-    for key, value in config.items():
-        # Accelerate refuses such a key too, but advises upgrading itself.
-        if key not in known and (str(key).lower().startswith("demo") or BLOCK in did_you_mean(key, [BLOCK, *known])):
-            raise ValueError(f"Unknown key {key!r}. Did you mean {BLOCK!r}?")
-        # Accelerate would drop this one, and train with DDP.
-        if isinstance(value, dict) and BLOCK in value:
-            raise ValueError(f"{BLOCK} is indented under {key}. Move it to the start of its line.")
-
-
-def parse_block(block: Any) -> tuple[Options, JobOptions]:
-    """The options in a ``demo_config`` block.
-
-    >>> options, _ = parse_block({"method": "DeMo", "topk": "32", "alpha": "5e-1", "transform": "DCT"})
-    >>> options.topk, options.alpha, options.transform
-    (32, 0.5, 'dct')
-    """
-    if block is None:
-        block = {}
-    if not isinstance(block, dict):
-        raise ValueError(f"{BLOCK} must hold `key: value` lines, such as `method: demo`, but it is {block!r}.")
-    keywords = {key: _as_meant(value) for key, value in block.items()}
-    for name in ("shard", "report"):  # class names and paths keep their case
-        if isinstance(keywords.get(name), str | list):
-            keywords[name] = block[name]
-    method = keywords.pop("method", None)
-    method = "demo" if method is None else "mtdao" if method in ("mt-dao", "mt_dao") else method
-    check_choice("method", method, tuple(METHODS))
-    for key in keywords:
-        owners = [other for other, options in METHODS.items() if key in options.names()]
-        if owners and method not in owners:
-            raise TypeError(f"{key} is an option of `method: {owners[0]}`, but the method is {method}.")
-    return split_options(METHODS[method], keywords, also_valid=("method",))
-
-
-def fsdp_as_shard(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The file with Accelerate's FSDP, which would span the slow link, turned into our ``shard`` option."""
-    if str(config.get("distributed_type")).strip().upper() != "FSDP":
-        return dict(config)
-    fsdp, block = config.get("fsdp_config") or {}, config[BLOCK] or {}
-    if not isinstance(fsdp, dict) or _as_meant(fsdp.get("fsdp_version")) != 2:
-        raise ValueError("lightning-demo cannot be combined with FSDP1. Set `fsdp_version: 2` under fsdp_config.")
-    for key, value in fsdp.items():
-        if key not in _FSDP_KEYS and _as_meant(value) not in _FSDP_DEFAULTS.get(key, (None, False)):
-            raise ValueError(f"lightning-demo does the sharding, and has no equivalent of `{key}: {value}`. Remove it.")
-    if isinstance(block, dict):
-        block = {"shard": fsdp.get("fsdp_transformer_layer_cls_to_wrap") or True, **block}
-    return {**config, "distributed_type": "MULTI_GPU", "fsdp_config": {}, BLOCK: block}
-
-
-def loads_once_a_node(config: Mapping[str, Any]) -> bool:
+def _loads_once_a_node(config: Mapping[str, Any]) -> bool:
     """Call it once :func:`fsdp_as_shard` has accepted the file."""
     is_fsdp = str(config.get("distributed_type")).strip().upper() == "FSDP"
-    return is_fsdp and _as_meant(config["fsdp_config"].get("fsdp_cpu_ram_efficient_loading")) is True
+    return is_fsdp and as_meant(config["fsdp_config"].get("fsdp_cpu_ram_efficient_loading")) is True
 
 
-def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+def _tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     """The rest of the file, in the spelling that Accelerate expects."""
     tidy = {key: value for key, value in config.items() if key != BLOCK}
     for key, value in tidy.items():
@@ -180,23 +55,8 @@ def tidy_accelerate_keys(config: Mapping[str, Any], known: Collection[str]) -> d
             word = "no" if value is False else str(value).strip()  # YAML reads a bare NO as false
             tidy[key] = word.upper() if key in _UPPER_CASE else word.lower()
         elif key in (*_WHOLE_NUMBERS, *_FLAGS):
-            tidy[key] = _as_meant(value)
+            tidy[key] = as_meant(value)
             kind, expected = (bool, "true or false") if key in _FLAGS else (int, "a whole number")
             if tidy[key] is not None and type(tidy[key]) is not kind:
                 raise ValueError(f"{key} must be {expected}, got {value!r}.")
     return tidy
-
-
-def _as_meant(value: Any) -> Any:
-    """Undo quotes and letter case, and read ``1e-3``, which is a string in YAML 1.1."""
-    if isinstance(value, list):
-        return [_as_meant(item) for item in value]
-    if isinstance(value, str):
-        value = value.strip().lower()
-        if value in _WORDS:
-            return _WORDS[value]
-        try:
-            value = float(value)
-        except ValueError:
-            return value
-    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -50,7 +50,8 @@ def _move(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
 def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if not sharding.is_sharded(trainer.model):
         return _average_first(original, trainer, *args, **kwargs)
-    if (job := job_of(trainer.accelerator)) and job.holds_shards_alone():
+    job = job_of(trainer.accelerator)
+    if job and job.holds_shards_alone():
         return original(trainer, *args, **kwargs)
     if job:
         job.swap_in_average("a call to save_model()")
@@ -59,7 +60,8 @@ def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
 
 
 def _average_first(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if job := job_of(trainer.accelerator):
+    job = job_of(trainer.accelerator)
+    if job:
         job.swap_in_average()
     return original(trainer, *args, **kwargs)
 
@@ -81,17 +83,20 @@ def _teach_torch_numbered_cpus() -> None:
 
 
 def _log(original: Original, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-    if (session := session_of(trainer.accelerator)) is not None and {"loss", "train_loss"} & logs.keys():
+    session = session_of(trainer.accelerator)
+    if session is not None and {"loss", "train_loss"} & logs.keys():
         logs.update(session.savings.figures())
     return original(trainer, logs, *args, **kwargs)
 
 
 def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if (session := session_of(trainer.accelerator)) is None:
+    session = session_of(trainer.accelerator)
+    if session is None:
         return original(trainer, *args, **kwargs)
     with _averaging_at_epoch_ends(trainer):
         result = original(trainer, *args, **kwargs)
-    if job := job_of(trainer.accelerator):
+    job = job_of(trainer.accelerator)
+    if job:
         job.finish("the end of training")
         session.savings.collect(job.optimizers)
     session.report.show()
@@ -105,10 +110,12 @@ def _averaging_at_epoch_ends(trainer: Any) -> Iterator[None]:
 
     class Average(TrainerCallback):
         def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
-            if (job := job_of(trainer.accelerator)) and job.takes_local_steps:
+            job = job_of(trainer.accelerator)
+            if job and job.takes_local_steps:
                 job.swap_in_average()
 
-    trainer.callback_handler.callbacks.insert(0, callback := Average())
+    callback = Average()
+    trainer.callback_handler.callbacks.insert(0, callback)
     try:
         yield
     finally:

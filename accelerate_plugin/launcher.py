@@ -18,10 +18,11 @@ import yaml
 from accelerate.commands.config import config_args
 from accelerate.utils import DistributedType, patch_environment
 
-from accelerate_plugin import config as config_file
+from accelerate_plugin.config import read_if_ours
 from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, LOADS_ONCE_VARIABLE, REFUSED, Launch, refusal
 from accelerate_plugin.patches import wrap
 from lightning_demo.options import check_choice
+from lightning_demo.options.files import shortened
 from lightning_demo.options.job import LAUNCH_VARIABLE
 from lightning_demo.versions import require
 
@@ -40,17 +41,15 @@ def _add_config_flag(original: Callable[..., argparse.ArgumentParser], *args: An
 def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namespace) -> Any:
     path = str(args.config_file or config_args.default_config_file)
     try:
-        config = written = config_file.read_if_ours(path, _accelerate_keys())
-        if written is not None:
-            config = config_file.fsdp_as_shard(written)
-            options, job_options = config_file.parse_block(config[config_file.BLOCK])
-            config = config_file.tidy_accelerate_keys(config, _accelerate_keys())
-            processes, on_cpu = _plan(config, args)
+        config = read_if_ours(path, _accelerate_keys())
+        if config is not None:
+            processes, on_cpu = _plan(config.for_accelerate, args)
     except (TypeError, ValueError) as error:
-        raise SystemExit(f"accelerate launch: {path}: {config_file.shortened(str(error))}") from None
-    if config is None or written is None:
+        raise SystemExit(f"accelerate launch: {path}: {shortened(str(error))}") from None
+    if config is None:
         return original(args)
 
+    options, job_options = config.options, config.job_options
     launch = Launch(
         options.method, vars(options) | vars(job_options), processes, on_cpu, os.environ.get(GUARD_VARIABLE)
     )
@@ -59,10 +58,10 @@ def _launch(original: Callable[[argparse.Namespace], Any], args: argparse.Namesp
         environment["ACCELERATE_USE_CPU"] = "true"
     # Accelerate refuses keys that it does not know, so it gets a copy of the file without ours.
     with TemporaryDirectory() as folder, patch_environment(**environment), ExitStack() as stack:
-        if config_file.loads_once_a_node(written) and job_options.shard:
+        if config.loads_once_a_node and job_options.shard:
             stack.enter_context(patch_environment(**{LOADS_ONCE_VARIABLE: Path(folder, "loading.lock")}))
         args.config_file = str(Path(folder, "config.yaml"))
-        Path(args.config_file).write_text(yaml.safe_dump(config), encoding="utf-8")
+        Path(args.config_file).write_text(yaml.safe_dump(config.for_accelerate), encoding="utf-8")
         if "timeout" not in args.rdzv_conf:
             args.rdzv_conf = ",".join(filter(None, (args.rdzv_conf, f"timeout={job_options.timeout:.0f}")))
         try:

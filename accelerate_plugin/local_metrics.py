@@ -41,6 +41,7 @@ def _stays_in_worker(accelerator: Any) -> bool:
     session, job = require_session(accelerator), job_of(accelerator)
     if not (session.job_options.local_metrics and job and job.models and all(each.training for each in job.models)):
         return False
-    if (caller := calling_frame()).f_globals.get("__name__") in _ONLY_LOGGING:
+    caller = calling_frame()
+    if caller.f_globals.get("__name__") in _ONLY_LOGGING:
         return "loss" in caller.f_code.co_name  # not DPO's pass over the data for the reference's scores
     return session.is_gathering_metrics and torch.is_grad_enabled() and accelerator.gradient_state.in_dataloader

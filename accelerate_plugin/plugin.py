@@ -11,12 +11,13 @@ from typing_extensions import Unpack
 
 from accelerate_plugin.accelerator import extend_accelerator
 from accelerate_plugin.contract import REFUSED, refusal
-from accelerate_plugin.handshake import handshake_in_group
 from accelerate_plugin.hf_trainer import extend_trainer
 from accelerate_plugin.patches import has_prepared
 from accelerate_plugin.session import Session, session_of
 from accelerate_plugin.trainer_saves import extend_saves
+from lightning_demo.distributed import slurm
 from lightning_demo.distributed.context import apply_timeout
+from lightning_demo.distributed.handshake import handshake_in_group
 from lightning_demo.options import DeMoKeywords, MTDAOKeywords
 from lightning_demo.options.job import METHODS, JobKeywords, split_options
 from lightning_demo.options.trial import Trial
@@ -34,7 +35,8 @@ class _MTDAOKeywords(MTDAOKeywords, JobKeywords, total=False):
 
 class Plugin:
     def __init__(self, method: str, keywords: Mapping[str, Any]) -> None:
-        if (trial := Trial.current()) is not None and not trial.is_ddp:
+        trial = Trial.current()
+        if trial is not None and not trial.is_ddp:
             method, keywords = trial.choose(method, dict(keywords))
         self._options, self._job_options = split_options(METHODS[method], keywords)
 
@@ -47,9 +49,10 @@ class Plugin:
 
         For a transformers ``Trainer``, attach to ``trainer.accelerator``.
         """
-        if (trial := Trial.current()) is not None and trial.is_ddp:
+        trial, session = Trial.current(), session_of(accelerator)
+        if trial is not None and trial.is_ddp:
             return accelerator
-        if (session := session_of(accelerator)) is not None and not session.is_from_environment:
+        if session is not None and not session.is_from_environment:
             if (session.options, session.job_options) != (self._options, self._job_options):
                 raise ValueError(
                     f"This Accelerator already has {session.options.title} with other options, from a demo_config"
@@ -76,6 +79,8 @@ class DeMoPlugin(Plugin):
         accelerator = DeMoPlugin(topk=32).attach(Accelerator())
         model, optimizer = accelerator.prepare(model, optimizer)
 
+    Under a bare ``srun``, build the plugin before the ``Accelerator``, which then finds its place in the job.
+
     Args:
         **options: See :class:`~lightning_demo.options.DeMoOptions` and
             :class:`~lightning_demo.options.job.JobOptions`.
@@ -83,6 +88,7 @@ class DeMoPlugin(Plugin):
 
     def __init__(self, **options: Unpack[_DeMoKeywords]) -> None:
         super().__init__("demo", options)
+        slurm.export_torch_variables()
 
 
 class MTDAOPlugin(Plugin):
@@ -95,6 +101,7 @@ class MTDAOPlugin(Plugin):
 
     def __init__(self, **options: Unpack[_MTDAOKeywords]) -> None:
         super().__init__("mtdao", options)
+        slurm.export_torch_variables()
 
 
 def _check_usable(accelerator: Accelerator) -> None:
@@ -108,12 +115,12 @@ def _check_usable(accelerator: Accelerator) -> None:
     parallelism = getattr(accelerator, "parallelism_config", None)
     if parallelism is not None and parallelism.total_size != parallelism.dp_replicate_size:
         raise ValueError(f"{refusal('tensor, context or sharded parallelism')} Remove parallelism_config.")
-    launched = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    launched = int(os.environ.get("WORLD_SIZE") or slurm.tasks())
     if accelerator.num_processes < launched:
         raise RuntimeError(
             f"{launched} processes were launched, but Accelerate did not connect them, and each would train alone."
             " On a machine without GPUs, use Accelerator(cpu=True) or set ACCELERATE_USE_CPU=true. Under"
-            " srun, export RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or have it start torchrun."
+            " srun, build the plugin before the Accelerator, or set the environment variable LIGHTNING_DEMO."
         )
     if has_prepared(accelerator):
         raise RuntimeError(

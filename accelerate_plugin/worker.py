@@ -16,13 +16,14 @@ import torch.distributed.nn.functional
 from accelerate import Accelerator, PartialState
 from filelock import FileLock
 
-from accelerate_plugin import environment
 from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, LOADS_ONCE_VARIABLE, Launch
-from accelerate_plugin.handshake import handshake_at_launch
 from accelerate_plugin.patches import wrap
 from accelerate_plugin.plugin import Plugin
 from accelerate_plugin.session import session_of
+from lightning_demo.distributed import slurm
 from lightning_demo.distributed.communicator import backends_of
+from lightning_demo.distributed.handshake import handshake_at_launch
+from lightning_demo.options import switch
 from lightning_demo.options.job import LAUNCH_VARIABLE
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def start_worker() -> None:
             return
         del os.environ[LAUNCH_VARIABLE]
         os.environ.pop(LOADS_ONCE_VARIABLE, None)
-    if environment.requested():
+    if switch.requested():
         _follow_environment()
 
 
@@ -48,29 +49,37 @@ def _place() -> str:
 
 
 def _follow_environment() -> None:
-    options, job_options = environment.read_options()
+    options, job_options = switch.read_options()
     plugin = Plugin(options.method, vars(options) | vars(job_options))
-    savings: list[Savings] = []
-    # Without a GPU, Accelerate would leave the launcher's processes unconnected.
-    on_cpu = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not (torch.cuda.device_count() or torch.xpu.device_count())
-    if on_cpu:
-        os.environ["ACCELERATE_USE_CPU"] = "true"
 
     def make_accelerator(original: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
         original(accelerator, *args, **kwargs)
-        if (session := session_of(plugin.attach(accelerator))) is not None:  # compare's runs under DDP have none
+        session = session_of(plugin.attach(accelerator))
+        if session is not None:  # compare's runs under DDP have none
             session.is_from_environment = True
-            savings.append(session.savings)
 
-    _wrap_constructors(make_accelerator, on_cpu)
-    if "RANK" in os.environ:  # rather than a launcher, which imports Accelerate too
-        atexit.register(_finish, savings, f"{environment.requested()} is set")
+    def find_place() -> bool:
+        slurm.export_torch_variables()  # only now, as a launcher under srun imports Accelerate too
+        return _connect_on_cpus()
+
+    _connect_on_cpus()  # transformers reads the variable before it makes a PartialState
+    _wrap_constructors(make_accelerator, find_place)
+    atexit.register(_destroy_gloo_group)
 
 
-def _wrap_constructors(make_accelerator: Callable[..., None], on_cpu: bool) -> None:
+def _connect_on_cpus() -> bool:
+    """Without a GPU, Accelerate would leave several processes unconnected. Returns whether that is the case."""
+    processes = int(os.environ.get("WORLD_SIZE") or slurm.tasks())
+    on_cpu = processes > 1 and not (torch.cuda.device_count() or torch.xpu.device_count())
+    if on_cpu:
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+    return on_cpu
+
+
+def _wrap_constructors(make_accelerator: Callable[..., None], is_on_cpu: Callable[[], bool]) -> None:
     def make_state(original: Callable[..., None], state: Any, cpu: bool = False, **kwargs: Any) -> None:
         # A bare PartialState() ignores ACCELERATE_USE_CPU, and would leave the processes unconnected.
-        original(state, cpu or on_cpu, **kwargs)
+        original(state, is_on_cpu() or cpu, **kwargs)
 
     wrap(PartialState, init=make_state)
     wrap(Accelerator, init=make_accelerator)
@@ -106,10 +115,11 @@ def _follow_launcher(launch: Launch) -> None:
                 f"The config asks for {launch.processes} processes, but this one is in a group of"
                 f" {accelerator.num_processes}. Give every machine the same num_processes and num_machines."
             )
-        if (session := session_of(plugin.attach(accelerator))) is not None:
+        session = session_of(plugin.attach(accelerator))
+        if session is not None:
             savings.append(session.savings)
 
-    _wrap_constructors(make_accelerator, launch.on_cpu)
+    _wrap_constructors(make_accelerator, lambda: launch.on_cpu)
 
     # The worker's own children inherit its environment, by then without the guard.
     if os.environ.get(GUARD_VARIABLE) == GUARD_MESSAGE:
@@ -117,16 +127,20 @@ def _follow_launcher(launch: Launch) -> None:
         if launch.device is not None:
             os.environ[GUARD_VARIABLE] = launch.device
         handshake_at_launch(plugin._options, launch.on_cpu)
-        atexit.register(_finish, savings, "the config has a demo_config block")
+        atexit.register(_finish, savings)
 
 
-def _finish(savings: "list[Savings]", request: str) -> None:
+def _finish(savings: "list[Savings]") -> None:
     has_stepped, has_crashed = any(each.totals()["steps"] for each in savings), hasattr(sys, "last_value")
     if not (has_stepped or has_crashed) and os.environ.get("RANK", "0") == "0":
         print(
-            f"lightning-demo: {request}, but no step was taken with it. It takes over the"
+            "lightning-demo: the config has a demo_config block, but no step was taken with it. It takes over the"
             " optimizers that pass through accelerator.prepare().",
             file=sys.stderr,
         )
+    _destroy_gloo_group()
+
+
+def _destroy_gloo_group() -> None:
     if dist.is_initialized() and set(backends_of(None).values()) == {"gloo"}:
         dist.destroy_process_group()

@@ -79,7 +79,8 @@ class LoopJob(Job):
 
     @override
     def begin_save(self) -> bool:
-        if not (is_together := super().begin_save()):
+        is_together = super().begin_save()
+        if not is_together:
             self._alone_at[_EXPORT] = self._steps
         return is_together
 
@@ -152,10 +153,12 @@ def _job_of(module: Module) -> LoopJob | None:
 
 @torch.compiler.disable
 def _before_forward(module: Module, args: Any) -> None:
-    if job := _job_of(module):
+    job = _job_of(module)
+    if job:
         job.before_forward(module)
 
 
 def _before_state_dict(module: Module, prefix: str, keep_vars: bool) -> None:
-    if job := _job_of(module):
+    job = _job_of(module)
+    if job:
         job.before_state_dict()

@@ -89,7 +89,8 @@ class CommonHooks:
                 f"The ranks did not all connect (timeout: {self._job_options.timeout:g} s). Check that every node was"
                 f" started, with the same MASTER_ADDR and MASTER_PORT, and can reach that port. torch says: {error}"
             ) from error
-        if self.num_nodes != (asked := self._num_nodes_asked_for):
+        asked = self._num_nodes_asked_for
+        if self.num_nodes != asked:
             report = rank_zero_warn if self.num_nodes < asked else rank_zero_info
             report(f"torchrun started {self.num_nodes} node(s), so that replaces num_nodes={asked}.")
         if self._job_options.shard:
@@ -122,7 +123,8 @@ class CommonHooks:
         return save
 
     def _optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if (save := self._save) is None:  # scripts ask for it on one rank, so it must not be a collective
+        save = self._save
+        if save is None:  # scripts ask for it on one rank, so it must not be a collective
             return optimizer.state_dict()
         return save.state_for_rank_file(optimizer) if self._splits_state else save.gathered_state(optimizer)
 
@@ -173,6 +175,6 @@ class CommonHooks:
     def _folder_to_load(self) -> Folder:
         """``last.ckpt`` may be a link to another checkpoint."""
         local = local_path(self._loaded_path)
-        if local is not None and (folder := rank_folder(local.resolve())).names("*"):
-            return folder
+        if local is not None and rank_folder(local.resolve()).names("*"):
+            return rank_folder(local.resolve())
         return rank_folder(self._loaded_path)

@@ -21,7 +21,8 @@ class SyncCallback(Callback):
         job.shows_agreed_after_step = pl_module.automatic_optimization
         if _runs_whole_epochs(trainer):
             count = {"the number of batches": trainer.num_training_batches}
-            if differences := job.topology.world.differences(count):
+            differences = job.topology.world.differences(count)
+            if differences:
                 raise RuntimeError(
                     f"The ranks' epochs would not end together: {differences}. Give every rank the same number, or"
                     " set limit_train_batches to the smallest."
@@ -56,8 +57,8 @@ class SyncCallback(Callback):
 
     @override
     def on_exception(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", exception: BaseException) -> None:
-        stops = cast(Any, trainer.strategy)._stops
-        if stops is not None and not stops.is_exiting and (ours := context.current()) is not None:
+        stops, ours = cast(Any, trainer.strategy)._stops, context.current()
+        if stops is not None and not stops.is_exiting and ours is not None:
             ours.watchdog.report(exception)
 
 

@@ -90,7 +90,8 @@ class TrainerHooks(CommonHooks, _Base):
         assert self.lightning_module is not None
         assert self.model is not None
         self._job = Job(self._options, self._job_options, self.local_rank, self._scaler)
-        if (ours := context.current()) is not None:
+        ours = context.current()
+        if ours is not None:
             self._stops = Stops(self.lightning_module.trainer, ours.watchdog)
         self.model = self._set_up_model(self._job, self.model)
 

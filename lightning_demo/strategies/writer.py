@@ -58,7 +58,8 @@ class Writer:
         contents = contents | dict(zip(sharded, save.write_parts(folder, [*sharded.values()]), strict=True))
         writes = strategy.is_global_zero or (claim is not None and not save.shares_rank_0s_disk)
         # AsyncCheckpointIO does not say when a file is complete, so our own thread does its work.
-        if is_async := _is_async(io):
+        is_async = _is_async(io)
+        if is_async:
             io, save.is_in_background = io.checkpoint_io, True
             contents = writes and apply_to_collection(contents, Tensor, lambda tensor: tensor.detach().clone())
 
@@ -116,7 +117,8 @@ class Writer:
 
 def finish_interrupted_save(path: Any, gather: Callable[[Any], Sequence[Any]]) -> Any:
     """Returns the path to load. It has another rank's file name, if that rank found a newer save that was cut short."""
-    if (own := local_path(path)) is None:
+    own = local_path(path)
+    if own is None:
         return path
     for name, committed in gather((own.name, committed_saves(Path(f"{own}.ranks")))):
         for each in (own, own.with_name(name)):

@@ -8,8 +8,8 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from accelerate.commands.launch import launch_command_parser
 
-from accelerate_plugin import environment
 from accelerate_plugin.launcher import _launch
+from lightning_demo.options import switch
 
 CLEAN = """\
 distributed_type: MULTI_GPU
@@ -195,11 +195,11 @@ def test_the_environment_variable_names_a_method_or_a_file(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LIGHTNING_DEMO", value)
     (tmp_path / "a.yaml").write_text(content)
-    options, _ = environment.read_options()
+    options, _ = switch.read_options()
     assert (options.method, options.topk) == expected
 
 
 def test_a_bad_environment_variable_is_named(monkeypatch):
     monkeypatch.setenv("LIGHTNING_DEMO", "dmeo")
     with pytest.raises(SystemExit, match="LIGHTNING_DEMO=dmeo: Set it to .* Did you mean 'demo'"):
-        environment.read_options()
+        switch.read_options()

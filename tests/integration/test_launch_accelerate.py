@@ -163,6 +163,15 @@ def test_the_environment_variable_under_torchrun(warm_python):
     assert "LIGHTNING_DEMO=demo turned it on" in output
 
 
+def test_bare_srun(warm_python, one_node):
+    step = "SLURM_STEP_NUM_TASKS=2", "SLURM_STEP_NODELIST=127.0.0.[1-2]", f"MASTER_PORT={free_port()}"
+    tasks = (("env", *step, f"SLURM_PROCID={rank}", "SLURM_LOCALID=0", warm_python, SCRIPT) for rank in range(2))
+    statuses, outputs = zip(*run_together(*tasks, env={"LIGHTNING_DEMO": str(DEMO)}), strict=True)
+    assert statuses == (0, 0), outputs
+    assert "4 steps, 2 workers" in outputs[0]
+    assert weights_in("".join(outputs)) == weights_in(one_node)
+
+
 def test_a_workers_child_is_no_part_of_the_launch(launch, tmp_path):
     child = "import accelerate; print('child', hasattr(accelerate.Accelerator(cpu=True), '_demo_session'))"
     (tmp_path / "train.py").write_text(

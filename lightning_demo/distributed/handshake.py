@@ -1,4 +1,4 @@
-"""Checking that every rank runs the plugin, with the same settings, before the first collective.
+"""Checking that every rank runs the method, with the same settings, before the first collective.
 
 A rank without it would answer our collectives with DDP's, or never join the group, so this goes through a key-value
 store instead.
@@ -20,17 +20,18 @@ from lightning_demo.torch_patches import default_store
 
 # Launched workers start together, so they differ only by their time to import; GPU clusters' file systems can be slow.
 _CPU_IMPORT_SECONDS, _GPU_IMPORT_SECONDS = 30, 180
-# A script may do anything before it attaches the plugin in code.
+# A script may do anything before it turns the method on in code.
 _SCRIPT_SECONDS = 1800
 _LINGER_SECONDS = 5
 _NOTICE_SECONDS = 20
 _POLLS_A_SECOND = 400  # of all ranks together
 
-_is_done = False  # once is enough: the optimizers compare any later plugin's options
+_is_done = False  # once is enough: the optimizers compare any later job's options
 
 
 def handshake_at_launch(options: Options, on_cpu: bool) -> None:
-    if (store := _launcher_store()) is not None:
+    store = _launcher_store()
+    if store is not None:
         seconds = _CPU_IMPORT_SECONDS if on_cpu else _GPU_IMPORT_SECONDS
         _handshake(store, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), options, on_cpu, seconds)
 
@@ -48,7 +49,8 @@ def _handshake(store: dist.Store, rank: int, size: int, options: Options, on_cpu
     settings = json.dumps(options.describe() | {"the device": "a CPU" if on_cpu else "a GPU"})
     store.set(f"settings/{rank}", settings)
     # Counters keep each rank's share to a few round trips. Only a failure makes it read what the others posted.
-    store.add(agreeing := f"agreeing/{zlib.crc32(settings.encode())}", 1)
+    agreeing = f"agreeing/{zlib.crc32(settings.encode())}"
+    store.add(agreeing, 1)
     store.append("ranks", f"{rank} ")  # type: ignore[attr-defined]
     store.add("arrived", 1)
 
@@ -56,13 +58,14 @@ def _handshake(store: dist.Store, rank: int, size: int, options: Options, on_cpu
         return sorted(set(range(size)) - set(map(int, store.get("ranks").split())))
 
     for _ in _wait_for(store, "arrived", size, seconds, size):
-        print(f"lightning-demo: waiting for rank {_listed(absent())} to start the plugin.", file=sys.stderr)
+        print(f"lightning-demo: waiting for rank {_listed(absent())} to start {options.title}.", file=sys.stderr)
     if store.add(agreeing, 0) >= size:
         return
-    if missing := absent():
+    missing = absent()
+    if missing:
         problem = (
-            f"rank {_listed(missing)} did not start {options.title} within {seconds} s. That machine's"
-            " config file has no demo_config block, or lightning-demo is not installed there"
+            f"rank {_listed(missing)} did not start {options.title} within {seconds} s. On that machine,"
+            " LIGHTNING_DEMO is not set, the config file has no demo_config block, or lightning-demo is not installed"
         )
     else:
         posted = store.multi_get([f"settings/{peer}" for peer in range(size)])

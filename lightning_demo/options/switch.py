@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from textwrap import indent
 
-from accelerate_plugin import config
-from lightning_demo.options import Options, did_you_mean
+from lightning_demo.options import files
+from lightning_demo.options.base import Options, did_you_mean
 from lightning_demo.options.job import METHODS, SWITCH_VARIABLE, JobOptions
 
 _OFF = ("", "ddp")
@@ -21,15 +21,16 @@ def read_options() -> tuple[Options, JobOptions]:
     value = os.environ[SWITCH_VARIABLE].strip()
     try:
         if value.lower().replace("-", "").replace("_", "") in METHODS:
-            return config.parse_block({"method": value})
-        if not (path := Path(value).expanduser()).is_file():
+            return files.parse_block({"method": value})
+        path = Path(value).expanduser()
+        if not path.is_file():
             raise ValueError(f"Set it to demo, to mtdao, or to the path of a YAML file.{did_you_mean(value, METHODS)}")
         os.environ[SWITCH_VARIABLE] = str(path.absolute())  # for children that start in another directory
-        text = config.read_text(path)
+        text = files.read_text(path)
         # Without the block's name, the whole file is its contents.
-        found = config.parse_if_ours(text if config.BLOCK in text else f"{config.BLOCK}:\n{indent(text, '  ')}", ())
+        found = files.parse_if_ours(text if files.BLOCK in text else f"{files.BLOCK}:\n{indent(text, '  ')}", ())
         if found is None:
-            raise ValueError(f"The file has no {config.BLOCK} block at its top level.")
-        return config.parse_block(config.fsdp_as_shard(found)[config.BLOCK])
+            raise ValueError(f"The file has no {files.BLOCK} block at its top level.")
+        return files.parse_block(files.fsdp_as_shard(found)[files.BLOCK])
     except (OSError, TypeError, ValueError) as error:
-        raise SystemExit(config.shortened(f"{requested()}: {error}")) from None
+        raise SystemExit(files.shortened(f"{requested()}: {error}")) from None
