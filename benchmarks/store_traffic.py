@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from accelerate_plugin import handshake
+from lightning_demo.distributed import handshake
 from lightning_demo.distributed.barrier import StoreBarrier
 from lightning_demo.distributed.stop_vote import StopVote
 from lightning_demo.distributed.store import Heartbeat, Store
