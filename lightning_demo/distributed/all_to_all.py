@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import cache
 from itertools import count
@@ -31,11 +32,14 @@ class InThread:
     Collectives are paired by their order, which a thread would upset. So these are sends and receives with a tag.
     """
 
-    def __init__(self, exchanges: Exchanges, group: "dist.ProcessGroup") -> None:
+    def __init__(self, exchanges: Exchanges, group: "dist.ProcessGroup", device: torch.device) -> None:
         self._group, self._ranks, self._rank = group, dist.get_process_group_ranks(group), dist.get_rank(group)
         self._tag = _TAGS[next(_started.setdefault(group, count())) % len(_TAGS)]
         self._future: Future[tuple[Tensor, ...]] = Future()
-        _threads.add(thread := threading.Thread(target=self._run, args=[exchanges], name="lightning-demo", daemon=True))
+        # A new thread would start on the first GPU's default stream.
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        thread = threading.Thread(target=self._run, args=[exchanges], name="lightning-demo", daemon=True)
+        _threads.add(thread)
         thread.start()
 
     def wait(self, timeout: timedelta | None = None) -> None:
@@ -50,7 +54,8 @@ class InThread:
 
     def _run(self, exchanges: Exchanges) -> None:
         try:
-            result = exchanges(self._all_to_all)
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+                result = exchanges(self._all_to_all)
             del self._group  # or it would outlive destroy_process_group()
             self._future.set_result(result)
         except Exception as error:
@@ -79,33 +84,49 @@ def _join_threads() -> None:
         thread.join(max(deadline - time.monotonic(), 0))
 
 
-def on_side_stream(
-    exchanges: Exchanges, group: "dist.ProcessGroup", device: torch.device
-) -> Callable[[], tuple[Tensor, ...]]:
-    """For NCCL, on which waiting blocks a stream. Everything is queued at once, so the collectives keep their order."""
+class OnSideStream:
+    """For NCCL, on which waiting blocks a stream. Everything is queued at once, so the collectives keep their order.
 
-    def all_to_all(data: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:
-        received = torch.empty(sum(from_each), dtype=torch.uint8, device=device)
-        dist.all_to_all_single(received, data.to(device), list(from_each), list(to_each), group)
-        return received.to(data.device)
+    The allocator hands out freed memory as soon as the stream that allocated it is done with it, whatever other streams
+    still do. So ``exchanges``, and with it every tensor that it uses, is held until the caller's stream waits for ours.
+    """
 
-    stream = _side_stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
-        results = exchanges(all_to_all)
-    done = stream.record_event()
+    _held: Exchanges | None = None
 
-    def result() -> tuple[Tensor, ...]:
-        current = torch.cuda.current_stream(device)
-        current.wait_event(done)
-        for tensor in results:
+    def __init__(self, exchanges: Exchanges, group: "dist.ProcessGroup", device: torch.device) -> None:
+        def all_to_all(data: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:
+            received = torch.empty(sum(from_each), dtype=torch.uint8, device=device)
+            dist.all_to_all_single(received, data.to(device), list(from_each), list(to_each), group)
+            return received.to(data.device)
+
+        gpu, stream = torch.get_device_module(device), _side_stream(device)
+        self._device, self._callers_stream, self._done = device, gpu.current_stream(device), gpu.Event()
+        self._held = exchanges
+        stream.wait_stream(self._callers_stream)
+        try:
+            with gpu.stream(stream):
+                self._results = exchanges(all_to_all)
+        finally:
+            self._done.record(stream)
+
+    def result(self) -> tuple[Tensor, ...]:
+        self._release()
+        current = torch.get_device_module(self._device).current_stream(self._device)
+        self._done.wait(current)
+        for tensor in self._results:
             if tensor.is_cuda:
                 tensor.record_stream(current)
-        return results
+        return self._results
 
-    return result
+    def __del__(self) -> None:
+        self._release()  # under overlap, an optimizer may be dropped with its last exchange under way
+
+    def _release(self) -> None:
+        if self._held is not None:
+            self._done.wait(self._callers_stream)
+            self._held = None
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _side_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_demo.differences import describe_differences
-from lightning_demo.distributed.all_to_all import Exchanges, InThread, on_side_stream
+from lightning_demo.distributed.all_to_all import Exchanges, InThread, OnSideStream
 from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.ops.reductions import checksum
 
@@ -57,7 +57,8 @@ class Communicator:
     def group(self) -> "dist.ProcessGroup | None":
         if self._group_ref is None:
             return None
-        if (group := self._group_ref()) is None:
+        group = self._group_ref()
+        if group is None:
             raise RuntimeError("This optimizer's process group has been destroyed. Build a new optimizer.")
         return group
 
@@ -104,9 +105,10 @@ class Communicator:
     def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
         """Start a function that makes all-to-all exchanges on ``device``. Other collectives may overtake it."""
         group: Any = self.group or dist.group.WORLD
-        if (sending := sending_device(backends_of(group), device)).type == "cuda":
-            return on_side_stream(exchanges, group, sending)
-        work = InThread(exchanges, group)
+        sending = sending_device(backends_of(group), device)
+        if sending.type == "cuda":
+            return OnSideStream(exchanges, group, sending).result
+        work = InThread(exchanges, group, device)
 
         def result() -> tuple[Tensor, ...]:
             self._wait(work, torch.empty(0, device="cpu"))
@@ -180,7 +182,7 @@ class Communicator:
             self.watchdog.wait(work, blocks_host=sent.is_cpu)
 
     def _global_rank(self, rank: int) -> int:
-        return rank if (group := self.group) is None else dist.get_global_rank(group, rank)
+        return rank if self.group is None else dist.get_global_rank(self.group, rank)
 
     def _stage(self, tensor: Tensor) -> Tensor:
         """The tensor on a device that the backend can send from."""
