@@ -109,7 +109,8 @@ class _Network:
 
         def result() -> Tensor:
             while collective.result is None:
-                if absent := self.returned - collective.tensors.keys():
+                absent = self.returned - collective.tensors.keys()
+                if absent:
                     raise RuntimeError(f"Rank {rank} waits for {signature}, which rank {min(absent)} never started.")
                 self.turn.wait()
             return collective.result

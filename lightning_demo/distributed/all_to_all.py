@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_demo.distributed import open_files
+
 # Takes bytes, how many of them go to each rank, and how many come from each. Returns the latter, in rank order.
 AllToAll = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]
 Exchanges = Callable[[AllToAll], tuple[Tensor, ...]]
@@ -129,4 +131,5 @@ class OnSideStream:
 
 @cache
 def _side_stream(device: torch.device) -> Any:
+    open_files.raise_limit()  # NCCL connects the pairs at their first all-to-all, and a plain optimizer has no set-up
     return torch.get_device_module(device).Stream(device)

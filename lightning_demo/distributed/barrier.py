@@ -17,8 +17,9 @@ class StoreBarrier:
     A waiting rank watches only its successor. If some ranks wait and others do not, one such pair exists.
     """
 
-    def __init__(self, watchdog: Watchdog) -> None:
+    def __init__(self, watchdog: Watchdog, ranks_per_worker: int = 1) -> None:
         self._watchdog, self._store, self._passed = watchdog, watchdog.store, 0
+        self._shares_worker_with_successor = watchdog.successor % ranks_per_worker > 0
 
     def require(self, occasion: str, catch_up: Callable[[], bool] = bool) -> None:
         """Wait for every rank, and fail the job if one of them will not arrive.
@@ -86,8 +87,10 @@ class StoreBarrier:
         watchdog, store = self._watchdog, self._store
         watchdog.barrier = key
         try:
-            start = (value := store.add(key, 1)) - value % _ROUND
-            if reason := self._watch(key, start, value):
+            value = store.add(key, 1)
+            start = value - value % _ROUND
+            reason = self._watch(key, start, value)
+            if reason:
                 store.write(f"{key}/{start}", reason)
             # The last rank may arrive, or another give up, at any moment. The counter alone decides.
             while (value := store.add(key, 0)) < start + watchdog.size:
@@ -118,11 +121,13 @@ class StoreBarrier:
                     caught_up_at = waited
                 # A rank with no new heartbeat is not late. It may be cut off, and is waited for as DDP would.
                 is_late = waited - caught_up_at > watchdog.grace_period and peer != before
-                if peer.barrier != key and (reason := self._why_absent(key, watchdog.successor, peer, is_late)):
+                reason = "" if peer.barrier == key else self._why_absent(key, watchdog.successor, peer, is_late)
+                if reason:
                     return reason
                 checked_at, before = waited, peer
         reason = f"the other ranks did not arrive within the `timeout` of {watchdog.timeout:g} s"
-        if cause := watchdog.diagnose():
+        cause = watchdog.diagnose()
+        if cause:
             watchdog.sound(cause)
         elif not key.endswith(_REQUIRED):  # going on alone would hide the failure
             watchdog.sound(f"Rank {watchdog.rank} waited at {key.rpartition('/')[2]}, but {reason}.")
@@ -135,6 +140,8 @@ class StoreBarrier:
             return f"rank {rank} exited after {peer.steps} steps"
         if peer.steps > ours.steps:
             return f"rank {rank} {_AHEAD} {peer.steps}"
+        if peer.sharded_passes > ours.sharded_passes and self._shares_worker_with_successor:
+            return f"rank {rank} has begun the forward pass of step {peer.steps + 1}"
         if peer.collectives > ours.collectives and (is_late or not is_required):
             return f"rank {rank} is waiting in a collective that the script started after {peer.steps} steps"
         prefix, _, topic = peer.barrier.rpartition("/")

@@ -15,8 +15,9 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_demo.differences import describe_differences
+from lightning_demo.distributed import open_files
 from lightning_demo.distributed.barrier import StoreBarrier
-from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.communicator import Communicator, backends_of
 from lightning_demo.distributed.topology import Topology, ranks_per_worker
 from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.options.job import JobOptions
@@ -27,8 +28,8 @@ class DistributedContext:
     """Exists only where there are several ranks."""
 
     def __init__(self, topology: Topology, watchdog: Watchdog, nodes: int) -> None:
-        self.nodes = nodes
-        self.topology, self.watchdog, self.barrier = topology, watchdog, StoreBarrier(watchdog)
+        self.topology, self.watchdog, self.nodes = topology, watchdog, nodes
+        self.barrier = StoreBarrier(watchdog, topology.intra_node.size)
         self.exit_hooks: list[Callable[[], None]] = []  # run while the other ranks can still be reached
         self._world, self._pid, self._has_left = weakref.ref(dist.group.WORLD), os.getpid(), False
 
@@ -41,7 +42,8 @@ class DistributedContext:
             return
         self._has_left = True
         try:
-            if (error := getattr(sys, "last_value", None)) is not None:  # the interpreter is ending on it
+            error = getattr(sys, "last_value", None)
+            if error is not None:  # the interpreter is ending on it
                 self.watchdog.report(error)
             elif self.is_connected and not self.watchdog.cause:
                 for call in self.exit_hooks:
@@ -69,16 +71,18 @@ def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> T
     if _current is not None:
         _current.watchdog.stop()
     timeout, is_sound = apply_timeout(options), previous is None or not previous.watchdog.cause
+    open_files.make_room_in_launcher(world.size)
     # Only rank 0 writes the report, so its path may differ.
-    all_settings, local_ranks, names, sound = zip(
-        *world.all_gather_object(
-            ({**settings, **vars(options), "report": None}, local_rank, uuid.uuid4().hex[:8], is_sound)
-        ),
-        strict=True,
-    )
-    if differences := describe_differences(all_settings):
+    own = {**settings, **vars(options), "report": None}, local_rank, uuid.uuid4().hex[:8], is_sound
+    gathered = world.all_gather_object((*own, open_files.raise_limit()))
+    all_settings, local_ranks, names, sound, rooms = zip(*gathered, strict=True)
+    differences = describe_differences(all_settings)
+    if differences:
         raise RuntimeError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
     node_size = ranks_per_worker(local_ranks, options.ranks_per_worker, whole_node=bool(options.shard))
+    if previous is None:  # later fits share the groups
+        sockets = open_files.sockets_of_groups(backends_of(None).values(), world.size // node_size, node_size)
+        open_files.require_room(rooms, sockets, store_connections=world.size)
     watchdog = Watchdog(names[0], world.rank, world.size, timeout)
     # Engines of an earlier fit carry on with the same object.
     is_same = previous is not None and previous.topology.intra_node.size == node_size
@@ -113,7 +117,8 @@ def report_sigterm() -> None:
 
 def _on_sigterm(number: int, frame: Any) -> None:
     signal.signal(number, signal.SIG_DFL)
-    if (context := current()) is None:
+    context = current()
+    if context is None:
         signal.raise_signal(number)
     else:
         # From a thread, as the signal may have interrupted a call to the store.

@@ -62,7 +62,8 @@ class StopVote:
             return
         store, key = self._store, self._key("reason")
         # This is a round trip, so it stays outside the lock, which the training loop takes after every batch.
-        if reason := store.compare_set(key, "", self._requests[0] if self._requests else ""):
+        reason = store.compare_set(key, "", self._requests[0] if self._requests else "")
+        if reason:
             with self._lock:
                 if not self._reason and key == self._key("reason"):
                     self._reason, furthest = reason, store.read(self._key("point"))

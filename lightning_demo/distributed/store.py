@@ -23,6 +23,7 @@ class Heartbeat(NamedTuple):
     collectives: int = 0  # begun on the default group, which is the script's and the framework's
     barrier: str = ""  # the key of the barrier at which it waits
     has_exited: bool = False
+    sharded_passes: int = 0  # training passes begun, for which it needs the other ranks of its worker
 
 
 class StoreTimeoutError(RuntimeError):

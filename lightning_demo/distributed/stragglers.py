@@ -25,6 +25,7 @@ class Stragglers:
             self._due_at = now + _INTERVAL_SECONDS
             watchdog.store.write(f"wait/{watchdog.rank}", str(self._mean))
             keys = [f"wait/{rank}" for rank in range(watchdog.size)] if watchdog.rank == 0 else []
-            if keys and (waits := list(map(float, watchdog.store.read_all(keys)))):
+            waits = list(map(float, watchdog.store.read_all(keys))) if keys else []
+            if waits:
                 slowest, lag = waits.index(min(waits)), max(waits) - min(waits)
                 self.figures = {"comm/slowest_rank": float(slowest), "comm/slowest_lag_seconds": lag}

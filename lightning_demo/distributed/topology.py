@@ -95,16 +95,15 @@ _groups: "WeakKeyDictionary[Any, dict[tuple[int, int], ref[dist.ProcessGroup]]]"
 
 def group_of(size: int, stride: int, timeout: float) -> "dist.ProcessGroup":
     """This rank's group, when all ranks are dealt into groups of ``size`` that are ``stride`` apart. Collective."""
-    world, limit, made = dist.group.WORLD, timedelta(seconds=timeout), _groups.setdefault(dist.group.WORLD, {})
-    if (key := (size, stride if size > 1 else 1)) in made and (group := made[key]()) is not None:
+    limit, made = timedelta(seconds=timeout), _groups.setdefault(dist.group.WORLD, {})
+    key = size, stride if size > 1 else 1
+    group = made[key]() if key in made else None
+    if group is not None:
         set_timeout(group, limit)
         return group
     groups = torch.arange(dist.get_world_size(), device="cpu").view(-1, *key).mT.flatten(0, 1).tolist()
-    is_eager_nccl = getattr(world, "bound_device_id", None) and backends_of(world) == {"cuda": "nccl"}
-    if is_eager_nccl and len(groups) > 1 and hasattr(dist, "split_group"):  # one split, rather than one for each group
-        group = dist.split_group(split_ranks=groups, timeout=limit)
-    else:
-        group = dist.new_subgroups_by_enumeration(groups, limit)[0]
+    # Not split_group, which crashes the process unless the default group is the first one that the process has made.
+    group = dist.new_subgroups_by_enumeration(groups, limit)[0]
     assert group is not None
     made[key] = ref(group)
     return group

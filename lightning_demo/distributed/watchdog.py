@@ -65,7 +65,7 @@ class Watchdog:
         self.interval = max(TICK_SECONDS, size / _TICKS_A_SECOND)  # between two ticks
         self.successor = (rank + 1) % size
         self.store, self.liveness = Store(name, timeout, store), LivenessProbe()
-        self.steps, self.barrier = 0, ""
+        self.steps, self.sharded_passes, self.barrier = 0, 0, ""
         self.cause = ""  # of the job's failure, once this rank knows it
         self.is_armed = True  # while training; afterwards the ranks need not stay in step
         self.tick_callbacks: list[Callable[[], None]] = []
@@ -74,6 +74,8 @@ class Watchdog:
         self._silent_ticks = self._unchanged_ticks = 0  # not seconds, which also pass while this rank is suspended
         self._is_hurried = self._has_warned = self._is_leaving = False
         self._device_has_caught_up: Callable[[], bool] = lambda: True
+        # As the latest step began: the script's collectives so far, and a test of whether the GPU has got that far.
+        self._before_step: tuple[int, Callable[[], bool]] = 0, lambda: True
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="lightning-demo watchdog", daemon=True)
         self.send_heartbeat()
@@ -94,7 +96,9 @@ class Watchdog:
 
     def heartbeat(self) -> Heartbeat:
         collectives = collectives_begun() - self._first_collective
-        return Heartbeat(self._heartbeats_sent, self.steps, collectives, self.barrier, self._has_exited)
+        return Heartbeat(
+            self._heartbeats_sent, self.steps, collectives, self.barrier, self._has_exited, self.sharded_passes
+        )
 
     def send_heartbeat(self) -> None:
         with self._lock:
@@ -108,7 +112,8 @@ class Watchdog:
         """Empty unless the next rank's process is known to be gone. A collective would have noticed that by itself."""
         if not self._silent_ticks or not self.liveness.peer_has_ended():
             return ""
-        return "" if (last := self.read_successor()).has_exited else _describe_dead_rank(self.successor, last)
+        last = self.read_successor()
+        return "" if last.has_exited else _describe_dead_rank(self.successor, last)
 
     def poll(self, seconds: float, max_interval: float = TICK_SECONDS) -> Iterator[float]:
         """Yield the seconds waited, at once and then with exponential backoff. Large jobs poll less often.
@@ -127,6 +132,7 @@ class Watchdog:
     def begin_step(self) -> None:
         self.check()
         self.steps += 1
+        self._before_step = self.heartbeat().collectives, _mark_device()
 
     def check(self) -> None:
         """Raise the job's failure in the main thread, if there is one."""
@@ -223,6 +229,7 @@ class Watchdog:
                 cause = _describe_dead_rank(self.successor, theirs)
             elif self._unchanged_ticks * self.interval > self.grace_period:
                 cause = _describe_deadlock({self.rank: ours, self.successor: theirs})
+                cause = cause or self._describe_stuck_gpu(theirs)
             self._warn_of_silence(f"Rank {self.successor}", silent_seconds)
         if cause:
             self.sound(cause)
@@ -247,6 +254,16 @@ class Watchdog:
         if not self._stopped.wait(self.grace_period) and (self.is_armed or not self._device_has_caught_up()):
             self._print(f"The job has failed and this process is blocked, so it is being ended. {self.cause}")
             os._exit(1)
+
+    def _describe_stuck_gpu(self, successor: Heartbeat) -> str:
+        """Under NCCL, a rank goes on to its next steps while its GPU waits in a collective that the others skipped."""
+        collectives, device_has_begun_step = self._before_step
+        if successor.steps < self.steps or successor.collectives >= collectives or device_has_begun_step():
+            return ""
+        return (
+            f"Rank {self.rank}'s GPU is waiting in a collective that the script started before step {self.steps}, but"
+            f" rank {self.successor} skipped it and went on to step {successor.steps}. {SAME_STEPS_ADVICE}"
+        )
 
     def _warn_of_silence(self, who: str, seconds: float) -> None:
         is_long = seconds > max(min(self.timeout / 2, _MAX_SECONDS_TO_WARNING), 2 * self.interval)
@@ -278,10 +295,12 @@ class Watchdog:
         seconds, others = self._diagnosis_seconds, [rank for rank in range(self.size) if rank != self.rank]
         try:
             # Reading every heartbeat is costly, so the ranks leave it to the first one.
-            if self.store.add("diagnoses", 1) > 1 and (cause := self._await_failure(2 * seconds)):
+            cause = self._await_failure(2 * seconds) if self.store.add("diagnoses", 1) > 1 else ""
+            if cause:
                 return cause
             before = self.store.read_heartbeats(others)
-            if cause := self._await_failure(seconds):
+            cause = self._await_failure(seconds)
+            if cause:
                 return cause
             after = self.store.read_heartbeats(others)
         except RuntimeError:

@@ -67,9 +67,9 @@ class Stream(TorchDispatchMode):
         self._queue.put(None)
 
     def wait_for(self, tensor):
-        if threading.current_thread() is self._host and type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            if _memory(tensor) in self._last_use:
-                self._last_use[_memory(tensor)].result()
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if threading.current_thread() is self._host and is_plain and _memory(tensor) in self._last_use:
+            self._last_use[_memory(tensor)].result()
 
     def _serve(self):
         for work, done in iter(self._queue.get, None):
@@ -158,6 +158,9 @@ def queued_collectives():
 
         return wait_and_read
 
+    def count_collectives(_):
+        return stream.collectives_begun
+
     def start_exchanges(communicator, exchanges, device):
         return OnSideStream(exchanges, communicator.group or dist.group.WORLD, device).result
 
@@ -168,7 +171,7 @@ def queued_collectives():
             mock.patch.object(torch.cpu, "Event", Event),
             # FSDP2 frees weights that queued work still needs. A GPU's allocator would keep the stream's order.
             mock.patch.object(torch.UntypedStorage, "resize_", lambda self, size: resize(self, size) if size else self),
-            mock.patch.object(dist.ProcessGroup, "_get_sequence_number_for_group", lambda _: stream.collectives_begun),
+            mock.patch.object(dist.ProcessGroup, "_get_sequence_number_for_group", count_collectives),
             mock.patch.object(Communicator, "start_exchanges", start_exchanges),
             stream,
         ):

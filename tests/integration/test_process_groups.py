@@ -1,5 +1,8 @@
 """What is assumed of torch's process groups."""
 
+import os
+import resource
+import sys
 import time
 from datetime import timedelta
 
@@ -9,10 +12,12 @@ import torch.distributed as dist
 from accelerate.utils import InitProcessGroupKwargs
 from fronts import Run, accelerator, become_nodes, on_nodes
 from marks import needs_fsdp2
-from ranks import collectives, rank
+from ranks import collectives, free_port, identical, rank
 from toys import adamw, network
 
+from lightning_demo.distributed import context, open_files, topology
 from lightning_demo.distributed.communicator import Communicator, backends_of
+from lightning_demo.options.job import JobOptions
 from lightning_demo.torch_patches import timeout_of
 
 
@@ -51,6 +56,73 @@ def gather_without_naming_a_backend():
 
 def test_a_group_that_was_made_without_naming_a_backend(processes):
     assert "gloo [0, 1]" in processes.run(gather_without_naming_a_backend)[0].output
+
+
+def sweep(ports):
+    """tests/distributed/test_cuda.py has it under NCCL, where torch's split_group would crash in the second trial."""
+    finals = []
+    for port in ports:
+        os.environ["MASTER_PORT"] = str(port)
+        dist.init_process_group("gloo")
+        finals.append(Run("accelerate", "demo", steps=3)()["final"])
+        dist.destroy_process_group()
+    assert identical(*finals)
+
+
+def test_each_trial_of_a_sweep_may_make_a_default_group_of_its_own(processes):
+    ended = processes.run(sweep, [free_port(), free_port()])
+    assert [each.status for each in ended.values()] == [0, 0], ended
+
+
+def open_sockets():
+    links = (os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd"))
+    return sum("socket:" in link for link in links)
+
+
+def join_with_few_files():
+    dist.init_process_group("gloo")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024))
+    dist.barrier()
+    before = open_sockets()
+    topology.Topology.form(2)
+    dist.barrier()
+    assert open_sockets() - before == open_files.sockets_of_groups(["gloo"], 2, 2) + 3  # each group also listens
+    assert open_files.raise_limit() > 900
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 100 if rank() == 2 else 1024))
+    with pytest.raises(RuntimeError, match=r"Rank 2 may open only \d\d more files.*ulimit -Hn"):
+        context.join(rank() % 2, JobOptions(), {})
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == (100 if rank() == 2 else 1024)
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_limit_on_open_files_is_raised_and_all_ranks_hear_of_one_that_has_too_few(processes):
+    ended = processes.run(join_with_few_files, size=4)
+    assert [each.status for each in ended.values()] == [0] * 4, ended
+
+
+@pytest.mark.parametrize(("variables", "sockets"), [((), 126), (("4", "4"), 2142), (("many", "4"), 126)])
+def test_nccls_sockets_follow_its_settings(monkeypatch, variables, sockets):
+    for name, value in zip(("NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD"), variables, strict=False):
+        monkeypatch.setenv(name, value)
+    assert open_files.sockets_of_groups(["nccl"], 64, 8) == sockets
+
+
+def act_as_torchrun():
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 2048))
+    for ranks, expected in ((16, 1024), (512, 2048)):
+        if not os.fork():
+            open_files.make_room_in_launcher(ranks)
+            os._exit(0)
+        os.wait()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_launcher_that_holds_the_store_of_a_large_job_gets_room_for_our_connections(processes):
+    status, output = processes.run(act_as_torchrun, size=1)[0]
+    assert status == 0, output
 
 
 class Recording(Run):

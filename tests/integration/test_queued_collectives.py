@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from fronts import Run, on_nodes
-from marks import needs_fsdp2
 from ranks import identical, rank
 from torch.multiprocessing.reductions import StorageWeakRef
 from toys import loss_of, noise
@@ -28,7 +27,8 @@ def run_ahead():
     with queued_collectives():
         if rank() == 0:
             store.wait(["gone on"])
-        dist.all_reduce(total := torch.ones(2))
+        total = torch.ones(2)
+        dist.all_reduce(total)
         doubled, done = 2 * total, torch.cpu.Event()
         done.record()
         if rank() == 1:
@@ -71,9 +71,9 @@ class Unread(Run):
             return super().__call__()
 
 
-@needs_fsdp2
 @pytest.mark.parametrize(
-    ("front", "method", "reduces"), [("accelerate", "demo", False), ("trainer", "demo", True), ("fabric", "mtdao", True)]
+    ("front", "method", "reduces"),
+    [("accelerate", "demo", False), ("trainer", "demo", True), ("fabric", "mtdao", False)],
 )
 def test_rank_0_saves_shards_alone_while_the_other_runs_ahead(ranks, tmp_path, front, method, reduces):
     run = Unread(front, method, {"shard": True}, path=tmp_path / "saved", reduces=reduces)

@@ -90,6 +90,13 @@ def test_an_optional_barrier_is_given_up_without_failing_the_job(job, barriers, 
     assert job.causes == ["", ""]
 
 
+@pytest.mark.parametrize(("ranks_per_worker", "seconds"), [(2, 0), (1, 10)])
+def test_a_rank_of_the_same_worker_that_has_begun_a_sharded_pass_is_not_waited_for(job, ranks_per_worker, seconds):
+    job.ranks[1].sharded_passes += 1
+    assert not StoreBarrier(job.ranks[0], ranks_per_worker).propose("a save")
+    assert seconds <= job.now < seconds + 1
+
+
 def test_a_rank_that_is_still_catching_up_is_waited_for(job, barriers):
     job.set_progress([7, 3])
     job.at(25, lambda: job.set_progress([7, 7]))

@@ -103,6 +103,21 @@ def test_a_deadlock_is_named_after_the_grace_period(timeout, limit):
         assert "rank 1 skipped it and went on to step 8" in cause
 
 
+@pytest.mark.parametrize(
+    ("is_stuck", "steps", "collectives", "fails"),
+    [(True, 8, 2, True), (False, 8, 2, False), (True, 7, 2, False), (True, 8, 3, False)],
+    ids=["skipped", "done without the other", "the other is behind", "a slow GPU"],
+)
+def test_a_deadlock_is_named_although_the_host_has_run_past_it(monkeypatch, is_stuck, steps, collectives, fails):
+    monkeypatch.setattr(watchdog, "_mark_device", lambda: lambda: not is_stuck)
+    job = SimulatedJob(2, timeout=40)
+    job.set_progress(steps=[7, steps], collectives=[3, collectives])
+    job.ranks[0].begin_step()
+    job.sleep(11)
+    assert [bool(cause) for cause in job.causes] == [fails] * 2
+    assert not fails or "Rank 0's GPU is waiting in a collective that the script started before step 8" in job.causes[1]
+
+
 def test_progress_restarts_the_grace_period():
     job = SimulatedJob(2, timeout=40)
     for step in range(8, 20):

@@ -1,0 +1,71 @@
+"""Room for a job's sockets under the limit on open files, which is often only 1,024."""
+
+import os
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+_MOST_FILES = 1 << 16  # some programs close every possible descriptor as they start
+_SPARE = 128  # for NCCL's rings and helpers, data loaders and checkpoints
+
+
+def sockets_of_groups(backends: Collection[str], workers: int, ranks_per_worker: int) -> int:
+    """What each rank opens for a topology's groups, at least.
+
+    >>> sockets_of_groups(["nccl"], 64, 8), sockets_of_groups(["gloo"], 64, 8)
+    (126, 581)
+    """
+    sockets = 0
+    if "gloo" in backends:  # it connects every pair of a group's ranks
+        sockets += workers * ranks_per_worker - 1
+        sockets += workers - 1 + ranks_per_worker - 1 if min(workers, ranks_per_worker) > 1 else 0
+    if "nccl" in backends:  # only the all-to-all between workers connects every pair, once each way
+        for_data = _nccl_setting("NCCL_SOCKET_NTHREADS") * _nccl_setting("NCCL_NSOCKS_PERTHREAD")
+        sockets += 2 * (workers - 1) * (1 + min(for_data, 64))
+    return sockets
+
+
+def raise_limit() -> int:
+    """Raise this process's soft limit towards the hard one. Returns how many more files it may open.
+
+    NCCL does so only on a group's first rank. How many sockets it opens also depends on the network card.
+    """
+    if sys.platform == "win32":
+        return _MOST_FILES
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
+    if soft == resource.RLIM_INFINITY or soft >= _MOST_FILES:
+        return _MOST_FILES
+    with suppress(ValueError):  # macOS has another, lower limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] - len(os.listdir("/dev/fd"))
+
+
+def make_room_in_launcher(ranks: int) -> None:
+    """torchrun may hold the store, to which each rank has torch's connection and ours. A small job leaves it alone."""
+    if sys.platform == "linux" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        import resource
+
+        with suppress(OSError):  # in a container, the parent may be out of reach
+            soft, hard = resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE)
+            if soft < 4 * ranks + _SPARE:
+                resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (min(hard, _MOST_FILES), hard))
+
+
+def require_room(rooms: Sequence[int], sockets: int, store_connections: int) -> None:
+    """``rooms`` has each rank's :func:`raise_limit`. Rank 0 may also hold the other end of the store's connections."""
+    for rank, room in enumerate(rooms):
+        lacking = sockets + (store_connections if rank == 0 else 0) + _SPARE - room
+        if lacking > 0:
+            raise RuntimeError(
+                f"Rank {rank} may open only {room} more files, and a job of {len(rooms)} ranks needs room for"
+                f" {room + lacking}, mostly for sockets. Raise the hard limit on open files (`ulimit -Hn`) on every"
+                " machine, for example with `LimitNOFILE` in systemd or `--ulimit nofile=65536` in Docker."
+            )
+
+
+def _nccl_setting(name: str) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else 0
