@@ -1,37 +1,37 @@
 """``lightning-demo compare``: the user's own command under DDP, under a method, and under DDP on another seed."""
 
 import json
-import os
+import re
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lightning_demo.cli.comparison import Comparison, Record
+from lightning_demo.cli.comparison import Comparison
 from lightning_demo.cli.quantities import BadInput
-from lightning_demo.options.job import METHODS, SWITCH_VARIABLE, split_options
-from lightning_demo.options.trial import TRIAL_VARIABLE, Trial
+from lightning_demo.compare.running import RunFailed, run_trial
+from lightning_demo.compare.runs import Run
+from lightning_demo.compare.sandbox.base import Sandbox
+from lightning_demo.compare.sandbox.choice import NoSandbox, choose_sandbox
+from lightning_demo.options.job import METHODS, split_options
+from lightning_demo.options.trial import FEWER_PROCESSES, HELD_STEPS, Trial
 
 _LEAST_STEPS = 10
-_POLL_SECONDS, _SECONDS_FOR_THE_LAST_RANK = 0.2, 3
-_OTHER_SEED = 0x5EED
 _LOG_LINES_SHOWN = 25
-_MISSING_FILE_ADVICE = " If it did not find a file that it had just written, pass that folder as --writable."
-# Trackers that would send a run to a server.
-_OFFLINE = {"WANDB_MODE": "disabled", "COMET_MODE": "offline", "NEPTUNE_MODE": "debug", "CLEARML_OFFLINE_MODE": "1"}
-
-
-class _Failed(Exception):
-    pass
+# Each run's title, the name of its log, and how its trial differs. The method is the most likely to be refused.
+_RUNS: tuple[tuple[str, str, dict[str, Any]], ...] = (
+    ("lightning-demo", "method.log", {}),
+    ("DDP", "ddp.log", {"method": "ddp"}),
+    ("DDP, another seed", "ddp_other_seed.log", {"method": "ddp", "seed_offset": 0x5EED}),
+)
 
 
 def compare(args: Namespace) -> int:
@@ -40,30 +40,89 @@ def compare(args: Namespace) -> int:
         raise BadInput("Give your launch command after --, as in: lightning-demo compare -- python train.py")
     if args.steps < _LEAST_STEPS:
         raise BadInput(f"--steps must be {_LEAST_STEPS} or more.")
-    options = _options(args.option, args.method)
+    if args.workers == 1:
+        raise BadInput("--workers must be 2 or more, as a single worker exchanges nothing.")
+    options, writable = _options(args.option, args.method), list(map(_writable_path, args.writable))
+    try:
+        sandbox = choose_sandbox(writable)
+    except NoSandbox as error:
+        print(error, file=sys.stderr)
+        return 1
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the script is stopped too
-    output, writable = _new_folder(Path(args.output)), [os.path.abspath(each) for each in args.writable]
-    runs: list[list[list[Record]]] = []
-    # The method goes first, as it is the most likely to be refused.
-    for title, log, method, offset in (
-        ("lightning-demo", "method", args.method, 0),
-        ("DDP", "ddp", "ddp", 0),
-        ("DDP, another seed", "ddp_other_seed", "ddp", _OTHER_SEED),
-    ):
-        with tempfile.TemporaryDirectory(prefix="compare", ignore_cleanup_errors=True) as folder:
-            trial = Trial(folder, args.steps, method, options, offset, writable)
-            try:
-                runs.append(_run(command, trial, f"[{len(runs) + 1}/3] {title}", output / f"{log}.log"))
-            except _Failed as error:
-                lines = (output / f"{log}.log").read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-                advice = _MISSING_FILE_ADVICE * any("No such file" in line for line in lines)
-                print(*lines, f"\n{error} Its output is in {output / log}.log.{advice}", sep="\n", file=sys.stderr)
-                return 1
-    comparison = Comparison(command, *runs)
+    output = _new_folder(Path(args.output))
+    print(sandbox.description, file=sys.stderr)
+    with tempfile.TemporaryDirectory(prefix="trials", ignore_cleanup_errors=True) as folder:
+        layout = {"nodes": args.workers, "per_node": args.per_node, "accumulates": args.accumulate}
+        trial = Trial(str(Path(folder).resolve()), args.steps, args.method, options, **layout)
+        try:
+            comparison = Comparison(command, *_run_all(command, trial, sandbox, writable, output))
+        except RunFailed as error:
+            print(error, file=sys.stderr)
+            return 1
     (output / "compare.json").write_text(json.dumps(comparison.as_json(), indent=2) + "\n", encoding="utf-8")
     (output / "compare.html").write_text(comparison.as_html(), encoding="utf-8", errors="replace")
     print(f"\n{comparison.as_text()}\n\nThe curves are in {output / 'compare.html'}.")
     return 0
+
+
+def _run_all(
+    command: Sequence[str], trial: Trial, sandbox: type[Sandbox], writable: Sequence[Path], output: Path
+) -> list[Run]:
+    """Three runs of the same length. They start again with fewer steps if the script ends too soon."""
+    runs: list[Run] = []
+    while len(runs) < len(_RUNS):
+        title, log, changes = _RUNS[len(runs)]
+        own = replace(trial, folder=tempfile.mkdtemp(dir=trial.folder), **changes)
+        try:
+            run = run_trial(command, own, sandbox, writable, f"[{len(runs) + 1}/3] {title}", output / log)
+            steps = _steps_to_judge(run)
+        except RunFailed as error:
+            raise RunFailed(_explained(error, output / log, sandbox)) from None
+        if steps == run.steps and (steps == trial.steps or not runs):
+            runs.append(run)
+        else:
+            print(f"The script ended after {run.steps_taken} steps, so all runs will take {steps}.", file=sys.stderr)
+            runs.clear()
+        trial = replace(trial, steps=steps)
+    return runs
+
+
+def _steps_to_judge(run: Run) -> int:
+    """The most steps after which this script's model can be scored."""
+    if not (run.ranks and run.updates):
+        raise RunFailed(
+            "The command ended with status 0 after 0 optimizer steps. It must train with Lightning, Accelerate or"
+            " DistributedDataParallel, in this environment."
+        )
+    is_scored = run.recent_metrics() or run.held_loss() is not None
+    steps = run.steps if is_scored else run.steps_taken - HELD_STEPS
+    if steps < _LEAST_STEPS:
+        raise RunFailed(
+            f"The command ended after {run.steps_taken} optimizer steps. It must take {_LEAST_STEPS} or more, and"
+            f" another {HELD_STEPS} if it logs no validation metric."
+        )
+    return steps
+
+
+def _explained(error: RunFailed, log: Path, sandbox: type[Sandbox]) -> str:
+    output = log.read_text(errors="replace")
+    advice = [
+        sandbox.advice if re.search("Permission denied|Read-only file system|readonly database", output) else "",
+        FEWER_PROCESSES if "out of memory" in output else "",
+    ]
+    summary = " ".join(filter(None, (f"{error} Its output is in {log}.", *advice)))
+    return "\n".join([*output.splitlines()[-_LOG_LINES_SHOWN:], "", summary])
+
+
+def _writable_path(text: str) -> Path:
+    """A sandbox can only open what exists."""
+    path = Path(text).expanduser().resolve()
+    try:
+        if not path.exists():
+            path.mkdir(parents=True)
+    except OSError as error:
+        raise BadInput(f"--writable {text} does not exist, and cannot be made: {error}") from None
+    return path
 
 
 def _options(pairs: Sequence[str], method: str | None) -> dict[str, Any]:
@@ -95,93 +154,3 @@ def _new_folder(wanted: Path) -> Path:
         except OSError as error:
             raise BadInput(f"--output cannot be made: {error}") from None
     return folder
-
-
-def _run(command: Sequence[str], trial: Trial, title: str, log: Path) -> list[list[Record]]:
-    """Each rank's records."""
-    Path(trial.folder, "tmp").mkdir()
-    environment = os.environ | _OFFLINE | {TRIAL_VARIABLE: json.dumps(vars(trial)), "TMPDIR": f"{trial.folder}/tmp"}
-    environment |= {"MLFLOW_TRACKING_URI": f"sqlite:///{trial.folder}/mlflow.db"}
-    # Under DDP too, since it also has Accelerate connect processes on CPUs. The plugin then does nothing.
-    if environment.get(SWITCH_VARIABLE, "").strip().lower() in ("", "ddp"):
-        environment[SWITCH_VARIABLE] = "demo"
-    with log.open("wb") as file:
-        try:
-            process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
-            )
-        except OSError as error:
-            raise _Failed(f"{command[0]} could not be started: {error}.") from None
-    try:
-        ranks = _follow(process, trial, title)
-    finally:
-        _stop(process, Path(trial.folder))
-    if (steps := max(map(len, ranks), default=0)) < trial.steps and (process.returncode or steps < _LEAST_STEPS):
-        advice = "" if process.returncode else " It must train with Lightning or Accelerate, in this environment."
-        raise _Failed(f"The command ended with status {process.returncode} after {steps} optimizer steps.{advice}")
-    return ranks
-
-
-def _follow(process: "subprocess.Popen[bytes]", trial: Trial, title: str) -> list[list[Record]]:
-    records, began, shown, deadline = _Records(Path(trial.folder)), time.monotonic(), -1, None
-    while True:
-        has_ended, ranks = process.poll() is not None, records.read()
-        steps = max(map(len, ranks), default=0)
-        if steps:
-            _check(ranks[0][-1], trial)
-        # A terminal shows each step on one line, and a file gets a line for each tenth.
-        if (mark := steps if sys.stderr.isatty() else 10 * steps // trial.steps) != shown:
-            loss, shown = f", loss {ranks[0][-1]['loss']:.4g}" if steps else "", mark
-            line = f"{title}: step {steps} of {trial.steps}{loss}, {time.monotonic() - began:.0f} s"
-            print(
-                f"\r{line}\x1b[K" if sys.stderr.isatty() else line,
-                end="\n" * (not sys.stderr.isatty()),
-                file=sys.stderr,
-                flush=True,
-            )
-        if steps == trial.steps:  # a rank whose loss scaler skipped a step never gets there
-            deadline = deadline or time.monotonic() + _SECONDS_FOR_THE_LAST_RANK
-        if has_ended or (deadline and (min(map(len, ranks)) == steps or time.monotonic() > deadline)):
-            print(end="\n" * sys.stderr.isatty(), file=sys.stderr)
-            return ranks
-        time.sleep(_POLL_SECONDS)
-
-
-def _check(record: Record, trial: Trial) -> None:
-    if record["ranks"] < 2:
-        raise _Failed(
-            "The command trains in one process, and each worker needs its own. Launch it on 2 or more devices."
-        )
-    if "method" in record and trial.is_ddp:
-        raise _Failed("The script builds one of our optimizers itself, so it cannot run under DDP. Use torch's.")
-    if "method" not in record and not trial.is_ddp:
-        raise _Failed("The script's optimizer goes through neither Lightning nor accelerator.prepare().")
-
-
-class _Records:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._read = folder, dict[Path, tuple[int, list[Record]]]()
-
-    def read(self) -> list[list[Record]]:
-        for path in self._folder.glob("*.jsonl"):
-            offset, records = self._read.get(path, (0, []))
-            with path.open("rb") as file:
-                file.seek(offset)
-                lines = [line for line in file if line.endswith(b"\n")]
-            records += map(json.loads, lines)
-            self._read[path] = offset + sum(map(len, lines)), records
-        return [records for _, (_, records) in sorted(self._read.items()) if records]
-
-
-def _stop(process: "subprocess.Popen[bytes]", folder: Path) -> None:
-    """torchrun starts each rank in a session of its own, and passes SIGTERM on to those that have yet to step."""
-    if process.poll() is None:
-        process.terminate()
-        for path in folder.glob("*.jsonl"):
-            with suppress(ProcessLookupError):
-                os.kill(int(path.stem), signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_SECONDS_FOR_THE_LAST_RANK)
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()

@@ -1,1 +1,1 @@
-"""What runs inside the script's own processes during ``lightning-demo compare``."""
+"""``lightning-demo compare``: running a script in a sandbox, and what goes on inside its processes meanwhile."""

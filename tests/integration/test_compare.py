@@ -1,75 +1,137 @@
 """``lightning-demo compare``, on scripts that know nothing of it."""
 
 import json
-import math
 import re
 import sys
 
 import psutil
 import pytest
-from commands import EXAMPLES, SCRIPTS, run_together
-from ranks import free_port
+from commands import SCRIPTS, run_together
 
 from lightning_demo.cli.__main__ import main
-from lightning_demo.cli.comparison import Comparison
+from lightning_demo.compare.sandbox.choice import NoSandbox, choose_sandbox
+from lightning_demo.options.trial import Trial
 
 COMPARE = (sys.executable, "-m", "lightning_demo.cli", "compare")
+# A warm Python is forked by a server, which is outside any sandbox.
+UNCONFINED = ("--writable", "/")
 
 
-def files_in(folder):
-    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+@pytest.fixture
+def sandbox():
+    try:
+        choose_sandbox([])
+    except NoSandbox as error:
+        pytest.skip(str(error))
 
 
-def results_of(folder, *arguments):
+@pytest.fixture
+def python(python_with_frameworks):
+    return python_with_frameworks, SCRIPTS / "warm_trial.py"
+
+
+@pytest.fixture
+def torchrun(python, monkeypatch):
+    monkeypatch.setenv("PYTHON_EXEC", python[0])
+    return lambda *flags: (*python, "-m", "torch.distributed.run", *flags, python[1])
+
+
+def compare(folder, *arguments):
+    """The output and the JSON."""
     ((status, output),) = run_together((*COMPARE, "--steps", 12, *arguments), cwd=folder)
     assert status == 0, output
-    assert "[3/3] DDP, another seed: step 12 of 12" in output
-    assert not [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
-    return output
+    # The warm Python's server ends its own children, a moment after their clients.
+    ending = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
+    assert not psutil.wait_procs(ending, timeout=60)[1]
+    page = folder / re.search(r"The curves are in (.*)\.", output)[1]
+    assert page.read_text().count("<polyline") >= 6
+    return output, json.loads(page.with_suffix(".json").read_text())
 
 
-def test_an_accelerate_script_under_torchrun_leaves_the_users_files_alone(tmp_path):
-    for name in ("train.log", "best.pt", "old/model.bin", "state/optimizer.bin", "state/model.safetensors"):
-        (path := tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("earlier\n")
-    (tmp_path / "lightning-demo-compare").mkdir()
-    before = files_in(tmp_path / "out")
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port())
-    options = ("--method", "mtdao", "--option", "sync_every=4")
-    output = results_of(tmp_path, *options, "--", *torchrun, SCRIPTS / "saves_and_logs.py", 24)
-    assert files_in(tmp_path / "out") == before
-    assert "Loss: MT-DAO learns" in output
-
-    ours, ddp, other_seed = json.loads((tmp_path / "lightning-demo-compare-2" / "compare.json").read_text())["runs"]
+def test_a_lightning_job_of_several_nodes_runs_on_one_and_changes_no_file(tmp_path, sandbox, python):
+    (tmp_path / "train.log").write_text("earlier")
+    script = SCRIPTS / "compared_lightning.py"
+    output, results = compare(tmp_path, "--", sys.executable, script, "demo_fork", 2, 2)
+    assert {path.name for path in tmp_path.iterdir()} == {"train.log", "lightning-demo-compare"}
+    assert (tmp_path / "train.log").read_text() == "earlier"
+    assert "Job: 2 workers of 2 ranks each, at a global batch of 16." in output
+    assert "after step 12, by the script's own val_mse" in output
+    ours, ddp, other_seed = results["runs"]
     assert ours["losses"][0] == ddp["losses"][0] != other_seed["losses"][0]
-    assert ours["losses"][1] != ddp["losses"][1]
-    assert 1 < ddp["losses"][0] < 1.7  # the mean of two batches, and not their sum
-    assert ddp["bytes_a_step"] == 4 * 41 * 40 > ours["bytes_a_step"] > 0
+    assert ours["losses"][2] != ddp["losses"][2]
+    assert ddp["bytes_a_step"] > 10 * ours["bytes_a_step"] > 0
+
+    # The same job, from a command for a single device, and with one process for each node.
+    size = ("--workers", 2, "--per-node", 2, "--accumulate")
+    output, folded = compare(tmp_path, *UNCONFINED, *size, "--", *python, script, "ddp_fork", 1, 1)
+    assert "Job: 2 workers of 2 ranks each, at a global batch of 16. Each worker ran as one process" in output
+    assert folded["runs"][1]["losses"] == pytest.approx(ddp["losses"], rel=1e-4)
+    assert folded["runs"][1]["loss"] == pytest.approx(ddp["loss"], rel=1e-4)
+    assert folded["runs"][0]["loss"] == pytest.approx(ours["loss"], rel=0.02)
 
 
-def test_a_lightning_script_that_has_chosen_the_method_already(tmp_path):
-    output = results_of(tmp_path, "--output", "results", "--", sys.executable, EXAMPLES / "train_lightning.py")
-    assert [path.name for path in tmp_path.iterdir()] == ["results"]
-    assert 100 < float(re.search(r"Bytes: DeMo sends ([\d.]+)", output)[1]) < 210
-    ours, ddp, other_seed = json.loads((tmp_path / "results" / "compare.json").read_text())["runs"]
-    assert ours["losses"][0] == ddp["losses"][0] != other_seed["losses"][0]
-    assert (tmp_path / "results" / "compare.html").read_text().count("<polyline") == 6
+def test_workers_that_fit_their_own_data_are_judged_by_the_model_that_they_agree_on(tmp_path, torchrun):
+    launch = torchrun("--nnodes", 2, "--master-addr", "localhost", "--master-port", 1)
+    options = ("--steps", 100, "--method", "mtdao", "--option", "sync_every=1000")
+    output, results = compare(tmp_path, *UNCONFINED, *options, "--", *launch, SCRIPTS / "compared_accelerate.py", 72)
+    assert "The script ended after 72 steps, so all runs will take 60." in output
+    assert (results["judged_on"], results["workers"], results["global_batch"]) == ("common batches", 2, 32)
+    ours, ddp, _ = results["runs"]
+    assert 4.5 < ddp["losses"][0] < 5.5  # the mean of two batches, and not their sum
+    assert max(ours["losses"][-5:]) < 0.5
+    assert all(0.99 < run["loss"] < 1.5 for run in results["runs"])
+    assert results["verdict"] != "better"
+
+
+def test_a_loop_that_logs_a_validation_is_judged_by_it(tmp_path, torchrun):
+    command = (*torchrun(), SCRIPTS / "compared_accelerate.py", 20, "validates")
+    output, results = compare(tmp_path, *UNCONFINED, "--steps", 30, "--workers", 3, "--", *command)
+    assert "after step 20, by the script's own eval/accuracy, for which higher is better" in output
+    assert (results["steps"], results["workers"]) == (20, 3)
+    assert all([step for step, _ in run["validations"]] == [10, 20] for run in results["runs"])
+
+
+def test_a_transformers_trainer_that_is_stopped_in_its_warm_up(tmp_path, torchrun):
+    command = (*torchrun("--nnodes", 2, "--nproc-per-node", 8), SCRIPTS / "compared_transformers.py")
+    output, results = compare(tmp_path, *UNCONFINED, "--accumulate", "--", *command)
+    assert "too early to tell: the run stopped inside its warm-up, with the learning rate at 11% of its peak" in output
+    assert (results["judged_on"], results["judged_at_step"], results["global_batch"]) == ("eval_loss", 12, 64)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [([], "Pass --workers with"), (["--workers", 2, "--per-node", 2, "--accumulate"], "--accumulate needs a Trainer")],
+    ids=["one worker", "a loop that cannot accumulate"],
+)
+def test_a_job_that_cannot_be_shown_is_refused(tmp_path, torchrun, flags, message):
+    command = (*COMPARE, *UNCONFINED, *flags, "--", *torchrun(), SCRIPTS / "compared_accelerate.py", 20)
+    ((status, output),) = run_together(command, cwd=tmp_path)
+    assert status == 1
+    assert message in output
+
+
+@pytest.mark.parametrize("guarded", ["writable", "on another machine"])
+def test_a_process_that_is_started_outside_the_sandbox_does_not_run_the_script(tmp_path, guarded):
+    (tmp_path / "writable").touch()
+    trial = Trial(str(tmp_path), 10, None, {}, guarded_file=str(tmp_path / guarded))
+    command = (sys.executable, "-c", "open('model.bin', 'w')")
+    ((status, output),) = run_together(command, cwd=tmp_path, env=trial.as_environment())
+    assert status == 1
+    assert not (tmp_path / "model.bin").exists()
+    assert "started outside the sandbox" in output
 
 
 @pytest.mark.parametrize(
     ("command", "message"),
     [
         (["no-such-program"], "could not be started"),
-        (
-            [sys.executable, "-c", "exit('no data')"],
-            "no data\n\nThe command ended with status 1 after 0 optimizer steps",
-        ),
-        ([sys.executable, "-c", "pass"], "It must train with Lightning or Accelerate"),
+        (["sh", "-c", "echo no data; false"], "no data\n\nThe command ended with status 1 after 0 optimizer steps"),
+        (["true"], "It must train with Lightning"),
     ],
     ids=["missing", "fails", "does not train"],
 )
 def test_a_command_that_does_not_train(tmp_path, command, message):
-    ((status, output),) = run_together((*COMPARE, "--", *command), cwd=tmp_path)
+    ((status, output),) = run_together((*COMPARE, *UNCONFINED, "--", *command), cwd=tmp_path)
     assert status == 1
     assert message in output
 
@@ -79,6 +141,7 @@ def test_a_command_that_does_not_train(tmp_path, command, message):
     [
         ([], "Give your launch command after --"),
         (["--steps", "3", "--", "true"], "--steps must be 10 or more"),
+        (["--workers", "1", "--", "true"], "--workers must be 2 or more"),
         (["--option", "topk", "--", "true"], "takes NAME=VALUE"),
         (["--option", "sync_every=4", "--", "true"], "pass --method mtdao"),
     ],
@@ -87,23 +150,3 @@ def test_bad_input(capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         main(["compare", *arguments])
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("losses", "verdict"),
-    [
-        ((2.015, 2, 2), "same"),
-        ((2.1, 2, 1.8), "same"),
-        ((2.1, 2, 2.05), "worse"),
-        ((-2.1, -2, -2), "better"),
-        ((math.nan, 2, 2), "worse"),
-        ((2, math.nan, 2), "unknown"),
-    ],
-)
-def test_the_verdict_allows_for_noise(losses, verdict):
-    facts = {"ranks": 2, "method": "DeMo", "optimizer": 0, "sent_bytes": 10, "ddp_bytes": 1000}
-    runs = [[[{**facts, "loss": loss if step > 7 else 9, "time": step} for step in range(10)]] for loss in losses]
-    comparison = Comparison(["train"], *runs)
-    assert comparison.as_json()["verdict"] == verdict
-    assert "100.0 times fewer" in comparison.as_text()
-    assert "Loss: " in comparison.as_html()

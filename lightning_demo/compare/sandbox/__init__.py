@@ -1,0 +1,1 @@
+"""Having the operating system keep a command, and whatever it starts, from changing the user's files."""
