@@ -19,8 +19,8 @@ from lightning_demo.checkpoint.folders import Folder, remove, write_atomically
 from lightning_demo.checkpoint.saving import Save
 from lightning_demo.checkpoint.shard_files import has_shards, read_shards
 from lightning_demo.checkpoint.staging import committed_saves, finish_saves
+from lightning_demo.optim.state_dicts import add_to_next_entry
 from lightning_demo.replicas.sharding import is_sharded
-from lightning_demo.sync.engine import engine_of
 
 _RANK_FOLDER = "demo_ranks"
 _SHARDS_FILE = "demo_shards.json"  # for each model, where its weights are
@@ -48,7 +48,7 @@ class FolderSave(Save):
         sharded.clear()
         for number, optimizer in enumerate(self._optimizers if self.is_together else ()):
             # So that the framework's file points to the ranks' files.
-            engine_of(optimizer).gathered = {**self.whereabouts(_parts_in(folder)), "number": number}
+            add_to_next_entry(optimizer, {**self.whereabouts(_parts_in(folder)), "number": number})
         if main_folder and self._writes_main_files and (pointers or Path(folder, _SHARDS_FILE).exists()):
             write_atomically(Path(main_folder, _SHARDS_FILE), lambda to: to.write_text(json.dumps(pointers)))
 
@@ -62,7 +62,7 @@ class FolderSave(Save):
             Path(folder, _REPLACING_MARK).unlink(missing_ok=True)
         self.finish()
         for optimizer in self._optimizers:
-            engine_of(optimizer).gathered = {}
+            add_to_next_entry(optimizer, {})
 
     def number_after_the_newest(self) -> None:
         """Among automatically named checkpoints, the highest number is taken for the newest.

@@ -4,7 +4,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache, partial, wraps
 from types import FrameType, SimpleNamespace
@@ -169,24 +169,56 @@ def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-@cache
-def call_before_zero_grad(callback: Callable[[Iterable[Tensor]], None]) -> None:
+class _SharedPatch:
+    """Methods of classes that stay replaced for as long as any listener is there."""
+
+    def __init__(self, replacements: Callable[[], Iterable[tuple[type, str, Any]]]) -> None:
+        self.listeners: list[Any] = []
+        self._replacements, self._replaced = replacements, dict[tuple[type, str], tuple[Any, Any]]()
+
+    @contextmanager
+    def listening(self, listener: Any) -> Iterator[None]:
+        for cls, name, replacement in () if self.listeners else self._replacements():
+            if (cls, name) not in self._replaced:
+                self._replaced[cls, name] = vars(cls)[name], replacement
+                setattr(cls, name, replacement)
+        self.listeners.append(listener)
+        try:
+            yield
+        finally:
+            self.listeners.remove(listener)
+            for (cls, name), (original, replacement) in () if self.listeners else list(self._replaced.items()):
+                if vars(cls)[name] is replacement:  # or another library has wrapped ours, which then only passes on
+                    setattr(cls, name, original)
+                    del self._replaced[cls, name]
+
+
+def calling_before_zero_grad(callback: Callable[[Iterable[Tensor]], None]) -> AbstractContextManager[None]:
     """With the parameters of any optimizer or module. torch has no such hook, and the frameworks' proxies of an
     optimizer bypass an attribute of the instance.
     """
+    return _zero_grad.listening(callback)
 
-    def wrap(cls: Any, params_of: Callable[[Any], Iterable[Tensor]]) -> None:
-        @wraps(original := cls.zero_grad)
+
+def _reporting_zero_grads() -> Iterator[tuple[type, str, Any]]:
+    def wrapped(original: Callable[..., None], params_of: Callable[[Any], Iterable[Tensor]]) -> Callable[..., None]:
+        @wraps(original)
         def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
             if not torch.compiler.is_compiling():
-                callback(params_of(self))
+                for callback in list(_zero_grad.listeners):
+                    callback(params_of(self))
             original(self, *args, **kwargs)
 
-        cls.zero_grad = zero_grad
+        return zero_grad
 
-    wrap(Optimizer, lambda optimizer: (param for group in optimizer.param_groups for param in group["params"]))
-    wrap(Module, Module.parameters)
+    def params_of(optimizer: Optimizer) -> Iterator[Tensor]:
+        return (param for group in optimizer.param_groups for param in group["params"])
 
+    yield Optimizer, "zero_grad", wrapped(Optimizer.zero_grad, params_of)
+    yield Module, "zero_grad", wrapped(Module.zero_grad, Module.parameters)
+
+
+_zero_grad = _SharedPatch(_reporting_zero_grads)
 
 # For each kind of collective: the methods of a process group, under the names of several versions of torch, and the
 # place of the argument that is sent.
@@ -200,27 +232,34 @@ COLLECTIVE_METHODS = {
 }
 
 
-@cache
-def call_around_collectives(around: Callable[[str, Any, list[Tensor], bool, Callable[[], Any]], Any]) -> None:
+def calling_around_collectives(
+    around: Callable[[str, Any, list[Tensor], bool, Callable[[], Any]], Any],
+) -> AbstractContextManager[None]:
     """With the kind, the group, what is sent, whether the caller will wait at once, and the call itself.
 
-    The methods are wrapped rather than torch.distributed's functions, which scripts and the compiler hold on to.
+    Only the latest caller is called. The methods are wrapped rather than torch.distributed's functions, which scripts
+    and the compiler hold on to.
     """
+    return _collectives.listening(around)
 
-    def wrap(kind: str, name: str, place: int) -> None:
-        original = getattr(dist.ProcessGroup, name)
 
+def _reporting_collectives() -> Iterator[tuple[type, str, Any]]:
+    def wrapped(original: Callable[..., Any], kind: str, place: int) -> Callable[..., Any]:
         def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
+            start = partial(original, group, *args, **kwargs)
             sent = [each for each in tree_leaves(args[place : place + 1]) if isinstance(each, Tensor)]
             is_blocking = sys._getframe(1).f_locals.get("async_op") is False
-            return around(kind, group, sent, is_blocking, lambda: original(group, *args, **kwargs))
+            latest = _collectives.listeners[-1:]
+            return latest[0](kind, group, sent, is_blocking, start) if latest else start()
 
-        setattr(dist.ProcessGroup, name, collective)
+        return collective
 
     for kind, (names, place) in COLLECTIVE_METHODS.items():
-        for name in names:
-            if hasattr(dist.ProcessGroup, name):
-                wrap(kind, name, place)
+        for name in vars(dist.ProcessGroup).keys() & names:
+            yield dist.ProcessGroup, name, wrapped(getattr(dist.ProcessGroup, name), kind, place)
+
+
+_collectives = _SharedPatch(_reporting_collectives)
 
 
 def call_before_backward(callback: Callable[[Tensor], None]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_demo.job.takeover import take_over
 from lightning_demo.options.job import METHODS
+from lightning_demo.sync import layers
 from lightning_demo.sync.engine import engine_of
 from losses.meter import Meter
 from losses.optimizers import clip_and_step, end_training, optimizers_for
@@ -39,6 +40,8 @@ def _train_under_ddp(model: nn.Module, run: Run) -> Scores:
 def _train_under_method(model: nn.Module, run: Run) -> Scores:
     """Each worker has its own parameters and its own optimizers, which the method takes over."""
     models = _replicate(model, run.workers, shared=[param for param in model.parameters() if not param.requires_grad])
+    for each in models:
+        layers.note_model(each)  # as a front end does
     optimizers = [optimizers_for(each, run) for each in models]
     options = METHODS[run.method].from_keywords(run.keywords)
 

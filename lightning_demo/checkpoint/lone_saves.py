@@ -17,9 +17,8 @@ from lightning_demo.checkpoint.shard_server import ShardServer
 from lightning_demo.distributed.context import DistributedContext
 from lightning_demo.distributed.watchdog import SAME_STEPS_ADVICE, TICK_SECONDS
 from lightning_demo.ops.shards import local
-from lightning_demo.optim.state_dicts import own_entry
+from lightning_demo.optim.state_dicts import add_to_next_entry, own_entry
 from lightning_demo.sync import checkpoint
-from lightning_demo.sync.engine import engine_of
 from lightning_demo.torch_patches import collectives_begun, is_dtensor
 
 _SECONDS_TO_DRAIN = 1  # for what the script has queued on the GPU since the step
@@ -102,7 +101,7 @@ class LoneSaves:
         """For each optimizer's next ``state_dict``."""
         peers = self._fetch("optimizers")
         for number, optimizer in enumerate(self._job.optimizers):
-            engine_of(optimizer).gathered = checkpoint.merge(peer["optimizers"][number] for peer in peers)
+            add_to_next_entry(optimizer, checkpoint.merge(peer["optimizers"][number] for peer in peers))
 
     def whole_weights(self, state_dict: dict[str, Any]) -> dict[str, Tensor]:
         """For its sharded entries, on the CPU."""

@@ -8,13 +8,15 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any, Protocol
-from weakref import proxy
+from weakref import ref
 
 import torch
 from torch import Tensor
 
 from lightning_demo.checkpoint.folders import Folder
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.optim.job_parts import job_parts_of
+from lightning_demo.optim.migrations import save_id_of
 from lightning_demo.optim.rank_parameters import rank_parameters_of
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
@@ -66,7 +68,7 @@ class RankFiles:
         path = self._folder / name
         try:
             entry: Entry = self._folder.load(name)
-            if (entry.get("save"), entry["step"]) != (saved.get("save"), saved["step"]):
+            if (save_id_of(entry), entry["step"]) != (save_id_of(saved), saved["step"]):
                 return f"{path} is from another save, at step {entry['step']}"
             return entry if rank in entry["ranks"] else f"{path} holds the state of rank {min(entry['ranks'])}"
         except FileNotFoundError:
@@ -111,8 +113,8 @@ class _Condenser:
 
 
 def _name(number: int, entry: Entry, rank: int) -> str:
-    save_id = f"_{entry['save']}" if "save" in entry else ""  # formats 1 and 2 have none
-    return f"optimizer{number}_step{entry['step']}{save_id}_rank{rank}.pt"
+    parts = f"optimizer{number}", f"step{entry['step']}", save_id_of(entry), f"rank{rank}"
+    return "_".join(filter(None, parts)) + ".pt"
 
 
 class _Job(Protocol):
@@ -128,14 +130,14 @@ class RankFileLoader:
 
     def serve(self, engine: Engine) -> None:
         """For a script that reads the main file, and calls ``load_state_dict`` itself."""
-        engine.add_rank_files = partial(self._add_files, proxy(engine), 0, None)
+        job_parts_of(engine).add_rank_files = partial(self._add_files, ref(engine.optimizer), 0, None)
 
     @contextmanager
     def loading(self, items: Iterable[Any], folder: Callable[[], Folder]) -> Iterator[None]:
         """Wrap a framework's load of the optimizers among these items."""
         optimizers = list(filter(has_engine, items))
         for number, engine in enumerate(map(engine_of, optimizers)):
-            engine.add_rank_files = partial(self._add_files, proxy(engine), number, folder)
+            job_parts_of(engine).add_rank_files = partial(self._add_files, ref(engine.optimizer), number, folder)
         try:
             yield
         finally:
@@ -145,7 +147,10 @@ class RankFileLoader:
             if (own := rank_parameters_of(engine_of(optimizer).optimizer)) is not None:
                 own.restore_weights()
 
-    def _add_files(self, engine: Engine, number: int, folder: Callable[[], Folder] | None, saved: Entry) -> Entry:
+    def _add_files(
+        self, optimizer: "ref[Any]", number: int, folder: Callable[[], Folder] | None, saved: Entry
+    ) -> Entry:
+        engine = engine_of(optimizer())
         if saved.get("partial", True) or len(saved["ranks"]) == saved["num_ranks"] or "is_completed" in saved:
             return saved  # it points to no files
         # Without two hops, the workers take on what each tile's owner had kept.
@@ -157,7 +162,8 @@ class RankFileLoader:
 
     def _find_folder(self, saved: Entry) -> Folder:
         """A checkpoint's word on where it was written is followed only on a disk, and only to this save's files."""
-        if self.last_read is not None and ("save" not in saved or self.last_read.names(f"*_{saved['save']}_rank*")):
+        save_id = save_id_of(saved)
+        if self.last_read is not None and (save_id is None or self.last_read.names(f"*_{save_id}_rank*")):
             return self.last_read
         written_to = str(saved.get("written_to", ""))
         is_on_disk = os.path.isabs(written_to) and not any(mark in written_to for mark in ("::", "://"))

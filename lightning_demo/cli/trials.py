@@ -13,6 +13,7 @@ from lightning_demo.job.takeover import take_over
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.optim.base import WorkerOptimizer
 from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
+from lightning_demo.sync.driver import driver_of
 from lightning_demo.sync.engine import engine_of
 
 _SHAPES = ((128, 128), (128,))
@@ -39,7 +40,7 @@ class _Training:
             pairs = zip(self.weights, self._draw(seed=1 + step + _STEPS * worker), strict=True)
             loss = torch.stack([(weight - target).square().mean() for weight, target in pairs]).sum()
             self.scaler.scale(loss * (inf if overflows else 1)).backward()
-            with engine_of(optimizer).under_scaler(self.scaler):
+            with driver_of(engine_of(optimizer)).under_scaler(self.scaler):
                 self.scaler.step(optimizer)
                 self.scaler.update()
         return self

@@ -121,10 +121,7 @@ class TileCompressor:
                 # D = phi(T^-1 (the sum of the workers' Q))
                 tiles = basis_of(bucket).inverse_(_sum_packets(bucket, data, work), spare)
                 is_muon = phi == "muon" and bucket.height > 1
-                if phi == "clamp":
-                    rms = tiles.square().mean(dim=(1, 2), keepdim=True).sqrt_()
-                    tiles.div_(rms.clamp_(min=0.1)).clamp_(-1, 1)
-                elif phi != "identity" and not is_muon:
+                if phi != "identity" and not is_muon:
                     tiles.sign_()
 
                 for piece in pieces:

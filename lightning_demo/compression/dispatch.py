@@ -10,7 +10,7 @@ from lightning_demo.ops import triton_support
 from lightning_demo.torch_patches import is_addressable
 
 # A tile must fit in one block's registers.
-_LARGEST_CHUNK, _LARGEST_TOPK = 64, 256
+_LARGEST_CHUNK, _LARGEST_TOPK = 64, 1024
 
 
 def choose_compressor(layout: Layout, all_gather_object: Callable[[Any], list[Any]]) -> type[TileCompressor]:
@@ -20,7 +20,7 @@ def choose_compressor(layout: Layout, all_gather_object: Callable[[Any], list[An
     """
     settings = layout.settings
     fits = settings.chunk <= _LARGEST_CHUNK and settings.topk <= _LARGEST_TOPK
-    if not (settings.fused and fits and settings.transform != "random" and settings.phi != "clamp"):
+    if not (settings.fused and fits and settings.transform != "random"):
         return TileCompressor
 
     def check() -> None:

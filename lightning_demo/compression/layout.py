@@ -15,8 +15,7 @@ from lightning_demo.options import Transform
 CPU_SLAB = 1 << 20
 GPU_SLAB = 1 << 25
 
-# What is done to the sum of the packets. "clamp" only serves the packets that are in flight in a format 1 checkpoint.
-Phi = Literal["identity", "sign", "muon", "clamp"]
+Phi = Literal["identity", "sign", "muon"]  # what is done to the sum of the packets
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """One strategy's or one Accelerator's models and optimizers, and the points at which their ranks synchronize."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from math import inf
 from typing import Any, cast
-from weakref import WeakSet, proxy, ref
+from weakref import finalize, proxy, ref
 
 from torch import Tensor
 from torch.nn import Module
@@ -20,23 +20,25 @@ from lightning_demo.job.sources import layers_of
 from lightning_demo.job.takeover import OPTIMIZERS, sort_parameters, take_over
 from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
+from lightning_demo.ops.stash import Stash
+from lightning_demo.optim.job_parts import job_parts_of
 from lightning_demo.optim.rank_parameters import shares_nothing
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
-from lightning_demo.replicas import replicas, sharding
+from lightning_demo.replicas import buffers, replicas, sharding
 from lightning_demo.replicas.agreement import copy_rank_0s_weights, weights_differ
 from lightning_demo.replicas.buffer_stream import BufferStream
-from lightning_demo.replicas.buffers import SharedBuffers
 from lightning_demo.replicas.finite_buffers import FiniteBuffers
 from lightning_demo.replicas.unheld import UnheldParameters
 from lightning_demo.report.meter import Meter
-from lightning_demo.sync.engine import Engine, engine_of, has_engine, has_own_engine
+from lightning_demo.sync import layers
+from lightning_demo.sync.driver import driver_of
+from lightning_demo.sync.engine import Engine, LocalStepsEngine, engine_of, has_engine, has_own_engine
 from lightning_demo.sync.params import ParamSet, tensors_of
 from lightning_demo.sync.reducers import AllReduce
-from lightning_demo.torch_patches import call_before_zero_grad, is_dtensor, persistent_buffers
+from lightning_demo.torch_patches import calling_before_zero_grad, is_dtensor, persistent_buffers
 
 _AVERAGING = "an evaluation or a save"
-_jobs: "WeakSet[Job]" = WeakSet()
 
 
 class Job:
@@ -48,6 +50,8 @@ class Job:
         self.takes_local_steps = takes_local_steps(options)
         self.shows_agreed_after_step = True
         self.models: list[Module] = []
+        self._patches, self._watches_zero_grad = ExitStack(), False
+        finalize(self, self._patches.close)
         self._unheld = UnheldParameters(self.topology, lambda: self._stepping_engines)
         self.rank_files = RankFileLoader(proxy(self), job_options.allow_missing_ranks)
         self.forget()
@@ -55,8 +59,6 @@ class Job:
         self._stragglers: Stragglers | None = None
         if (ours := context.current()) is not None:
             ours.exit_hooks.append(partial(_before_exit, ref(self)))  # the context lasts as long as the process
-            call_before_zero_grad(_before_zero_grad)
-            _jobs.add(self)
             self._stragglers = Stragglers(ours.watchdog) if cast(Any, options).diagnostics else None
 
     def forget(self) -> None:
@@ -68,7 +70,7 @@ class Job:
         self._with_buffers: list[Module] = []
         self._sharded_units: list[Any] = []
         self._lone_saves: LoneSaves | None = None
-        self._buffers, self.holds_average, self._shows_agreed = SharedBuffers(), True, False
+        self._buffers, self.holds_average, self._shows_agreed = Stash[str](), True, False
         self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
         self._skipped, self._is_stepping = SkippedSteps(), False
 
@@ -101,6 +103,7 @@ class Job:
             )
         replicas.replicate(module, self.topology, self._free_to_step)
         self.models.append(module)
+        layers.note_model(module)
         self._unheld.add_model(module, replicas.shared(module, module.named_parameters()))
         self._finite_buffers.follow(self.models)
         for optimizer in self.optimizers:
@@ -148,7 +151,7 @@ class Job:
         return lines
 
     def expect_steps(self, total: float) -> None:
-        for engine in self.engines if total < inf else ():
+        for engine in _with_local_steps(self.optimizers) if total < inf else ():
             engine.expect_steps(int(total))
 
     @contextmanager
@@ -166,21 +169,18 @@ class Job:
             self._finite_buffers.repair(reductions.norm(gradients, _params(optimizer)[0].device))
         self._is_stepping = True
         try:
-            with self._streaming_buffers(engine), engine.under_scaler(self._scaler()) if engine else nullcontext():
+            under_scaler = driver_of(engine).under_scaler(self._scaler()) if engine else nullcontext()
+            with self._streaming_buffers(engine), under_scaler:
                 yield
         finally:
             self._is_stepping = False
         self._skipped.after_step()
         self._after_step(optimizer)
 
-    @contextmanager
-    def _streaming_buffers(self, engine: Engine | None) -> Iterator[None]:
+    def _streaming_buffers(self, engine: Engine | None) -> AbstractContextManager[None]:
         if engine is None or [engine] != self._stepping_engines[:1] or self.topology.world.size == 1:
-            yield
-            return
-        self._stream.before_step(engine)
-        yield
-        self._stream.after_step(engine)
+            return nullcontext()
+        return self._stream.during_step(engine)
 
     def before_backward(self, loss: Tensor, share: float = 1.0) -> None:
         """``share`` is this loss's part in the step's."""
@@ -194,6 +194,9 @@ class Job:
 
     def after_backward(self) -> None:
         self._skipped.after_backward(self._stepping_engines)
+        if not self._watches_zero_grad and context.current() is not None:
+            self._patches.enter_context(calling_before_zero_grad(partial(_before_zero_grad, ref(self))))
+            self._watches_zero_grad = True
 
     def sit_out_skipped_steps(self, discarded: Iterable[Tensor]) -> bool:
         """Join the other workers in a step that this rank's script has skipped. Returns whether there was one."""
@@ -201,7 +204,7 @@ class Job:
         missed = self._skipped.on_discard(discarded) if watchdog is not None and watchdog.is_armed else []
         for engine in missed:
             with self._streaming_buffers(engine):
-                engine.sit_out()
+                driver_of(engine).sit_out()
             self._after_step(next(each for each in self.optimizers if engine_of(each) is engine))
         return bool(missed)
 
@@ -268,7 +271,7 @@ class Job:
         if weights_differ(engines, self.topology):
             copy_rank_0s_weights(engines, self.topology)
         if self._with_buffers and self.topology.world.size > 1:
-            self._buffers.swap_in_rank_0s(dict(self._named_buffers()), self.topology.world)
+            buffers.swap_in_rank_0s(dict(self._named_buffers()), self._buffers, self.topology.world)
         self.holds_average = True
         self.show_agreed_weights()
         return True
@@ -279,12 +282,12 @@ class Job:
             return
         self._reshard()
         self._shows_agreed = True
-        for engine in map(engine_of, self.optimizers if optimizers is None else optimizers):
+        for engine in _with_local_steps(self.optimizers if optimizers is None else optimizers):
             engine.show_agreed_weights()
 
     def agreed_weights_of(self, param: Tensor) -> Tensor:
         """This rank's shard of them, also while the parameter holds the worker's own."""
-        anchors = (engine.hidden_agreed_weights(param) for engine in self.engines)
+        anchors = (engine.hidden_agreed_weights(param) for engine in _with_local_steps(self.optimizers))
         return next((anchor for anchor in anchors if anchor is not None), local(param))
 
     @property
@@ -310,7 +313,7 @@ class Job:
         self._restore_local_weights()
         self._restore_extras()
         if self._buffers.own:
-            self._buffers.restore_local(dict(self._named_buffers()))
+            buffers.restore_local(dict(self._named_buffers()), self._buffers)
         if self.holds_average:  # the script may have loaded or moved the model since the last step
             self._finite_buffers.follow(self.models)
         self.holds_average = False
@@ -343,7 +346,7 @@ class Job:
         }
         extras["buffers"] = dict(self._buffers.own)
         for engine in self.engines:
-            engine.extras_to_save = engine.extras_loaded or extras
+            job_parts_of(engine).set_extras(extras, engine.steps)
         return is_together
 
     def finish(self, occasion: str | None = None) -> None:
@@ -366,6 +369,8 @@ class Job:
             watchdog.is_armed = False
 
     def _let_go_of_models(self) -> None:
+        self._patches.close()
+        self._watches_zero_grad = False
         self._unheld.forget()
         for model in self.models:
             replicas.release(model)
@@ -390,10 +395,10 @@ class Job:
             engine.restore_local()
 
     def _restore_extras(self) -> None:
-        for engine in self.engines:
-            extras, engine.extras_loaded = engine.extras_loaded, None
+        for parts in map(job_parts_of, self.engines):
+            extras, parts.loaded_extras = parts.loaded_extras, None
             if extras is not None:
-                self._buffers.load(extras.get("buffers", {}))
+                self._buffers = Stash(extras.get("buffers"))
                 for name, part in self._parts_with_state().items():
                     if part is not None and extras.get(name):
                         part.load_state_dict(extras[name])
@@ -405,7 +410,7 @@ class Job:
         """Those that are in a state dict. The others are caches and constants."""
         models = [(number, model) for number, model in enumerate(self._with_buffers) if model in self.models]
         named = ((number, replicas.shared(model, persistent_buffers(model))) for number, model in models)
-        return {f"{number}.{name}": each for number, buffers in named for name, each in buffers}
+        return {f"{number}.{name}": each for number, its in named for name, each in its}
 
     def _buffer(self, name: str) -> Tensor | None:
         number, _, rest = name.partition(".")
@@ -434,16 +439,19 @@ def _before_exit(reference: "ref[Job]") -> None:
         job._before_exit()
 
 
-def _before_zero_grad(params: Iterable[Tensor]) -> None:
+def _before_zero_grad(reference: "ref[Job]", params: Iterable[Tensor]) -> None:
+    job = reference()
     # An optimizer that clears the gradients in its own step has used them.
-    jobs = [job for job in _jobs if job._skipped.awaits_step and not job._is_stepping] if context.current() else []
-    discarded = list(params) if jobs else []
-    for job in jobs:
-        job.sit_out_skipped_steps(discarded)
+    if job is not None and job._skipped.awaits_step and not job._is_stepping and context.current() is not None:
+        job.sit_out_skipped_steps(params)
 
 
 def takes_local_steps(options: Options) -> bool:
-    return OPTIMIZERS[options.method]._engine_class.takes_local_steps
+    return issubclass(OPTIMIZERS[options.method]._engine_class, LocalStepsEngine)
+
+
+def _with_local_steps(optimizers: Iterable[Optimizer]) -> list[LocalStepsEngine]:
+    return [engine for engine in map(engine_of, optimizers) if isinstance(engine, LocalStepsEngine)]
 
 
 def _params(optimizer: Optimizer) -> list[Tensor]:

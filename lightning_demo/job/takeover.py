@@ -16,7 +16,8 @@ from lightning_demo.optim.rank_parameters import RankParameters, Shared, rank_pa
 from lightning_demo.optim.state_dicts import StateDict, extend_state_dicts
 from lightning_demo.options import Options
 from lightning_demo.sync import checkpoint
-from lightning_demo.sync.engine import Engine, engine_of, has_engine
+from lightning_demo.sync.driver import driver_of
+from lightning_demo.sync.engine import Engine, engine_of, has_engine, set_engine
 
 OPTIMIZERS: dict[str, type[WorkerOptimizer]] = {"demo": DeMo, "mtdao": MTDAO}
 
@@ -46,7 +47,7 @@ def take_over(
         own.sort(inner, shared)
         engine = _attach_engine(inner, options, topology, own)
     for each in (*wrappers, *parts_of(inner)):
-        engine.claim(each)
+        set_engine(each, engine)
     if wrappers:
         extend_state_dicts(optimizer, _load_under_saved_rule)
     engine.is_managed = True
@@ -61,9 +62,9 @@ def sort_parameters(optimizer: Optimizer, shared: Shared) -> None:
     own = rank_parameters_of(engine.optimizer)
     if own is not None and own.sort(engine.optimizer, shared):
         engine.rule = replace(engine.rule)  # so that the engine looks at its parameters again
-        engine.detach()
+        driver_of(engine).detach()
         if not shares_nothing(optimizer):
-            engine.attach(engine.optimizer)
+            driver_of(engine).attach()
 
 
 def _attach_engine(
@@ -81,7 +82,7 @@ def _attach_engine(
             f"{options.title} needs a learning rate in every parameter group of {name}. Pass `lr` when you build it."
         )
     _refuse_dropped_checkpoint(optimizer)
-    engine = (cls._own_engine_class if rule.is_own else cls._engine_class)(optimizer, rule, topology)
+    engine = cls._engine_class(optimizer, rule, topology)
     engine.connect(broadcast=False)
     if rule.is_own:
         extend_state_dicts(optimizer, _load_under_saved_rule)
@@ -93,16 +94,16 @@ def _attach_engine(
     optimizer.param_groups[0].pop(checkpoint.MARK, None)
     if own is not None:
         own.attach(optimizer)
-    engine.attach(optimizer)
+    driver_of(engine).attach()
     if shares_nothing(optimizer):
-        engine.detach()
+        driver_of(engine).detach()
     return engine
 
 
 def _load_under_saved_rule(optimizer: Optimizer, state_dict: StateDict) -> bool:
     """A checkpoint of one of our rules has no state of the optimizer's own, so its run goes on under that rule."""
     old, saved = engine_of(optimizer), state_dict.get(checkpoint.KEY)
-    if saved is None or "optimizers" in saved or saved.get("method", "demo") != old.options.method:
+    if saved is None or "optimizers" in saved or saved["method"] != old.options.method:
         return False
     inner, option = old.optimizer, old.options.rule_option
     if old.rule.is_own:
@@ -115,10 +116,10 @@ def _load_under_saved_rule(optimizer: Optimizer, state_dict: StateDict) -> bool:
         )
         old.optimizer.state.clear()
         new = _attach_engine(inner, replace(old.options, **rule), old.topology)
-        old.detach()
-        new.is_managed, new.add_rank_files = old.is_managed, old.add_rank_files
+        driver_of(old).detach()
+        new.is_managed = old.is_managed
         for each in (*layers_of(optimizer, old.options.title), *parts_of(inner)):
-            new.claim(each)
+            set_engine(each, new)
     inner.load_state_dict(state_dict)
     return True
 
@@ -139,6 +140,5 @@ def _start_up_line(source: str, engine: Engine) -> str:
     if workers == 1:
         return f"{opening} There is 1 worker, so nothing crosses a network and nothing is saved."
     (ours, ddp), who = engine.expected_bytes(), f"{workers} workers" + f" ({ranks} ranks each)" * (ranks > 1)
-    how = ", in two hops" * engine.takes_two_hops
-    saving = f"Each of {who} sends {ours:,.0f} bytes a step{how}: a saving of {ddp / max(ours, 1):.1f}x over DDP."
+    saving = f"Each of {who} sends {ours:,.0f} bytes a step: a saving of {ddp / max(ours, 1):.1f}x over DDP."
     return " ".join(filter(None, (opening, engine.start_up_note(), saving)))

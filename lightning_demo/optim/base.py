@@ -11,6 +11,7 @@ from typing_extensions import override
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import state_dicts
 from lightning_demo.sync import checkpoint
+from lightning_demo.sync.driver import driver_of
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
 from lightning_demo.sync.params import State
 from lightning_demo.sync.rule import Rule
@@ -24,7 +25,6 @@ class WorkerOptimizer(HookedOptimizer):
     """An optimizer that keeps the ranks together by itself, with no DDP between them."""
 
     _engine_class: ClassVar[type[Engine]]
-    _own_engine_class: ClassVar[type[Engine]]  # for a script's optimizer that takes its own steps
 
     def __init__(self, params: Params, defaults: dict[str, Any], rule: Rule, process_group: Any) -> None:
         if getattr(rule.options, option := rule.options.rule_option) == "own":
@@ -37,8 +37,20 @@ class WorkerOptimizer(HookedOptimizer):
             for name in ("lr", "weight_decay"):
                 if isinstance(group[name], str) or not 0 <= group[name] < float("inf"):
                     raise ValueError(f"{name} must be a finite number, 0 or more, got {group[name]!r}.")
-        self._engine_class(self, rule, Topology.of_group(process_group)).attach(self)
+        self._attach(rule, Topology.of_group(process_group))
         engine_of(self).connect()
+
+    def _attach(self, rule: Rule, topology: Topology) -> None:
+        engine = self._engine_class(self, rule, topology)
+        driver_of(engine).attach()
+
+    def _state_for_torch(self) -> dict[int, Any]:
+        """What the script's optimizer could resume from under DDP, by the parameter's index."""
+        return {}
+
+    def _goes_on_from_own_step(self) -> bool:
+        """Whether the engine can load an entry that was saved while the script's optimizer took its own steps."""
+        return False
 
     @property
     def state(self) -> Any:
@@ -59,16 +71,16 @@ class WorkerOptimizer(HookedOptimizer):
         """The groups and this worker's state; everyone's after :meth:`consolidate_state_dict`."""
         # Ours is kept out of "state", which torch would cast to each parameter's dtype when loading.
         engine, plain = engine_of(self), {**super().state_dict(), "state": {}}
-        if engine.is_inside_state_dict:
+        if state_dicts.is_inside_state_dict(engine):
             return plain
-        plain["state"] = engine.state_for_torch()
+        plain["state"] = self._state_for_torch()
         plain["param_groups"][0][checkpoint.MARK] = checkpoint.mark_for(plain["state"].values())
         return state_dicts.with_entry(plain, state_dicts.own_entry(self), engine)
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         engine, loaded = engine_of(self), list[tuple[State, Any]]()
-        if engine.is_inside_state_dict:
+        if state_dicts.is_inside_state_dict(engine):
             super().load_state_dict({**state_dict, "state": {}})
             return
 
@@ -79,7 +91,7 @@ class WorkerOptimizer(HookedOptimizer):
                 is_own = saved["settings"].get(engine.options.rule_option) == "own"
                 theirs = state_dicts.theirs_in(state_dict, engine)
                 adopted = checkpoint.load(theirs, engine) if is_own else {}  # as if it came from DDP
-                if is_own and not (adopted and engine.goes_on_from_own_step):
+                if is_own and not (adopted and self._goes_on_from_own_step()):
                     loaded.append((adopted, None))
                     return {"state": {}, "param_groups": theirs["param_groups"]}
                 state_dict = {**theirs, checkpoint.KEY: saved}
@@ -91,7 +103,7 @@ class WorkerOptimizer(HookedOptimizer):
 
         def install_ours(_: Optimizer) -> None:
             self.param_groups[0].pop(checkpoint.MARK, None)
-            engine.install(*loaded.pop())
+            state_dicts.install(engine, *loaded.pop())
 
         # As the innermost hooks, so that other hooks see the whole checkpoint before and the whole state after.
         with (
@@ -110,7 +122,7 @@ class WorkerOptimizer(HookedOptimizer):
         super().__setstate__({name: value for name, value in state.items() if name not in ("state", "engine")})
         if "engine" in state:  # load_state_dict calls this too
             rule, fields = state["engine"]
-            self._engine_class(self, rule, Topology.of_group()).attach(self)
+            self._attach(rule, Topology.of_group())
             vars(engine_of(self)).update(fields, state=state["state"])
 
     @override

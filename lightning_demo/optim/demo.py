@@ -1,14 +1,18 @@
 """The DeMo optimizer."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
+from typing_extensions import Unpack, override
 
+from lightning_demo.methods.demo import adam
 from lightning_demo.methods.demo.engine import DeMoEngine
-from lightning_demo.methods.demo.own import OwnDeMoEngine
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.optim.base import ARGUMENTS, Params, WorkerOptimizer
 from lightning_demo.options import DeMoKeywords, DeMoOptions
+from lightning_demo.sync.engine import engine_of
+from lightning_demo.sync.params import ParamSet
 
 
 class DeMo(WorkerOptimizer):
@@ -42,7 +46,7 @@ class DeMo(WorkerOptimizer):
     [0.75]
     """
 
-    _engine_class, _own_engine_class = DeMoEngine, OwnDeMoEngine
+    _engine_class = DeMoEngine
 
     def __init__(
         self,
@@ -55,3 +59,14 @@ class DeMo(WorkerOptimizer):
     ) -> None:
         rule = DeMoRule(DeMoOptions.from_keywords(options, also_valid=ARGUMENTS))
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay}, rule, process_group)
+
+    @override
+    def _state_for_torch(self) -> dict[int, Any]:
+        return adam.exported(ParamSet(self.param_groups).all, self.state) if self._is_adam() else {}
+
+    @override
+    def _goes_on_from_own_step(self) -> bool:
+        return self._is_adam()
+
+    def _is_adam(self) -> bool:
+        return cast(DeMoRule, engine_of(self).rule).update == "adam"

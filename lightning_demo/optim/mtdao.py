@@ -8,7 +8,6 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from lightning_demo.methods.mtdao.engine import MTDAOEngine
-from lightning_demo.methods.mtdao.own import OwnMTDAOEngine
 from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.optim.base import ARGUMENTS, Params, WorkerOptimizer
 from lightning_demo.options import MTDAOKeywords, MTDAOOptions
@@ -49,7 +48,7 @@ class MTDAO(WorkerOptimizer):
     [0.75]
     """
 
-    _engine_class, _own_engine_class = MTDAOEngine, OwnMTDAOEngine
+    _engine_class = MTDAOEngine
 
     def __init__(
         self,

@@ -11,9 +11,11 @@ from torch.optim import Optimizer
 
 from lightning_demo.ops import shards
 from lightning_demo.optim import rank_parameters
+from lightning_demo.optim.job_parts import job_parts_of
+from lightning_demo.optim.migrations import migrated
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.engine import Engine, engine_of
-from lightning_demo.sync.params import tensors_of
+from lightning_demo.sync.params import State, tensors_of
 from lightning_demo.torch_patches import is_called_by_distributed_checkpoint, is_dtensor
 
 StateDict = dict[str, Any]
@@ -21,6 +23,8 @@ StateDict = dict[str, Any]
 _OWN = "optimizers"  # in an entry: the state dicts of the script's own optimizer, by worker and shard
 _PACKED = "demo_rank_{}"  # in the first group, for torch.distributed.checkpoint
 _EDITABLE = ("lr", "initial_lr", "weight_decay")  # a script may change these in a checkpoint before it loads it
+
+_inside_state_dict_of: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 def own_entry(optimizer: Optimizer) -> dict[str, Any]:
@@ -35,9 +39,10 @@ def own_entry(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _entry(engine: Engine) -> dict[str, Any]:
-    entry, rank = checkpoint.save(engine), engine.topology.world.rank
+    entry, rank = checkpoint.save(engine, job_parts_of(engine).extras(engine.steps)), engine.topology.world.rank
     own = rank_parameters.rank_parameters_of(engine.optimizer)
-    if own is not None and (saved := own.state_dict(engine.optimizer)):
+    saved = own.state_dict(engine.optimizer) if own else {}
+    if saved:
         entry["ranks"] = {rank: {**entry["ranks"][rank], rank_parameters.KEY: saved}}
     return entry
 
@@ -45,11 +50,17 @@ def _entry(engine: Engine) -> dict[str, Any]:
 def consolidate(optimizer: Optimizer) -> None:
     """Gather every worker's state on rank 0, for its next ``state_dict``. Call it on every rank."""
     engine = engine_of(optimizer)
-    engine.gathered = checkpoint.merge(engine.topology.world.gather_state(own_entry(optimizer)))
+    add_to_next_entry(optimizer, checkpoint.merge(engine.topology.world.gather_state(own_entry(optimizer))))
+
+
+def add_to_next_entry(optimizer: Optimizer, entry: Mapping[str, Any]) -> None:
+    """Unless the optimizer steps before its next ``state_dict``."""
+    engine = engine_of(optimizer)
+    job_parts_of(engine).set_gathered(entry, engine.steps)
 
 
 def with_entry(state_dict: StateDict, entry: Mapping[str, Any], engine: Engine) -> StateDict:
-    saved, engine.gathered = checkpoint.merge([entry, engine.gathered]), {}
+    saved = checkpoint.merge([entry, job_parts_of(engine).take_gathered(engine.steps)])
     saved["partial"] = len(saved["ranks"]) < saved["num_ranks"] and "save" not in saved  # or the rest is in files
     whole = {**state_dict, checkpoint.KEY: saved}
     if not is_called_by_distributed_checkpoint():
@@ -62,7 +73,7 @@ def with_entry(state_dict: StateDict, entry: Mapping[str, Any], engine: Engine) 
 
 
 def completed(state_dict: StateDict, engine: Engine) -> StateDict:
-    """Unpacked if it went through torch.distributed.checkpoint, and with the rank files that belong to it."""
+    """Unpacked if it went through torch.distributed.checkpoint, with its rank files, and in today's format."""
     first_group = (state_dict.get("param_groups") or [{}])[0]
     if packed := first_group.get(_PACKED.format(engine.topology.world.rank)):
         state_dict = torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
@@ -72,12 +83,21 @@ def completed(state_dict: StateDict, engine: Engine) -> StateDict:
             " worker needs its own. Call get_state_dict on every rank, without full_state_dict or"
             " broadcast_from_rank0."
         )
-    if checkpoint.KEY in state_dict and engine.add_rank_files is not None:
-        state_dict = {**state_dict, checkpoint.KEY: engine.add_rank_files(state_dict[checkpoint.KEY])}
+    if checkpoint.KEY in state_dict:
+        entry = job_parts_of(engine).add_rank_files(state_dict[checkpoint.KEY])
+        state_dict = {**state_dict, checkpoint.KEY: migrated(entry, state_dict.get("param_groups", ()), engine)}
     if (own := rank_parameters.rank_parameters_of(engine.optimizer)) is not None:
         world, entry = engine.topology.world, state_dict.get(checkpoint.KEY, {})
         own.expect(rank_parameters.saved_for(world.rank, world.size, state_dict, entry), is_resume=not engine.steps)
     return state_dict
+
+
+def install(engine: Engine, state: State, saved: Mapping[str, Any] | None) -> None:
+    """The last part of a load, which cannot fail."""
+    engine.install(state, saved)
+    world = engine.topology.world
+    is_same_size = saved is not None and saved["num_ranks"] == world.size
+    job_parts_of(engine).after_load(saved["ranks"].get(world.rank) if saved and is_same_size else None)
 
 
 def theirs_in(state_dict: StateDict, engine: Engine) -> StateDict:
@@ -102,14 +122,14 @@ def extend_state_dicts(optimizer: Optimizer, on_load: Callable[[Optimizer, State
 
     def state_dict() -> StateDict:
         engine = engine_of(optimizer := _alive(reference))
-        if engine.is_inside_state_dict:
+        if is_inside_state_dict(engine):
             return type(optimizer).state_dict(optimizer)
         entry = own_entry(optimizer)
         return with_entry(entry[_OWN][engine.topology.worker][_shard_number(engine)][0], entry, engine)
 
     def load_state_dict(state_dict: StateDict, *args: Any, **kwargs: Any) -> None:
         engine = engine_of(optimizer := _alive(reference))
-        if engine.is_inside_state_dict:
+        if is_inside_state_dict(engine):
             type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
         elif not on_load(optimizer, state_dict := completed(state_dict, engine)):
             saved = state_dict.get(checkpoint.KEY)
@@ -117,7 +137,7 @@ def extend_state_dicts(optimizer: Optimizer, on_load: Callable[[Optimizer, State
             with _inside_state_dict(engine, is_inside=saved is not None):
                 type(optimizer).load_state_dict(optimizer, theirs_in(state_dict, engine), *args, **kwargs)
             if saved:
-                engine.install(state, saved)
+                install(engine, state, saved)
             if (own := rank_parameters.rank_parameters_of(engine.optimizer)) is not None:
                 own.install(engine.optimizer)
 
@@ -136,10 +156,16 @@ def _shard_number(engine: Engine) -> int:
     return next((shards.shard_number(each) for each in tensors_of(engine.groups) if is_dtensor(each)), 0)
 
 
+def is_inside_state_dict(engine: Engine) -> bool:
+    """Of a wrapper, which may call the optimizer's."""
+    return engine in _inside_state_dict_of
+
+
 @contextmanager
 def _inside_state_dict(engine: Engine, is_inside: bool = True) -> Iterator[None]:
-    engine.is_inside_state_dict = is_inside
+    if is_inside:
+        _inside_state_dict_of.add(engine)
     try:
         yield
     finally:
-        engine.is_inside_state_dict = False
+        _inside_state_dict_of.discard(engine)

@@ -1,6 +1,7 @@
 """Keeps the ranks' buffers close to rank 0's while they train, as a codebook or a running statistic needs."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from lightning_demo.distributed.communicator import Pending
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.ops.reductions import checksum
-from lightning_demo.sync.engine import Engine
+from lightning_demo.sync.engine import Enclosure, Engine
 
 _WORD = 8  # bytes. A window never cuts an element in two, and its first word says whether it is valid
 _LEAST_WINDOW = 64
@@ -29,29 +30,33 @@ class BufferStream:
         self._topology, self._buffers, self._buffer = topology, buffers, buffer
         self._sizes: dict[str, int] | None = None  # the bytes of each buffer that is streamed
         self._window = self._start = 0
-        self._has_begun, self._exchanges_before = False, 0
+        self._has_begun = False
         self._in_flight: tuple[int, Pending] | None = None  # under overlap: a window's start, and its bytes
 
-    def before_step(self, engine: Engine) -> None:
-        """Collective the first time."""
+    @contextmanager
+    def during_step(self, engine: Engine) -> Iterator[None]:
+        """Collective."""
         if not self._has_begun:
-            self._has_begun, plan = True, (self._sizes, self._window, self._in_flight is None)
-            if not self._buffers():
-                self._sizes = {}
-            elif any(other != plan for other in self._topology.world.all_gather_object(plan)):  # a partial checkpoint
-                self._sizes = self._in_flight = None
-        self._exchanges_before = engine.exchanges
-        engine.enclose = (lambda: self._read(engine)) if self._sizes else None
-
-    def after_step(self, engine: Engine) -> None:
-        arrived = None if engine.enclosed is None else (self._start, engine.enclosed)
-        engine.enclose = engine.enclosed = None
-        if engine.receives_late:
-            arrived, self._in_flight = self._in_flight, arrived
+            self._begin()
+        exchanges_before, enclosure = engine.exchanges, Enclosure(lambda: self._read(engine))
+        with engine.enclosing(enclosure if self._sizes else None):
+            yield
+        arrived, self._in_flight = self._in_flight, None
+        if enclosure.received is not None and enclosure.is_late:
+            self._in_flight = self._start, enclosure.received
+        elif enclosure.received is not None:
+            arrived = self._start, enclosure.received
         if arrived is not None:
             self._write(arrived[0], arrived[1]())
-        if self._sizes is None or (engine.exchanges in _SURVEYS and engine.exchanges != self._exchanges_before):
+        if self._sizes is None or (engine.exchanges in _SURVEYS and engine.exchanges != exchanges_before):
             self._survey(engine)
+
+    def _begin(self) -> None:
+        self._has_begun, plan = True, (self._sizes, self._window, self._in_flight is None)
+        if not self._buffers():
+            self._sizes = {}
+        elif any(other != plan for other in self._topology.world.all_gather_object(plan)):  # a partial checkpoint
+            self._sizes = self._in_flight = None
 
     def state_dict(self) -> dict[str, Any]:
         in_flight = self._in_flight and [self._in_flight[0], self._in_flight[1]().to("cpu", copy=True)]

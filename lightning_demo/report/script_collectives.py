@@ -3,8 +3,11 @@
 import sys
 import traceback
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -15,7 +18,7 @@ from torch import Tensor
 
 from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.sync.reducers import AllGather, AllReduce, Cost
-from lightning_demo.torch_patches import call_around_collectives
+from lightning_demo.torch_patches import calling_around_collectives
 
 # gloo's and TCP's headers, the receiver's notices that it is ready, and the acknowledgements, by the kernel's count.
 _BYTES_A_ROUND, _BYTES_A_ROUND_OF = 330, {"all_gather": 770, "all_reduce": 150, "barrier": 190}
@@ -38,19 +41,21 @@ def calling_frame() -> FrameType:
 
 
 class ScriptCollectives:
-    """One counts at a time: that of the job that has stepped last. Set-up is therefore left out."""
-
-    _counting: "ScriptCollectives | None" = None
+    """It counts from a job's first step until :meth:`stop`, so set-up is left out."""
 
     def __init__(self, ranks_per_worker: int, warns: bool) -> None:
         self._ranks_per_worker, self._warns = ranks_per_worker, warns
         self._by_line: dict[str, Traffic] = defaultdict(Traffic)
         self._streak = 0
+        self._patches, self._is_counting = ExitStack(), False
+        weakref.finalize(self, self._patches.close)
 
     def after_step(self, traffic: Traffic) -> None:
         """Move what has been counted since the last step into an engine's figures."""
-        call_around_collectives(_count)
-        ScriptCollectives._counting, counts = self, {}
+        if not self._is_counting:
+            counter = partial(_count, self._by_line, self._ranks_per_worker)
+            self._patches.enter_context(calling_around_collectives(counter))
+        self._is_counting, counts = True, {}
         for line, counted in self._by_line.items():
             traffic.add_script_collectives(line, figures := counted.take())
             counts[line] = figures["script_collectives"]
@@ -68,17 +73,24 @@ class ScriptCollectives:
             )
 
     def stop(self) -> None:
-        if ScriptCollectives._counting is self:
-            ScriptCollectives._counting = None
+        self._patches.close()
+        self._is_counting = False
 
 
-def _count(kind: str, group: Any, sent: list[Tensor], is_blocking: bool, start: Callable[[], Any]) -> Any:
-    counter = ScriptCollectives._counting
-    if counter is None or _is_ours() or not _crosses_workers(group, counter._ranks_per_worker):
+def _count(
+    by_line: dict[str, Traffic],
+    ranks_per_worker: int,
+    kind: str,
+    group: Any,
+    sent: list[Tensor],
+    is_blocking: bool,
+    start: Callable[[], Any],
+) -> Any:
+    if _is_ours() or not _crosses_workers(group, ranks_per_worker):
         return start()
     frame, cost = calling_frame(), _cost(kind, sum(each.nbytes for each in sent), group.size())
     headers = _BYTES_A_ROUND_OF.get(kind, _BYTES_A_ROUND) * cost.rounds
-    traffic = counter._by_line[f"{kind} at {_short(frame.f_code.co_filename)}:{frame.f_lineno}"]
+    traffic = by_line[f"{kind} at {_short(frame.f_code.co_filename)}:{frame.f_lineno}"]
     traffic.add(script_collectives=1, script_bytes=cost.sent_bytes + headers)
     with traffic.timing("script_seconds", sent[0].device if sent else torch.device("cpu")):
         work = start()

@@ -1,10 +1,8 @@
 """The part of a checkpoint entry that both methods share. docs/contributing.md describes the format."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-from torch import Tensor
 
 from lightning_demo.sync.engine import Engine
 from lightning_demo.sync.params import State, tensors_of
@@ -20,8 +18,8 @@ def mark_for(state: Iterable[Mapping[str, Any]]) -> int:
     return 1 + sum(int(entry.get("step", 1)) for entry in state if entry)
 
 
-def save(engine: Engine) -> dict[str, Any]:
-    """The entry with this rank's state alone. As in torch's own state dicts, the tensors are not copies."""
+def save(engine: Engine, extras: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry with this rank's state and ``extras`` alone. As in torch's state dicts, the tensors are not copies."""
     of_method = engine.save()  # which waits for any exchange that the reducer's state depends on
     rank, reducer = engine.topology.world.rank, engine.reducer.state_dict()
     return {
@@ -31,8 +29,8 @@ def save(engine: Engine) -> dict[str, Any]:
         "settings": engine.rule.settings(),
         "num_workers": engine.topology.workers,
         "num_ranks": engine.topology.world.size,
-        "ranks": {rank: engine.extras_to_save},
-        "norm_estimates": {rank: engine.norm_estimator.state_dict()},
+        "ranks": {rank: dict(extras)},
+        "norm_estimates": {rank: engine.clipping.estimator.state_dict()},
         **({"reducer": reducer} if reducer else {}),
         **of_method,
     }
@@ -58,7 +56,7 @@ def load(state_dict: Mapping[str, Any], engine: Engine) -> State:
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         foreign = state_dict["state"]
         return engine.adopt({param: foreign[key] for key, param in zip(keys, params, strict=False) if key in foreign})
-    _check_compatible(saved, engine, params)
+    check_compatible(saved, engine)
     return engine.load(saved)
 
 
@@ -87,16 +85,27 @@ def warn_of_partial(engine: Engine) -> None:
     )
 
 
-def _check_compatible(saved: Mapping[str, Any], engine: Engine, params: Sequence[Tensor]) -> None:
-    title = engine.options.title
+def require_same_settings(title: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """For the settings on which the meaning of the saved state depends."""
+    changed = [name for name in then if then[name] != now[name]]
+    if changed:
+        needed, given = (", ".join(f"{name}={side[name]!r}" for name in changed) for side in (then, now))
+        raise ValueError(
+            f"The {title} checkpoint's momentum only makes sense with {needed}, but this run has {given}."
+            " Use the checkpoint's settings, or load its weights alone."
+        )
+
+
+def check_compatible(saved: Mapping[str, Any], engine: Engine) -> None:
+    title, params = engine.options.title, tensors_of(engine.groups)
     if saved["version"] > VERSION:
         raise ValueError(
             f"The {title} checkpoint has format version {saved['version']}, and this release reads up to {VERSION}."
             " Upgrade lightning-demo."
         )
-    if (method := saved.get("method", "demo")) != engine.options.method:
+    if saved["method"] != engine.options.method:
         raise ValueError(
-            f"The checkpoint's optimizer state is for the method {method!r}, and this run uses"
+            f"The checkpoint's optimizer state is for the method {saved['method']!r}, and this run uses"
             f" {engine.options.method!r}. Use the checkpoint's method, or load its weights alone."
         )
     for index, shape in saved["shapes"].items():

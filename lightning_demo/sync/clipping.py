@@ -22,14 +22,21 @@ from lightning_demo.sync.params import Group, Param, ParamSet
 _EPSILON = 1e-6  # torch's
 
 
+class ClipState:
+    """What clipping keeps for one engine."""
+
+    def __init__(self, saved_estimates: Sequence[float] | None = None) -> None:
+        self.estimator = mean_norm.Estimator() if saved_estimates is None else mean_norm.Estimator(saved_estimates)
+        self.factor: Tensor | None = None  # that the script's clipping has put on this step's gradient
+
+
 class Clipped(Protocol):
     """What clipping needs of an engine."""
 
     topology: Topology
     traffic: Traffic
     steps: int
-    norm_estimator: mean_norm.Estimator
-    clipped_by: Tensor | None
+    clipping: ClipState
 
     @property
     def optimizer(self) -> Any: ...
@@ -131,7 +138,7 @@ def _clip_by_norm_(
         held = [shards.local(each) for each in gradients if each.device == device]
         torch_patches.foreach.mul_(held, factor.to(device))
     for engine in norms.engines:
-        engine.clipped_by = factor if engine.clipped_by is None else engine.clipped_by * factor
+        engine.clipping.factor = factor if engine.clipping.factor is None else engine.clipping.factor * factor
     return reported
 
 
@@ -184,8 +191,8 @@ def _norms(tensors: Sequence[Tensor], order: float) -> _Norms | None:
         return holders.sum_(sketch(counted, width, first.steps * holders.size + holders.rank, device))
 
     measurement = _jobs[first.topology.replicate].measure(gradient_sketch, own)
-    first.norm_estimator.observe(own, measurement)
-    mean = first.norm_estimator.estimate(own, first.topology.workers) if measurement is None else measurement.norm
+    first.clipping.estimator.observe(own, measurement)
+    mean = first.clipping.estimator.estimate(own, first.topology.workers) if measurement is None else measurement.norm
     if others:  # a rank's own parameters, or those whose gradients are averaged already
         rest = _norm([shards.local(each).to_dense() for each in others.values()], order, device)
         own, mean = (_norm_of_norms(torch.stack([each, rest]), order) for each in (own, mean))

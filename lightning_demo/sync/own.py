@@ -1,157 +1,108 @@
-"""An engine that lets the script's optimizer take each step itself, and then exchanges what the step changed."""
+"""Letting the script's optimizer take each step itself, before an engine exchanges what the step changed."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Protocol, cast
+from weakref import proxy
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
-from typing_extensions import override
 
-from lightning_demo import torch_patches
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
-from lightning_demo.sync import wires
-from lightning_demo.sync.engine import Engine
-from lightning_demo.sync.params import Group, Param, ParamSet, tensors_of
+from lightning_demo.options import Options
+from lightning_demo.sync.params import Group, Param, ParamSet, State, tensors_of
 from lightning_demo.sync.traits import CommunicatingOptimizerError, Traits, traits_of
 
 
-class OwnEngine(Engine):
-    """It comes before a method's engine among a class's bases. With one worker it leaves the optimizer alone."""
+class Holder(Protocol):
+    """What the parts of an engine may read of it."""
 
-    def __init__(self, *args: Any) -> None:
+    options: Options
+    topology: Topology
+    state: State
+    steps: int
+
+    @property
+    def optimizer(self) -> Any: ...
+    @property
+    def groups(self) -> Sequence[Group]: ...
+
+
+class OwnOptimizer(ABC):
+    """A part of an engine. With one worker it leaves the optimizer alone, and the engine takes no steps."""
+
+    def __init__(self, engine: Holder) -> None:
+        self._engine: Holder = proxy(engine)
         self._traits: list[Traits] = []
         self._undo = ExitStack()  # of what is changed in the optimizer during its step
-        self._has_begun, self._is_finite, self._was_skipped = False, True, False
-        super().__init__(*args)
+        self._has_begun, self._is_finite = False, True
+        self.skipped_as_only_worker = False
 
     @property
     def traits(self) -> list[Traits]:
         """For each parameter group."""
-        if (groups := self.groups[len(self._traits) :]) and self.topology.workers == 1:
-            return [Traits()] * len(self.groups)
-        if groups:
-            self._traits += self._try_out(groups)
+        untried = self._engine.groups[len(self._traits) :]
+        if untried and self._engine.topology.workers == 1:
+            return [Traits()] * len(self._engine.groups)
+        if untried:
+            self._traits += self._try_out(untried)
         return self._traits
 
-    @override
-    def attach(self, optimizer: Optimizer) -> None:
-        super().attach(optimizer)
-        self._hooks.append(optimizer.register_step_pre_hook(self._before_optimizer_step))
-
-    @abstractmethod
-    def _begin_step(self) -> None:
-        """Get ready for the optimizer to change the weights."""
-
-    def _before_closure(self) -> None:
-        """The optimizer is about to compute its gradients."""
-
-    @abstractmethod
-    def _settings_during_step(self, group: Group, traits: Traits) -> Mapping[str, Any]:
-        """The group's settings that are replaced while the optimizer steps."""
-
-    @torch.compiler.disable
-    def _before_optimizer_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if self.topology.workers == 1 or torch_patches.is_nested_step(optimizer):
+    def begin_step(self, args: Any, kwargs: Any, on_gradients: Callable[[], None]) -> tuple[Any, Any] | None:
+        """Takes and returns the arguments of ``step`` as a pre-hook does. A closure has yet to make the gradients."""
+        if self._engine.topology.workers == 1:
             return None
         self._undo.close()  # in case the last step raised
         with torch.no_grad():
-            self._begin_step()
+            self._before_step()
         self._has_begun, self._is_finite = True, True
+
+        def prepare() -> None:
+            on_gradients()
+            self._prepare()
+
         if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._preparing_after(kwargs["closure"])}
+            return args, {**kwargs, "closure": self._followed_by(prepare, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            return (args[0], self._preparing_after(args[1]), *args[2:]), kwargs
-        self._prepare()
+            return (args[0], self._followed_by(prepare, args[1]), *args[2:]), kwargs
+        prepare()
         return None
 
-    def _preparing_after(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        waiting = [self._prepare]  # an optimizer may call its closure several times
-
-        def run() -> Any:
-            if waiting:
-                self._before_closure()
-            loss = closure()
-            if waiting:
-                waiting.pop()()
-            return loss
-
-        return run
-
-    @torch.no_grad()
-    def _prepare(self) -> None:
-        """The gradients are there. Unless all are finite, they are hidden, so that the optimizer's state is spared."""
-        self._open_step()
-        self._is_finite = self._check_gradients(ParamSet(self.groups), overflowed=False)
-        for param in () if self._is_finite else tensors_of(self.groups):
-            self._undo.callback(setattr, param, "grad", param.grad)
-            param.grad = None
-        for group, traits in zip(cast(Any, self.groups), self.traits, strict=True):
-            settings = self._settings_during_step(group, traits)
-            self._undo.callback(group.update, {name: group[name] for name in settings})
-            group.update(settings)
-
-    def _check_gradients(self, params: ParamSet, overflowed: bool) -> bool:
-        """Whether the worker's whole gradient is finite. Collective within a worker that has shards."""
-        gradients = [each for param in params.trainable if (each := param.dense_gradient()) is not None]
-        norm = reductions.norm(gradients, params.device) + (torch.inf if overflowed else 0)
-        is_sharded = any(param.is_sharded for param in params.trainable)
-        return bool((self.topology.intra_node.sum_(norm) if is_sharded else norm).isfinite())
-
-    @override
-    @torch.compiler.disable
-    def _after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if not torch_patches.is_nested_step(optimizer):
-            self._undo.close()
-            self.step(*torch_patches.scaler_verdict(optimizer))  # a fused optimizer has unscaled for itself
-
-    @override
-    def _step(self, overflowed: bool, scaled: bool) -> None:
-        has_begun, self._has_begun, self._was_skipped = self._has_begun, False, overflowed
-        if self.topology.workers == 1:
+    def end_step(self, overflowed: bool, exchange: Callable[[bool], None]) -> None:
+        """``exchange`` is the engine's step, which is told whether the gradient was unusable."""
+        self._undo.close()
+        has_begun, self._has_begun = self._has_begun, False
+        self.skipped_as_only_worker = overflowed and self._engine.topology.workers == 1
+        if self._engine.topology.workers == 1:
             return
         if not has_begun:  # a loss scaler or the script has skipped the optimizer's step
-            self._begin_step()
-            self._is_finite = self._check_gradients(ParamSet(self.groups), overflowed)
-        with self._moving_weight_copies():
-            self._exchange(not self._is_finite, scaled)
-
-    def _exchange(self, overflowed: bool, scaled: bool) -> None:
-        super()._step(overflowed, scaled)  # type: ignore[safe-super]
+            self._before_step()
+            self._is_finite = self._check_gradients(ParamSet(self._engine.groups), overflowed)
+        with self._exchanging():
+            exchange(not self._is_finite)
 
     @property
-    @override
-    def step_was_skipped(self) -> bool:
-        return self._was_skipped if self.topology.workers == 1 else super().step_was_skipped
-
-    @property
-    def _evaluates_at_other_weights(self) -> bool:
+    def evaluates_at_other_weights(self) -> bool:
         """A schedule-free optimizer's ``eval()`` and ``train()`` rewrite the weights from its state.
 
         A worker's own weights cannot be put back after that, so under such an optimizer an averaging is for good.
         """
-        return hasattr(self.optimizer, "eval") and any(traits.weight_copies for traits in self.traits)
+        return hasattr(self._engine.optimizer, "eval") and any(traits.weight_copies for traits in self.traits)
 
-    def _weight_copies(self) -> Iterator[tuple[Param, Tensor]]:
-        for param in ParamSet(self.groups).trainable if any(each.weight_copies for each in self.traits) else ():
-            entry = self.optimizer.state.get(param.tensor, {})
-            for name in sorted(self.traits[param.group_index].weight_copies & entry.keys()):
-                yield param, local(entry[name])
-
-    def _average_weight_copies(self) -> None:
-        """Collective."""
+    def weight_copies(self) -> list[Param]:
+        """The optimizer's copies of the weights, each as the ``weights`` of its parameter."""
         copies = []
         for param, copy in self._weight_copies():
             copies.append(replace(param))
             copies[-1].weights = copy
-        wires.average_(copies, self)
+        return copies
 
     @contextmanager
-    def _moving_weight_copies(self) -> Iterator[None]:
+    def moving_weight_copies(self) -> Iterator[None]:
         """Move them as far as the block moves the weights, or the optimizer's next step would undo that."""
         copies = list(self._weight_copies())
         for param, copy in copies:
@@ -162,17 +113,77 @@ class OwnEngine(Engine):
             for param, copy in copies:
                 copy.add_(param.weights)
 
+    @abstractmethod
+    def _before_step(self) -> None:
+        """Get ready for the optimizer to change the weights."""
+
+    def _before_closure(self) -> None:
+        """The optimizer is about to compute its gradients."""
+
+    def _check_gradients(self, params: ParamSet, overflowed: bool) -> bool:
+        """Whether the worker's whole gradient is finite. Collective within a worker that has shards."""
+        gradients = [each for each in map(Param.dense_gradient, params.trainable) if each is not None]
+        norm = reductions.norm(gradients, params.device) + (torch.inf if overflowed else 0)
+        is_sharded = any(param.is_sharded for param in params.trainable)
+        return bool((self._engine.topology.intra_node.sum_(norm) if is_sharded else norm).isfinite())
+
+    def _settings_during_step(self, group: Group, traits: Traits) -> Mapping[str, Any]:
+        """The group's settings that are replaced while the optimizer steps."""
+        return {}
+
+    @contextmanager
+    def _exchanging(self) -> Iterator[None]:
+        """Wraps the engine's step."""
+        with self.moving_weight_copies():
+            yield
+
+    def _followed_by(self, prepare: Callable[[], None], closure: Callable[[], Any]) -> Callable[[], Any]:
+        waiting = [prepare]  # an optimizer may call its closure several times
+
+        def run() -> Any:
+            if waiting:
+                self._before_closure()
+            loss = closure()
+            if waiting:
+                with torch.no_grad():
+                    waiting.pop()()
+            return loss
+
+        return run
+
+    @torch.no_grad()
+    def _prepare(self) -> None:
+        """The gradients are there. Unless all are finite, they are hidden, so that the optimizer's state is spared."""
+        groups = self._engine.groups
+        self._is_finite = self._check_gradients(ParamSet(groups), overflowed=False)
+        for param in () if self._is_finite else tensors_of(groups):
+            self._undo.callback(setattr, param, "grad", param.grad)
+            param.grad = None
+        for group, traits in zip(cast(Any, groups), self.traits, strict=True):
+            settings = self._settings_during_step(group, traits)
+            self._undo.callback(group.update, {name: group[name] for name in settings})
+            group.update(settings)
+
+    def _weight_copies(self) -> Iterator[tuple[Param, Tensor]]:
+        if not any(each.weight_copies for each in self.traits):
+            return
+        for param in ParamSet(self._engine.groups).trainable:
+            entry = self._engine.optimizer.state.get(param.tensor, {})
+            for name in sorted(self.traits[param.group_index].weight_copies & entry.keys()):
+                yield param, local(entry[name])
+
     def _try_out(self, groups: Any) -> list[Traits]:
+        engine = self._engine
         try:
-            return traits_of(self.optimizer, groups)
+            return traits_of(engine.optimizer, groups)
         except CommunicatingOptimizerError:
             raise
         except Exception as error:  # a class that we know nothing of can fail in any way
-            if cast(Any, self.options).gain is not None:
+            if cast(Any, engine.options).gain is not None:
                 return [Traits()] * len(groups)
             raise TypeError(
-                f"{self.options.title} must know how {type(self.optimizer).__name__} treats its gradients, but a copy"
-                f" of it could not take a step ({type(error).__name__}: {error}). If it divides by the size of its"
-                f" gradients, as Adam does, set the `gain` option to {self.topology.workers**0.5:.1f}. If not, set it"
+                f"{engine.options.title} must know how {type(engine.optimizer).__name__} treats its gradients, but a"
+                f" copy of it could not take a step ({type(error).__name__}: {error}). If it divides by the size of its"
+                f" gradients, as Adam does, set the `gain` option to {engine.topology.workers**0.5:.1f}. If not, set it"
                 " to 1."
             ) from error

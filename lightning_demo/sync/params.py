@@ -18,6 +18,8 @@ Group = Mapping[str, Any]
 Entry = dict[str, Any]
 State = MutableMapping[Tensor, Entry]
 
+ENGINE_ATTRIBUTE = "_demo_engine"  # of an optimizer. The frameworks' proxies pass it on
+
 # For each optimizer, by id: the parameters that are outside the wrapped models, and so belong to this rank.
 RANK_OWNED: "WeakKeyDictionary[Any, dict[int, Tensor]]" = WeakKeyDictionary()
 

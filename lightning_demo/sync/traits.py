@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_demo.sync.engine import engine_of, has_engine
-from lightning_demo.sync.params import Group, tensors_of
+from lightning_demo.sync.params import ENGINE_ATTRIBUTE, Group, tensors_of
 from lightning_demo.torch_patches import collectives_begun
 
 _STEPS = 10  # RAdam takes SGD's steps for its first five
@@ -199,9 +198,8 @@ def _copy_of(optimizer: Any, group: Group, original: Tensor) -> Optimizer:
     twin, (weights,) = object.__new__(type(optimizer)), group["params"]
     Optimizer.__init__(twin, [dict(group)], copy.deepcopy(optimizer.defaults))
     kept = [*tensors_of(optimizer.param_groups), *(each for each in vars(optimizer).values() if callable(each))]
-    kept.append(engine_of(optimizer) if has_engine(optimizer) else None)
     memo = {id(each): each for each in kept} | {id(original): weights, id(optimizer): twin}
-    left_out = {*vars(twin), "step", "state_dict", "load_state_dict"}
+    left_out = {*vars(twin), "step", "state_dict", "load_state_dict", ENGINE_ATTRIBUTE}
     vars(twin).update(
         copy.deepcopy({name: each for name, each in vars(optimizer).items() if name not in left_out}, memo)
     )

@@ -82,10 +82,11 @@ def topks_of(lr, skew, **options):
     ("lr", "skew", "options", "last"),
     [
         (1e-3, 0, {}, 64),
-        (0.2, 0, {}, 256),
+        (0.03, 0, {}, 256),
+        (0.5, 0, {}, 1024),
         (1e-3, 3, {}, 256),
         (0.2, 3, {"topk": 64}, 64),
-        (0.2, 0, {"overlap": True}, 256),
+        (0.5, 0, {"overlap": True}, 1024),
     ],
 )
 def test_topk_rises_with_what_waits_or_with_skew_unless_it_is_given(ranks, lr, skew, options, last):
@@ -96,8 +97,8 @@ def test_topk_rises_with_what_waits_or_with_skew_unless_it_is_given(ranks, lr, s
 
 def calm_down():
     param = nn.Parameter(noise(64, 64, seed=0))
-    optimizer, topks = start("AdamW", [param], 0.2), []
-    for lr, first, steps in ((0.2, 0, 8), (1e-4, 8, 58)):
+    optimizer, topks = start("AdamW", [param], 0.5), []
+    for lr, first, steps in ((0.5, 0, 8), (1e-4, 8, 58), (1e-4, 66, 64)):
         optimizer.param_groups[0]["lr"] = lr
         take_steps(optimizer, steps, first)
         topks.append(engine_of(optimizer).rule.topk)
@@ -105,7 +106,7 @@ def calm_down():
 
 
 def test_topk_falls_again(ranks):
-    assert ranks(2).run(calm_down) == [[256, 64]] * 2
+    assert ranks(2).run(calm_down) == [[1024, 256, 64]] * 2
 
 
 def weights_with(name, **options):

@@ -158,7 +158,7 @@ def compiling(capability):
     ("capability", "tensor_cores", "options"),
     [
         (90, "wgmma.mma_async", {}),
-        (90, "wgmma.mma_async", {"topk": 256}),
+        (90, "wgmma.mma_async", {"topk": 1024}),
         (90, "wgmma.mma_async", {"update": "local_muon"}),
         (90, "wgmma.mma_async", {"transform": "dct"}),
         (80, "mma.sync", {"transform": "dct"}),

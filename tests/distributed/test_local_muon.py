@@ -10,10 +10,12 @@ from recording import through_a_file
 from toys import noise, take_steps
 
 from lightning_demo.job.takeover import take_over
-from lightning_demo.methods.demo.hidden import are_hidden
+from lightning_demo.methods.demo.hidden import guess_hidden, hidden_among
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
+from lightning_demo.sync import layers
 from lightning_demo.sync.engine import engine_of
+from lightning_demo.sync.params import ParamSet
 
 LOSSLESS = {"topk": 4096, "value_bits": 32}
 
@@ -27,25 +29,52 @@ def test_it_matches_the_equations(ranks, workers, value_bits):
     assert_matches_reference(histories[0][-1], settings, workers)
 
 
+def hidden_names(model, find=hidden_among):
+    layers.note_model(model)
+    hidden = find(ParamSet([{"params": list(model.parameters())}]).all)
+    return [name for index, (name, _) in enumerate(model.named_parameters()) if index in hidden]
+
+
 @pytest.mark.parametrize(
-    "config",
+    ("config", "shapes_tell"),
     [
-        {"model_type": "gpt2", "n_layer": 4},
-        {"model_type": "llama", "num_hidden_layers": 4, "num_key_value_heads": 8, "tie_word_embeddings": False},
-        {"model_type": "bert", "num_hidden_layers": 2},
+        ({"model_type": "gpt2", "n_layer": 4}, True),
+        ({"model_type": "gpt2", "n_layer": 4, "n_embd": 1024, "n_head": 16}, False),  # the positions are 1024 x 1024
+        ({"model_type": "llama", "num_hidden_layers": 4, "num_key_value_heads": 8, "tie_word_embeddings": False}, True),
     ],
-    ids=lambda config: config["model_type"],
 )
-def test_it_finds_the_hidden_matrices_of_real_models(config):
+def test_it_finds_the_hidden_matrices_of_language_models(config, shapes_tell):
     transformers = pytest.importorskip("transformers")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    names, shapes = zip(*((name, param.shape) for name, param in model.named_parameters()), strict=True)
-    in_blocks = [
-        len(shape) == 2 and name.count(".") > 2 and "embed" not in name
-        for name, shape in zip(names, shapes, strict=True)
-    ]
-    assert are_hidden(shapes) == in_blocks
+    in_blocks = [name for name, param in model.named_parameters() if param.ndim == 2 and name.count(".") > 2]
+    assert hidden_names(model) == in_blocks
+    assert (hidden_names(model, guess_hidden) == in_blocks) == shapes_tell
+
+
+def test_a_first_layer_a_learnt_table_and_a_head_are_not_hidden():
+    model = torch.nn.ModuleDict(
+        {
+            "patches": torch.nn.Conv2d(3, 8, 2),
+            "attention": torch.nn.MultiheadAttention(8, 2),
+            "head": torch.nn.Linear(8, 8),
+        }
+    )
+    model.positions = torch.nn.Parameter(torch.zeros(1, 8, 8))
+    assert hidden_names(model) == ["attention.in_proj_weight", "attention.out_proj.weight"]
+
+
+def test_a_resumed_run_keeps_its_choice_of_hidden_matrices():
+    models = [torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3))) for _ in range(2)]
+    layers.note_model(models[1])
+    earlier, resumed = (DeMo(model.parameters(), update="local_muon") for model in models)
+    assert [engine_of(each)._plan.orthogonalized for each in (earlier, resumed)] == [{0, 1, 2}, {1}]
+    take_steps(earlier, 3)
+    models[1].load_state_dict(models[0].state_dict())
+    resumed.load_state_dict(through_a_file(earlier.state_dict()))
+    for each in (earlier, resumed):
+        take_steps(each, 2, first=3)
+    assert identical(*(list(model.parameters()) for model in models))
 
 
 @pytest.mark.parametrize("size", [1e-25, 1, 1e15])

@@ -11,6 +11,7 @@ from recording import recorded_warnings
 from toys import noise
 
 from lightning_demo.sync import checkpoint
+from lightning_demo.sync.driver import driver_of
 
 
 def train(ranks_per_worker, **options):
@@ -249,7 +250,7 @@ def load_over_unread_headers():
     with reading_headers(late=True), recorded_warnings() as messages:
         if rank() == 1:
             job.params[0].data += 1
-        job.engine.step(overflowed=True, scaled=True)
+        driver_of(job.engine).step(overflowed=True, scaled=True)
         for param, weight in zip(job.params, saved["weights"], strict=True):
             param.data.copy_(weight)
         job.optimizer.load_state_dict(saved["optimizer"])

@@ -13,6 +13,7 @@ from recording import recorded_warnings
 from toys import take_steps
 
 from lightning_demo.optim import DeMo
+from lightning_demo.sync.driver import driver_of
 
 
 def compare_histories(ranks_per_worker, options):
@@ -103,7 +104,7 @@ def train_scaled(overflows, overlap, late):
             job.optimizer.zero_grad()
             loss = sum((param * (param.detach() * 0 + step - rank()).cos()).sum() for param in job.params)
             scaler.scale(loss * (math.inf if rank() in overflows.get(step, ()) else 1)).backward()
-            with job.engine.under_scaler(scaler):
+            with driver_of(job.engine).under_scaler(scaler):
                 scaler.step(job.optimizer)
                 scaler.update()
             skipped += [step] * job.engine.step_was_skipped

@@ -222,7 +222,7 @@ def state_dtypes_and_line(method):
 
 
 @pytest.mark.parametrize("name", [case("bitsandbytes.optim.AdamW8bit")])
-@pytest.mark.parametrize(("method", "added"), [("demo", "buffer adds 1.0 MB"), ("mtdao", "a buffer of 1.0 MB")])
+@pytest.mark.parametrize(("method", "added"), [("demo", "buffer adds 1.05 MB"), ("mtdao", "adds 1.05 MB")])
 def test_8_bit_state_stays_8_bit_and_the_start_up_line_gives_the_memory(ranks, name, method, added):
     *dtypes, line = ranks(2).run(state_dtypes_and_line, method)[0]
     assert dtypes == [torch.uint8] * 2
@@ -332,7 +332,7 @@ def train_odd_optimizers(method):
     for make in (NeedsTheModel, lambda model: torch.optim.RMSprop(model.parameters(), lr=0.01)):
         model = network()
         optimizer = as_itself(make(model.requires_grad_(make is not NeedsTheModel)), method)
-        assert not engine_of(optimizer).traits[0].is_linear
+        assert not engine_of(optimizer).own.traits[0].is_linear
         model.requires_grad_(True)
         take_steps(optimizer, 4)
         results.append(agreed(optimizer))

@@ -15,6 +15,7 @@ from lightning_demo.methods.demo.engine import DeMoEngine
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions
+from lightning_demo.sync.driver import driver_of
 from lightning_demo.sync.engine import engine_of, has_engine
 from lightning_demo.sync.shares import NodeShares
 
@@ -32,7 +33,7 @@ def test_an_engine_serves_an_optimizer_that_keeps_its_class_state_and_step():
     optimizer = torch.optim.SGD([param], lr=0.25, momentum=0.5)
     assert not has_engine(optimizer)
     engine = DeMoEngine(optimizer, DeMoRule(DeMoOptions(update="sign")), Topology.of_group())
-    engine.attach(optimizer)
+    driver_of(engine).attach()
     optimizer.step()
     assert type(optimizer) is torch.optim.SGD
     assert engine_of(optimizer) is engine

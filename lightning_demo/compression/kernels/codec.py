@@ -23,9 +23,7 @@ def encode_kernel(body: tl.tensor, picks: tl.tensor, floats: tl.tensor, spec: tl
     picked = tl.associative_scan(tl.load(picks + tile * codec.k + index, index < codec.k, other=0), 0, _larger)
     positions = (picked >> 1) - 1
 
-    ones = (positions >> codec.low_bits) + index
-    is_here = (ones[None, :] >> 3 == tl.arange(0, spec.block_unary_bytes)[:, None]) & (index < codec.k)[None, :]
-    unary = tl.sum(tl.where(is_here, 1 << (ones & 7)[None, :], 0), axis=1)
+    unary = _bytes_with((positions >> codec.low_bits) + index, index < codec.k, spec.block_unary_bytes)
 
     byte = tl.arange(0, spec.block_bytes)
     data = tl.where(byte < spec.block_unary_bytes, tl.gather(unary, byte % spec.block_unary_bytes, 0), 0)
@@ -45,6 +43,20 @@ def encode_kernel(body: tl.tensor, picks: tl.tensor, floats: tl.tensor, spec: tl
     else:
         values = tl.load(floats + tile * codec.k + index, index < codec.k)
         _store_bytes(record + codec.bit_bytes + 4 * index, bits_of(values), 4, index < codec.k)
+
+
+@triton.jit
+def _bytes_with(ones: tl.tensor, is_set: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """``count`` bytes with these bits set. The bits ascend, so each byte is the sum of a run of them."""
+    sums = tl.cumsum(tl.where(is_set, 1 << (ones & 7), 0))
+    lengths = tl.histogram(tl.minimum(ones >> 3, count - 1), count)
+    stops = tl.cumsum(lengths)
+    return _sum_of_first(stops, sums) - _sum_of_first(stops - lengths, sums)
+
+
+@triton.jit
+def _sum_of_first(counts: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    return tl.where(counts > 0, tl.gather(sums, tl.maximum(counts - 1, 0), 0), 0)
 
 
 @triton.jit

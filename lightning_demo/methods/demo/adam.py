@@ -57,6 +57,12 @@ def adopt(foreign: Mapping[Tensor, Mapping[str, Any]], params: Sequence[Param]) 
     return state
 
 
+def have_first_moment_only(params: Sequence[Param], state: State) -> dict[int, bool]:
+    """By index, for the parameters that have a moment."""
+    entries = {param.index: state.get(param.tensor, {}) for param in params}
+    return {index: SECOND not in entry for index, entry in entries.items() if FIRST in entry or SECOND in entry}
+
+
 def exported(params: Sequence[Param], state: State) -> dict[int, dict[str, Tensor]]:
     """As torch's Adam saves it, so that a checkpoint also resumes under DDP. The moments are not copies."""
     entries = {param.index: state.get(param.tensor, {}) for param in params if not param.is_sharded}

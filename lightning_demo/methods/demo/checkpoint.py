@@ -10,10 +10,12 @@ from torch import Tensor
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.methods.demo.masters import MASTER
 from lightning_demo.methods.demo.plan import Bodies, Plan
-from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.methods.demo.rules import SENDS_STEPS, DeMoRule
 from lightning_demo.methods.demo.state import IN_PARTS
 from lightning_demo.ops.shards import local, shard_number, shard_shapes
+from lightning_demo.sync.checkpoint import require_same_settings
 from lightning_demo.sync.params import State
 from lightning_demo.sync.reducers import PendingExchange, Reducer
 from lightning_demo.torch_patches import is_dtensor
@@ -34,13 +36,17 @@ def held_tiles(param: Tensor, cuts: Cuts | None, chunk: int, node: Communicator)
     return range(sum(counts[: (place := shard_number(param))]), sum(counts[: place + 1]))
 
 
-def save(rule: DeMoRule, topology: Topology, params: Sequence[Tensor], state: State) -> dict[str, Any]:
+def save(
+    rule: DeMoRule, topology: Topology, params: Sequence[Tensor], state: State, masters: Mapping[Tensor, Tensor]
+) -> dict[str, Any]:
     entries = {index: state[param] for index, param in enumerate(params) if state.get(param)}
     own = {}
     for index, entry in entries.items():
         tiles = held_tiles(params[index], entry.get("cuts"), rule.options.chunk, topology.intra_node)
         runs = {tiles.start: {"momentum": entry["momentum"]}} if tiles and "momentum" in entry else {}
         rest = {name: value for name, value in entry.items() if name not in ("step", "momentum", "cuts")}
+        if params[index] in masters:
+            rest[MASTER] = masters[params[index]]
         place = topology.intra_node.rank if IN_PARTS in entry else shard_number(params[index])
         own[index] = {"step": int(entry.get("step", 0)), "tiles": runs, "shards": {place: rest}}
     return {
@@ -82,7 +88,7 @@ def load(
             own["cuts"] = cuts
         if tiles:
             own["momentum"] = mean_of_tiles(covering, "momentum", tiles, Tiling.of(local(param).shape, chunk))
-        own |= _mean_of_shards([entry.get("shards", {}) for entry in entries], shard_number(param), node.rank)
+        own |= _mean_of_shards([entry["shards"] for entry in entries], shard_number(param), node.rank)
     for index, runs in orphaned_errors(saved, rule, topology.workers).items():
         if "momentum" in (entry := state.get(param := params[index], {})):
             tiles, tiling = held_tiles(param, entry.get("cuts"), chunk, node), Tiling.of(local(param).shape, chunk)
@@ -162,20 +168,11 @@ def cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: int
 
 def check_compatible(saved: Mapping[str, Any], rule: DeMoRule, params: Sequence[Tensor]) -> None:
     then, now = saved["settings"], rule.settings()
-    changed = [name for name in ("chunk", "transform") if then[name] != now[name]]
-    is_unfused = (then["update"], now["update"]) == ("own", "adam")  # whose moments are in the optimizer's own state
-    if (
-        then["update"] != now["update"]
-        and not is_unfused
-        and {"adam", "local_muon", "own"} & {then["update"], now["update"]}
-    ):
-        changed = [*(["chunk"] if "chunk" in changed else []), "update"]
-    if changed:
-        needed, given = (", ".join(f"{name}={side[name]!r}" for name in changed) for side in (then, now))
-        raise ValueError(
-            f"The DeMo checkpoint's momentum only makes sense with {needed}, but this run has {given}."
-            " Use the checkpoint's settings, or load its weights alone."
-        )
+    updates = then["update"], now["update"]
+    # From "own" to "adam", the moments come from the optimizer's own state.
+    is_other_state = len(set(updates)) > 1 and updates != ("own", "adam") and not SENDS_STEPS.isdisjoint(updates)
+    names = ("chunk", "update" if is_other_state else "transform")
+    require_same_settings("DeMo", {name: then[name] for name in names}, now)
     for index in saved["shapes"]:
         if (before := saved.get("shards", {}).get(index, 1)) != (after := len(shard_shapes(params[index]))):
             raise ValueError(
@@ -206,7 +203,6 @@ def save_packets(
         "num_workers": len(rows),
         "settings": {name: plan.rule.settings()[name] for name in _DECODED_WITH},
         "skipped": all(header.scaled and not header.finite for header in plan.format.read(headers)),
-        "vector_density": plan.rule.vector_density,
         "samples": headers[:, plan.format.spare].to("cpu", copy=True),
         "rates": dict(zip(plan.by_index, plan.rates_to_apply(headers).tolist(), strict=True)),
         "tiles": by_tile(rows),
@@ -234,13 +230,9 @@ def load_packets(
 
 
 def rule_for_packets(saved: SavedPackets, rule: DeMoRule) -> DeMoRule:
-    clamps, density = saved.get("clamps", False), saved["vector_density"]
-    is_alike = all(rule.settings()[name] == value for name, value in saved["settings"].items())
-    if is_alike and density == rule.vector_density and not clamps:
+    if all(rule.settings()[name] == value for name, value in saved["settings"].items()):
         return rule
-    return replace(
-        rule, options=replace(rule.options, **saved["settings"]), saved_vector_density=density, clamps=clamps
-    )
+    return replace(rule, options=replace(rule.options, **saved["settings"]))
 
 
 def unpack_packets(saved: SavedPackets, plan: Plan, topology: Topology) -> tuple[Bodies, Tensor]:

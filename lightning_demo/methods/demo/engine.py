@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,23 +18,25 @@ from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.methods.demo import adam, checkpoint, second_moments, stand_in, statistics
 from lightning_demo.methods.demo.headers import ReceivedHeaders
-from lightning_demo.methods.demo.migrations import Migration
+from lightning_demo.methods.demo.inputs import Gradients, Inputs
 from lightning_demo.methods.demo.moments import absorb_aliases, add_aliases
 from lightning_demo.methods.demo.overwrites import Overwrites
-from lightning_demo.methods.demo.plan import Bodies, Plan, weights_in_model
-from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.methods.demo.own import OwnSteps
+from lightning_demo.methods.demo.plan import Bodies, Plan
+from lightning_demo.methods.demo.rules import TOPKS, DeMoRule
 from lightning_demo.methods.demo.state import FlatState
 from lightning_demo.methods.demo.statistics import Statistics
 from lightning_demo.methods.demo.two_hops import PacketTwoHops
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.shards import local
 from lightning_demo.ops.transfers import HostCopy
+from lightning_demo.sync import wires
 from lightning_demo.sync.checkpoint import choose_sources, merge, warn_of_partial
 from lightning_demo.sync.engine import ENCLOSED_SHARE, Engine
 from lightning_demo.sync.header import CHECKSUM, FINGERPRINT_AND_STEP, FINITE, Header, fingerprint
 from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards, tensors_of
 from lightning_demo.sync.reducers import AllGather, AllReduce, PendingExchange
-from lightning_demo.sync.traits import Traits
+from lightning_demo.units import show_bytes
 
 # On these devices a step's headers are read at the start of the next, so that the host can run ahead.
 READS_LATE = ("cuda",)
@@ -49,11 +51,15 @@ class _Sent(NamedTuple):
 
 class DeMoEngine(Engine):
     rule: DeMoRule
+    own: OwnSteps | None
     rule_class = DeMoRule
 
     def __init__(self, optimizer: Optimizer, rule: DeMoRule, topology: Topology) -> None:
         self._connected_sizes = (1, 1)  # the workers, and the ranks in each
         super().__init__(optimizer, rule, topology)
+        self._stand_in = stand_in.StandIn()
+        self.own = OwnSteps(self, self._stand_in) if rule.is_own else None
+        self._inputs: Inputs = self.own or Gradients(self)
         self._plan = self._new_plan(ParamSet([]), self.rule)
         self._description: dict[str, Any] = {}
         self._fingerprint = 0
@@ -66,12 +72,11 @@ class DeMoEngine(Engine):
         self._loaded_packets: checkpoint.SavedPackets | None = None
         self._counted: tuple[HostCopy, list[Entry]] | None = None  # the finite flag, and whose gradients it is about
         self._headers = ReceivedHeaders(late=self.rule.options.overlap)
-        self._stand_in: stand_in.StandIn | None = None
         self._overwrites: Overwrites | None = None
         self._saved_overwrites: Any = None  # from a checkpoint or an earlier plan, until the next step
 
     @override
-    def _step(self, overflowed: bool, scaled: bool) -> None:
+    def step(self, overflowed: bool, scaled: bool) -> None:
         """One step of DeMo. ``TileCompressor`` computes it, and tests/helpers/reference_demo.py is its plain twin."""
         known = self._headers.statistics()  # before the catching up, so that it is the same on every device
         self._catch_up()
@@ -81,8 +86,8 @@ class DeMoEngine(Engine):
         with self.traffic.timing("compress_seconds", plan.device):
             # If any part of this worker's gradient is not finite, the whole worker sits the step out.
             # At a learning rate of zero, what waits in the buffer must not move the weights either.
-            taken = {} if overflowed else self._take_inputs(flat.entries, self._gain(known))
-            moving = {at: each for at, each in taken.items() if self._rates(plan.by_index[at].group_index)[0]}
+            taken = {} if overflowed else self._inputs.take(plan, flat.entries, self._gain(known))
+            moving = {at: each for at, each in taken.items() if self._inputs.rates(plan.by_index[at].group_index)[0]}
             inputs, packet = plan.inputs(moving), self._new_packet(moving, scaled)
             idle = {index: each for index, each in taken.items() if index not in moving}
             own_finite = plan.all_finite(plan.inputs(taken) if idle else inputs) & (not overflowed)
@@ -108,7 +113,7 @@ class DeMoEngine(Engine):
             self._prepare_stand_in(packet, known)
         else:
             self._wait_and_apply()
-        if self.topology.workers > 1 and second_moments.is_due(step + 1, self.rule.is_rich):
+        if self.topology.workers > 1 and self.rule.sends_steps and second_moments.is_due(step + 1, self.rule.level):
             self._share_second_moments(sent)
 
     def _wait_and_apply(self, check: bool = True, overwritten: Tensor | None = None) -> None:
@@ -124,8 +129,8 @@ class DeMoEngine(Engine):
             self._check_headers()
 
     def _can_wait_a_step(self, known: Statistics) -> bool:
-        """A run that needs the rich topk does not bear the delay of an overlap either."""
-        is_strained = self.rule.chooses_topk and known.is_strained(self.rule.is_rich, self.topology.workers)
+        """A run that needs more than the least topk does not bear the delay of an overlap either."""
+        is_strained = self.rule.chooses_topk and known.is_strained(0, self.rule.level, self.topology.workers)
         return self.rule.options.overlap and not is_strained
 
     def _prepare_stand_in(self, packet: Tensor, known: Statistics) -> None:
@@ -139,18 +144,21 @@ class DeMoEngine(Engine):
         self._offer_stand_in({**of_shared, **stand_in.decode(plan.own, packet[plan.own_at :], factor)})
 
     def _offer_stand_in(self, changes: stand_in.Changes) -> None:
-        self._stand_in = stand_in.StandIn(changes)
+        self._stand_in.changes = changes
         if not self.is_managed:  # so no front end says when a training pass begins
             torch_patches.call_before_next_training_pass(weakref.WeakMethod(self.restore_local))
 
     def _stand_in_divisor(self, known: Statistics) -> float:
         """One worker's packet is mostly its own noise, lengthened by the gain."""
+        if self.own is not None and any(each.is_linear for each in self.own.traits):
+            return self.rule.options.gain or 1.0
         return self._gain(known)
 
     @property
     @override
     def weights_may_differ(self) -> bool:
-        return self._has_stand_in
+        has_copies = self.own is not None and self.topology.workers > 1 and self.own.evaluates_at_other_weights
+        return self._has_stand_in or has_copies
 
     @property
     def _has_stand_in(self) -> bool:
@@ -159,31 +167,23 @@ class DeMoEngine(Engine):
     @property
     @override
     def is_synchronized(self) -> bool:
-        return self._stand_in is None or not self._stand_in.is_in
+        copies_differ = self.own is not None and self.own.copies_differ and self.own.evaluates_at_other_weights
+        return not (self._stand_in.is_in or copies_differ)
 
     @override
     def restore_local(self) -> None:
-        if self._stand_in is not None and not self._stand_in.is_in and self.optimizer is not None:
-            # The script may have begun its pass by calling a part of the model.
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-                torch_patches.unseen_by_autograd(tensors_of(self.groups)),
-            ):
-                self._stand_in.put_in(ParamSet(self.groups).all)
+        if self.optimizer is not None:
+            self._stand_in.put_in(self.groups)
 
     @override
     def swap_in_average(self) -> None:
-        self._take_out_stand_in()
-
-    def _take_out_stand_in(self) -> None:
-        if self._stand_in is not None:
+        self._stand_in.take_out(self.groups)
+        # A schedule-free optimizer's eval() works from this worker's state, and may have been called already.
+        if self.own is not None and not self.is_synchronized:
             with torch.inference_mode(False), torch.no_grad():
-                self._stand_in.take_out(ParamSet(self.groups).all)
-
-    def _end_stand_in(self) -> None:
-        self._take_out_stand_in()
-        self._stand_in = None
+                wires.average_(self.own.weight_copies(), self)
+                wires.average_(ParamSet(self.groups).trainable, self)
+            self.own.copies_differ = False
 
     @property
     def packet_bytes(self) -> int:
@@ -196,24 +196,18 @@ class DeMoEngine(Engine):
         ours = self.reducer.cost(plan.worker_bytes, workers, plan.header_bytes)
         return ours.sent_bytes, AllReduce.cost(plan.gradient_bytes, workers).sent_bytes
 
-    @property
-    @override
-    def takes_two_hops(self) -> bool:
-        return self.rule.takes_two_hops(self.topology.workers)
-
-    @property
-    @override
-    def receives_late(self) -> bool:
-        return self.rule.options.overlap
-
-    @property
-    @override
-    def goes_on_from_own_step(self) -> bool:
-        return self.rule.update == "adam"
-
     @override
     def start_up_note(self) -> str:
-        return "It sends up to four times as much while the run needs it." if self.rule.chooses_topk else ""
+        notes = []
+        if self.own is not None:
+            buffer = sum(4 * each.tiles * each.codec.size for layout, _ in self._plan.sent for each in layout.buckets)
+            nbytes = buffer + sum(master.nbytes for master in self.own.masters.by_param.values())
+            notes.append(f"It keeps its own step and state, and DeMo's buffer adds {show_bytes(nbytes)} on this rank.")
+        if self.rule.takes_two_hops(self.topology.workers):
+            notes.append("The workers exchange in two hops.")
+        if self.rule.chooses_topk:
+            notes.append(f"It raises topk as far as {TOPKS[-1]} while the run needs that.")
+        return " ".join(notes)
 
     @override
     def room_to_enclose(self) -> int:
@@ -223,8 +217,11 @@ class DeMoEngine(Engine):
     @override
     def connect(self, broadcast: bool = True) -> None:
         """Follow any change in the parameters, and check that all ranks made the same one."""
+        if self.rule.chooses_topk and not self.steps and self.rule.level < self._least_level:
+            self.rule = replace(self.rule, level=self._least_level)
         topology = self.topology
-        is_new = (sizes := (topology.workers, topology.intra_node.size)) != self._connected_sizes
+        sizes = topology.workers, topology.intra_node.size
+        is_new = sizes != self._connected_sizes
         may_stay = not is_new and self._plan.rule is self.rule
         if may_stay and self._plan.is_current(self.groups, self.state):
             return
@@ -241,11 +238,11 @@ class DeMoEngine(Engine):
         )
         if is_new:
             self._lock_step.require_same(description)
-            for param in params.all if broadcast else ():
+            for param in params.all if broadcast and self.own is None else ():  # or a front end has
                 topology.replicas_of(param.is_sharded).broadcast([local(param.tensor)])
         else:
             if self._sent is not None:
-                self._end_stand_in()
+                self._stand_in.end(self.groups)
             self._wait_and_apply()
             self._check_headers()
             if description != self._description and topology.world.size > 1:
@@ -263,16 +260,19 @@ class DeMoEngine(Engine):
     def _choose_topk(self, known: Statistics) -> None:
         if not self.rule.chooses_topk:
             return
-        is_rich = self._is_always_rich or known.needs_rich_topk(self.rule.is_rich, self.topology.workers, self.steps)
-        if is_rich != self.rule.is_rich:
-            self.rule = replace(self.rule, is_rich=is_rich)
+        level = max(known.next_level(self.rule.level, self.topology.workers, self.steps), self._least_level)
+        if level != self.rule.level:
+            self.rule = replace(self.rule, level=level)
             self._plan_again(self._plan.params, self.reducer.state_dict())
             self._follow_overwrites()
         self.diagnostics["demo/topk"] = self.rule.topk
 
     @property
-    def _is_always_rich(self) -> bool:
-        return False
+    def _least_level(self) -> int:
+        """Only Adam's steps have been found to do well on the least topk."""
+        if self.own is None or self.topology.workers == 1:
+            return 0
+        return 0 if all(traits.is_adam for traits in self.own.traits) else 1
 
     @override
     def _describe(self, params: Mapping[str, str]) -> dict[str, Any]:
@@ -289,7 +289,7 @@ class DeMoEngine(Engine):
     def _replace_reducer(self, kept: Mapping[str, Any]) -> None:
         """Collective within the worker, whose ranks may now divide the tiles in another way."""
         topology = self.topology
-        if not self.takes_two_hops:
+        if not self.rule.takes_two_hops(topology.workers):
             self.reducer = AllGather(topology, self.traffic)
             return
         self.reducer = PacketTwoHops(topology, self.traffic, self._plan)
@@ -299,12 +299,15 @@ class DeMoEngine(Engine):
 
     @override
     def finish(self) -> None:
-        self._end_stand_in()
-        if self._sent is not None:
-            self._wait_and_apply(check=False, overwritten=self._drop_overwritten())
-        if self._loaded_packets is not None:
-            self.connect()
-            self._apply_loaded_packets(self._drop_overwritten())
+        if self._sent is None and self._loaded_packets is None:
+            return
+        self._stand_in.end(self.groups)
+        with self.own.updating_outside_a_step() if self.own else nullcontext():
+            if self._sent is not None:
+                self._wait_and_apply(check=False, overwritten=self._drop_overwritten())
+            if self._loaded_packets is not None:
+                self.connect()
+                self._apply_loaded_packets(self._drop_overwritten())
 
     @property
     @override
@@ -314,7 +317,7 @@ class DeMoEngine(Engine):
     @property
     @override
     def step_was_skipped(self) -> bool:
-        return self._headers.all_overflowed()
+        return super().step_was_skipped or self._headers.all_overflowed()
 
     @override
     def release_buffers(self) -> None:
@@ -334,23 +337,19 @@ class DeMoEngine(Engine):
     def save(self) -> dict[str, Any]:
         self._settle_counts()
         absorb_aliases(self.state, self.rule, self.topology.intra_node)
-        saved = checkpoint.save(self.rule, self.topology, tensors_of(self.groups), self.state)
-        saved |= {"is_rich": self.rule.is_rich, "statistics": list(self._headers.statistics())}
+        masters = self.own.masters.by_param if self.own else {}
+        saved = checkpoint.save(self.rule, self.topology, tensors_of(self.groups), self.state, masters)
+        saved |= {"level": self.rule.level, "statistics": list(self._headers.statistics())}
         saved["overwrites"] = {self.topology.intra_node.rank: self._overwrites_to_save()}  # as in every worker
-        if self._stand_in is not None:
-            saved["stand_ins"] = {self.topology.world.rank: self._stand_in.changes}
-        return saved if (packets := self._save_pending()) is None else {**saved, "in_flight": packets}
-
-    @override
-    def state_for_torch(self) -> dict[int, Any]:
-        return adam.exported(ParamSet(self.groups).all, self.state) if self.rule.update == "adam" else {}
+        saved["stand_ins"] = {self.topology.world.rank: self._stand_in.changes}
+        packets = self._save_pending()
+        return saved if packets is None else {**saved, "in_flight": packets}
 
     @override
     def load(self, saved: Mapping[str, Any]) -> State:
-        migration, params = self._migration(saved), tensors_of(self.groups)
-        checkpoint.check_compatible(saved := migration.entry(), self.rule, params)
-        chosen = choose_sources(saved, self) if saved["shapes"] else []
-        sources = [migration.worker(each, self.topology.intra_node) for each in chosen]
+        params = tensors_of(self.groups)
+        checkpoint.check_compatible(saved, self.rule, params)
+        sources = choose_sources(saved, self) if saved["shapes"] else []
         state, is_whole = checkpoint.load(saved, sources, self.rule, self.topology, params)
         if not is_whole and self.topology.worker in saved["workers"]:  # the others have been warned
             warn_of_partial(self)
@@ -368,45 +367,33 @@ class DeMoEngine(Engine):
     def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
         if self._sent is not None:
             self._sent.exchange.received()
-        self._end_stand_in()
+        self._stand_in.end(self.groups)
+        if self.own is not None:
+            self.own.install(state)
         super().install(state, saved)
         self._forget_past_steps()
         add_aliases(self.state, self.rule, self.topology.intra_node)
         if saved is None:
             return
-        migration = self._migration(saved)
-        migration.add_learning_rate_(self.state)
-        saved = migration.entry()
-        if self.rule.chooses_topk and saved["is_rich"] != self.rule.is_rich:
-            self.rule = replace(self.rule, is_rich=saved["is_rich"])
+        if self.rule.chooses_topk and saved["level"] != self.rule.level:
+            self.rule = replace(self.rule, level=saved["level"])
+        if self.rule.update == "local_muon":
+            self.rule = replace(self.rule, saved_hidden=adam.have_first_moment_only(ParamSet(self.groups).all, state))
         self._headers = ReceivedHeaders(self.rule.options.overlap, statistics=Statistics(*saved["statistics"]))
         self._saved_overwrites = saved["overwrites"].get(self.topology.intra_node.rank)
-        changes = saved.get("stand_ins", {}).get(self.topology.world.rank)
+        changes = saved["stand_ins"].get(self.topology.world.rank)
         if changes and (saved["num_ranks"], saved["num_workers"]) == (self.topology.world.size, self.topology.workers):
             self._offer_stand_in(changes)
         if "in_flight" in saved:
             params, chunk = tensors_of(self.groups), self.rule.options.chunk
             self._loaded_packets = checkpoint.load_packets(saved, params, self.state, chunk, self.topology)
 
-    def _migration(self, saved: Mapping[str, Any]) -> Migration:
-        return Migration(saved, self.rule, self.groups, self.traits)
-
-    @property
-    def traits(self) -> list[Traits]:
-        return [Traits(is_linear=False, is_adam=True)] * len(self.groups)
-
     def _gain(self, known: Statistics) -> float:
         return self.rule.options.gain or known.gain(self.topology.workers)
 
-    def _weights_of(self, param: Param) -> Tensor:
-        return weights_in_model(param)
-
-    def _rates(self, group_index: int) -> tuple[float, float]:
-        return self.rule.rates(self.groups[group_index])
-
     def _catch_up(self) -> None:
         """Deal with what the last step or a load has left, and with any change in the parameters."""
-        self._end_stand_in()
+        self._stand_in.end(self.groups)
         is_planned = self._overwrites is not None and self._plan.is_current(self.groups, self.state)
         overwritten = self._drop_overwritten() if is_planned else None
         self._check_headers()
@@ -441,7 +428,9 @@ class DeMoEngine(Engine):
         return self.topology.intra_node.sum_(first_writes) > 0
 
     def _share_second_moments(self, sent: _Sent) -> None:
-        if not (marginals := self._second_moment_marginals()):
+        self._settle_counts()
+        marginals = self._inputs.second_moment_marginals(self._plan)
+        if not marginals:
             return
         self._wait_for_network(sent)
         # Ranks that are out of step would not all come. The check of the headers will say so.
@@ -449,21 +438,8 @@ class DeMoEngine(Engine):
         if (headers == headers[0]).all():
             second_moments.share(self, marginals)
 
-    def _second_moment_marginals(self) -> dict[Param, Tensor | None]:
-        """Of the same parameters on every worker."""
-        if not self.rule.compression.normalizes:
-            return {}
-        self._settle_counts()
-        marginals: dict[Param, Tensor | None] = {}
-        for param in self._plan.params.trainable:
-            if param.weights.numel() and param.index not in self._plan.orthogonalized:
-                entry, beta2 = self.state[param.tensor], self.rule.conditioning(self.groups[param.group_index]).beta2
-                bias = 1 - beta2 ** entry["step"] if adam.SECOND in entry else 0
-                marginals[param] = second_moments.marginals_of(param, entry[adam.SECOND], bias) if bias else None
-        return marginals
-
     def _new_plan(self, params: ParamSet, rule: DeMoRule) -> Plan:
-        return Plan(params, rule, self.topology, self._weights_of)
+        return Plan(params, rule, self.topology, self._inputs.weights_of)
 
     def _flat_state(self) -> FlatState:
         absorb_aliases(self.state, self.rule, self.topology.intra_node)
@@ -471,27 +447,8 @@ class DeMoEngine(Engine):
             self._flat = FlatState(self._plan, self.state, self.topology.intra_node)
         return self._flat
 
-    def _take_inputs(self, entries: list[Entry], gain: float) -> dict[int, GradInput]:
-        rule, inputs = self.rule, {}
-        of_groups = [rule.conditioning(group) for group in self.groups]
-        for param, entry in zip(self._plan.params.trainable, entries, strict=True):
-            if (gradient := param.dense_gradient()) is None:
-                continue
-            entry["step"] = count = int(entry["step"]) + 1
-            how, moments = of_groups[param.group_index], None
-            if rule.compression.normalizes:
-                is_orthogonalized = param.index in self._plan.orthogonalized
-                moments = adam.moments_of(param, entry, is_orthogonalized)
-                how = how._replace(scale=how.scale * adam.gain_for(gain, how.beta2, count, self.steps + 1))
-                how = rule.conditioning_to_orthogonalize(param, how) if is_orthogonalized else how
-            inputs[param.index] = GradInput(gradient, how, count, moments)
-        return inputs
-
-    def _sketch_gradients(self) -> Tensor | None:
-        return statistics.sketch_gradients(self._plan.params.trainable, self.steps)
-
     def _new_packet(self, gradients: Mapping[int, GradInput], scaled: bool) -> Tensor:
-        rates = [rate for number in range(len(self.groups)) for rate in self._rates(number)]
+        rates = [rate for number in range(len(self.groups)) for rate in self._inputs.rates(number)]
         has_gradient = [index in gradients for index in self._plan.by_index]
         return self._plan.new_packet(Header(self._fingerprint, self.steps, rates, has_gradient, scaled=scaled))
 
@@ -502,9 +459,10 @@ class DeMoEngine(Engine):
         plan = self._plan
         packet[FINITE] = finite
         if self.topology.world.size > 1 and self._checksummed:
-            packet[CHECKSUM] = checksum(self._weights_of(self._checksummed_at(self.steps))).view(1).view(torch.uint8)
+            weights = self._inputs.weights_of(self._checksummed_at(self.steps))
+            packet[CHECKSUM] = checksum(weights).view(1).view(torch.uint8)
         if len(sample := packet[plan.format.spare]) and gradients:
-            sketch = self._sketch_gradients() if self.topology.workers > 1 else None
+            sketch = self._inputs.sketch(plan) if self.topology.workers > 1 else None
             sample.copy_(statistics.sample(sketch, unsent, finite))
         if self.rule.options.diagnostics and self.steps % _DIAGNOSTICS_EVERY == 0:
             self.diagnostics["demo/sent_share"] = plan.sent_share(packet, flat.buffers)
@@ -548,12 +506,14 @@ class DeMoEngine(Engine):
 
     def _send(self, packet: Tensor) -> PendingExchange:
         plan = self._plan
-        if self.enclose is None:
+        if self._enclosure is None:
             return self.reducer.start(packet, plan.worker_bytes, shared=plan.own_at)
-        size = len(enclosure := self.enclose().to(plan.device))
+        enclosed = self._enclosure.read().to(plan.device)
+        size = len(enclosed)
         nbytes = plan.worker_bytes + size * self.topology.intra_node.size
-        exchange = self.reducer.start(torch.cat([packet, enclosure]), nbytes, shared=plan.own_at)
-        self.enclosed = lambda: exchange.received()[0, -size:]
+        exchange = self.reducer.start(torch.cat([packet, enclosed]), nbytes, shared=plan.own_at)
+        self._enclosure.received = lambda: exchange.received()[0, -size:]
+        self._enclosure.is_late = self.rule.options.overlap
         return exchange
 
     def _receive(self, exchange: PendingExchange) -> tuple[Tensor, Bodies]:
@@ -624,7 +584,7 @@ class DeMoEngine(Engine):
         self._lock_step.rates_differ(headers, "learning rates or weight decays", used)
         if self._checksummed and self._lock_step.weights_differ(headers, param := self._checksummed_at(step), step):
             with self.traffic.timing("wait_seconds", self._plan.device):
-                topology.replicas_of(param.is_sharded).broadcast([self._weights_of(param)])
+                topology.replicas_of(param.is_sharded).broadcast([self._inputs.weights_of(param)])
             self._note_weights()
             held = param.tensor if topology.intra_node.size > 1 else local(param.tensor)
             moved = held.numel() * held.element_size() * (topology.workers > 1)

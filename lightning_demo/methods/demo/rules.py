@@ -1,7 +1,7 @@
 """What an optimizer's parameter groups mean for a DeMo step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import sqrt
 from typing import Any
@@ -9,15 +9,15 @@ from typing import Any
 from lightning_demo.compression.inputs import Conditioning
 from lightning_demo.compression.layout import Compression, Phi
 from lightning_demo.compression.tiling import Tiling
-from lightning_demo.methods.demo.hidden import are_hidden
+from lightning_demo.methods.demo.hidden import hidden_among
 from lightning_demo.ops import muon
 from lightning_demo.options import DeMoOptions, Transform, Update
 from lightning_demo.sync.params import Group, Param
 from lightning_demo.sync.rule import Rule, Source
 from lightning_demo.sync.two_hops import takes_two_hops
 
-# Unless the user gives a topk, it is one of these.
-LEAN_TOPK, RICH_TOPK = 64, 256
+TOPKS = (64, 256, 1024)  # by level, unless the user gives a topk
+SENDS_STEPS = frozenset(["adam", "local_muon", "own"])  # these updates; the others send gradients
 # A vector sends this many times a matrix's share of its elements. Vectors are few, and their steps are seldom noise.
 _VECTOR_DENSITY, _VECTOR_DENSITY_OF_GRADIENTS = 16, 8
 _LAG = 9 / 7  # fitted to the steps that an element waits: 9 if one in 64 is sent, and 4 if one in 16 is
@@ -29,12 +29,12 @@ _LOCAL_MUON_BETA, _SHORT_MOMENTUM, _RMS_FOR_ADAM, _RMS_FOR_MUON = 0.98, 0.6, 1.0
 @dataclass(frozen=True)
 class DeMoRule(Rule):
     options: DeMoOptions
-    is_rich: bool = False  # the run has been found to need the larger topk
-    saved_vector_density: int | None = None  # of packets that were in flight in a checkpoint
-    clamps: bool = False  # as "adam" did in checkpoint format 1
+    level: int = 0  # of the topk that the run has been found to need
+    # Under "local_muon", by index. A resumed run keeps its choice, as hidden matrices have no second moment.
+    saved_hidden: Mapping[int, bool] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        if self.options.exchange == "two_hops" and not (self._can_be_summed or self.clamps):
+        if self.options.exchange == "two_hops" and not self._can_be_summed:
             raise ValueError(
                 "exchange='two_hops' keeps part of the workers' sum for a later step, which is not possible with"
                 f" update={self.update!r} and transform={self.transform!r}. Remove exchange, or use the default update"
@@ -56,7 +56,7 @@ class DeMoRule(Rule):
     @property
     def sends_steps(self) -> bool:
         """Whether the momentum holds whole steps, learning rate included, rather than gradients."""
-        return self.update in ("adam", "local_muon", "own") and not self.clamps
+        return self.update in SENDS_STEPS
 
     @property
     def _can_be_summed(self) -> bool:
@@ -71,7 +71,7 @@ class DeMoRule(Rule):
 
     @property
     def topk(self) -> int:
-        return self.options.topk or min(RICH_TOPK if self.is_rich else LEAN_TOPK, self.options.chunk**2)
+        return self.options.topk or min(TOPKS[self.level], self.options.chunk**2)
 
     def lead(self, memory: float) -> float:
         """For an optimizer whose momentum is going to add ``memory`` times its step. It is 0 if everything is sent."""
@@ -105,7 +105,7 @@ class DeMoRule(Rule):
             *(options.chunk, self.topk, self._vector_topk / options.chunk, options.value_bits, self.transform),
             beta=self.beta,
             alpha=self.alpha,
-            phi="clamp" if self.clamps else phis.get(self.update, "identity"),
+            phi=phis.get(self.update, "identity"),
             normalizes=self.update in ("adam", "local_muon"),
             has_l2=self.coupled_decay and not self.is_own,
             fused=options.fused,
@@ -115,12 +115,9 @@ class DeMoRule(Rule):
     def _vector_topk(self) -> int:
         """Coefficients sent for each ``chunk`` elements of a vector. The paper sends ``topk``."""
         chunk = self.options.chunk
-        wanted = self.topk if self.options.preset == "paper" else round(self.vector_density * self.topk / chunk)
+        density = _VECTOR_DENSITY if self.sends_steps else _VECTOR_DENSITY_OF_GRADIENTS
+        wanted = self.topk if self.options.preset == "paper" else round(density * self.topk / chunk)
         return min(max(wanted, 1), chunk)
-
-    @property
-    def vector_density(self) -> int:
-        return self.saved_vector_density or (_VECTOR_DENSITY if self.sends_steps else _VECTOR_DENSITY_OF_GRADIENTS)
 
     def settings(self) -> dict[str, Any]:
         resolved = {"update": self.update, "beta": self.beta, "alpha": self.alpha, "transform": self.transform}
@@ -140,10 +137,10 @@ class DeMoRule(Rule):
         """Of all the optimizer's parameters. Whoever uses Muon has already chosen them."""
         if self.update != "local_muon":
             return set()
-        hidden = are_hidden([param.tensor.shape for param in params])
-        return {
-            param.index for param, is_hidden in zip(params, hidden, strict=True) if is_hidden or self.family == "muon"
-        }
+        if self.family == "muon":
+            return {param.index for param in params}
+        hidden = hidden_among(params)
+        return {param.index for param in params if self.saved_hidden.get(param.index, param.index in hidden)}
 
     def conditioning_to_orthogonalize(self, param: Param, usual: Conditioning) -> Conditioning:
         rms = _RMS_FOR_ADAM

@@ -13,12 +13,12 @@ from lightning_demo.sync.engine import Engine
 from lightning_demo.sync.params import Entry, Param
 
 SHARED = "shared_moment"
-_PERIOD, _RICH_PERIOD = 64, 16  # in steps
+_PERIODS = (64, 16, 16)  # in steps, by the level of topk
 _EARLY_STEPS = frozenset([2, 3, 4, 6, 9, 13, 19, 28, 42, 94])  # a young moment changes quickly
 
 
-def is_due(steps: int, is_rich: bool) -> bool:
-    return steps % (_RICH_PERIOD if is_rich else _PERIOD) == 0 or steps in _EARLY_STEPS
+def is_due(steps: int, level: int) -> bool:
+    return steps % _PERIODS[level] == 0 or steps in _EARLY_STEPS
 
 
 def view_of(param: Param) -> Tiling:

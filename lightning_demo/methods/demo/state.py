@@ -16,7 +16,6 @@ from lightning_demo.methods.demo.moments import add_aliases
 from lightning_demo.methods.demo.plan import PacketLayout
 from lightning_demo.sync.params import Entry, State
 
-MASTER = "master_weights"  # in fp32, of 16-bit weights under "own"
 IN_PARTS = "in_parts"  # names a tensor of the entry that is the sum of what the worker's ranks have under that name
 
 

@@ -5,7 +5,7 @@ reads the same headers, so all reach the same decisions, in every run.
 """
 
 from collections.abc import Iterable, Sequence
-from math import sqrt
+from math import inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +21,12 @@ MEASURES_UNSENT_EVERY = 4  # steps
 
 _PARAMS_A_STEP, _MOST_ELEMENTS = 8, 1 << 18  # each parameter costs a kernel launch
 _SMOOTHING = 0.9
-# The rich topk begins above the first of each pair, and ends below the second.
-_UNSENT, _PERSISTENCE = (0.2, 0.05), (0.25, 0.1)
-_UNSENT_WHEN_LEAN = 3.0  # times what it is under the rich topk
+# For each level of topk but the last: a run leaves it above the first of each pair, and returns below the second.
+_UNSENT = ((0.2, 0.05), (0.15, 0.05))
+_PERSISTENCE = ((0.25, 0.1), (inf, inf))
+_UNSENT_RATIO = 3.0  # between a level and the next
 _LEAST_PAIRS = 64  # of numbers, before their correlation counts in full
-_RETURNS_TO_LEAN_EVERY = 64  # steps
+_STEPS_DOWN_EVERY = 64  # steps
 
 
 def sketch_gradients(params: Sequence[Param], step: int) -> Tensor:
@@ -98,17 +99,19 @@ class Statistics(NamedTuple):
             return 1.0
         return sqrt(self.own_squares / max(self.mean_squares, self.own_squares / (2 * workers)))
 
-    def is_strained(self, is_rich: bool, workers: int, was_strained: bool = False) -> bool:
-        """Whether much of the workers' progress would wait unsent under the lean topk, or their data differ.
+    def is_strained(self, at: int, level: int, workers: int, was_strained: bool = False) -> bool:
+        """Whether a run that has ``level`` would leave too much of its progress unsent ``at`` another level.
 
-        In the second case, most of a packet is spent on what the other workers' packets cancel.
+        It also would if the workers' data differ, as most of a packet is then spent on what the others' cancel.
         """
-        unsent = self.unsent / self.gain(workers) * (_UNSENT_WHEN_LEAN if is_rich else 1)  # of the workers' mean
+        unsent = self.unsent / self.gain(workers) * _UNSENT_RATIO ** (level - at)  # of the workers' mean
         persistence = self.correlations / (self.pairs + _LEAST_PAIRS)
-        return unsent > _UNSENT[was_strained] or persistence > _PERSISTENCE[was_strained]
+        return unsent > _UNSENT[at][was_strained] or persistence > _PERSISTENCE[at][was_strained]
 
-    def needs_rich_topk(self, is_rich: bool, workers: int, step: int) -> bool:
-        """It begins at once, and ends only now and then, as a change costs a new layout of the packet."""
-        if is_rich and step % _RETURNS_TO_LEAN_EVERY:
-            return True
-        return self.is_strained(is_rich, workers, was_strained=is_rich)
+    def next_level(self, level: int, workers: int, step: int) -> int:
+        """It rises at once, and falls only now and then, as a change costs a new layout of the packet."""
+        if level < len(_UNSENT) and self.is_strained(level, level, workers):
+            return level + 1
+        if level and step % _STEPS_DOWN_EVERY == 0 and not self.is_strained(level - 1, level, workers, True):
+            return level - 1
+        return level

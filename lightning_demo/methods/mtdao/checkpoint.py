@@ -10,6 +10,7 @@ from lightning_demo.methods.mtdao.rules import WEIGHTS, MTDAORule
 from lightning_demo.methods.mtdao.state import ANCHOR, OUTER_STATE, SENT, new_buffer
 from lightning_demo.ops import shards
 from lightning_demo.ops.reductions import checksum
+from lightning_demo.sync.checkpoint import require_same_settings
 from lightning_demo.sync.params import Entry, Param, State
 
 Worker = Mapping[int, Any]  # one worker's saved entries, by parameter
@@ -73,16 +74,10 @@ def take_weights(
 
 
 def check_settings(then: Mapping[str, Any], rule: MTDAORule) -> None:
-    def meaning(settings: Mapping[str, Any]) -> str:
-        betas = settings["betas"]
-        momenta = "the optimizer's own momentum" if betas is None else f"{len(betas)} betas"
-        return f"base={settings['base']!r} and {momenta}"
+    def meaning(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {"base": settings["base"], "len(betas)": settings["betas"] and len(settings["betas"])}
 
-    if (needed := meaning(then)) != (given := meaning(rule.settings())):
-        raise ValueError(
-            f"The MT-DAO checkpoint's momentum only makes sense with {needed}, but this run has {given}."
-            " Use the checkpoint's settings, or load its weights alone."
-        )
+    require_same_settings("MT-DAO", meaning(then), meaning(rule.settings()))
 
 
 def _load_entry(param: Param, first: Mapping[str, Any], sources: Sequence[Mapping[str, Any] | None]) -> Entry:

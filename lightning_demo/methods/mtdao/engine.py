@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple, cast
 
@@ -21,6 +21,7 @@ from lightning_demo.methods.mtdao.diagnostics import Diagnostics
 from lightning_demo.methods.mtdao.dispatch import gradient_norm, take_step
 from lightning_demo.methods.mtdao.gauge import Gauge
 from lightning_demo.methods.mtdao.local import LocalInput
+from lightning_demo.methods.mtdao.own import OwnLocalSteps
 from lightning_demo.methods.mtdao.pace import LONGEST_PERIOD, Pace
 from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, TYPICAL_PERIOD, WEIGHTS, MTDAORule
 from lightning_demo.methods.mtdao.sharing import share_gradients
@@ -35,12 +36,14 @@ from lightning_demo.methods.mtdao.state import (
 from lightning_demo.methods.mtdao.writes import Writes
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.transfers import HostCopy
+from lightning_demo.sync import wires
 from lightning_demo.sync.checkpoint import choose_sources
-from lightning_demo.sync.engine import ENCLOSED_SHARE, Engine
+from lightning_demo.sync.engine import ENCLOSED_SHARE, LocalStepsEngine
 from lightning_demo.sync.header import Header, HeaderFormat, fingerprint
 from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards, tensors_of
 from lightning_demo.sync.reducers import AllGather, AllReduce
 from lightning_demo.torch_patches import unseen_by_autograd
+from lightning_demo.units import show_bytes
 
 # Devices on which a gradient that is not finite is masked, so that the host need not wait to learn of it.
 MASKING_DEVICES = ("cuda",)
@@ -64,13 +67,14 @@ class _Uncounted(NamedTuple):
     changed: list[tuple[Entry, tuple[str, ...]]]
 
 
-class MTDAOEngine(Engine):
+class MTDAOEngine(LocalStepsEngine):
     rule: MTDAORule
+    own: OwnLocalSteps | None
     rule_class = MTDAORule
-    takes_local_steps = True
 
     def __init__(self, optimizer: Optimizer, rule: MTDAORule, topology: Topology) -> None:
         super().__init__(optimizer, rule, topology)
+        self.own = OwnLocalSteps(self) if rule.is_own else None
         self._observer = Diagnostics(rule) if rule.options.diagnostics else None
         self._connected_ranks = 1
         self._fingerprint, self._format = 0, HeaderFormat(0, "d", 0)  # as the ranks last agreed on them
@@ -78,7 +82,7 @@ class MTDAOEngine(Engine):
         self._has_drifted = False  # the workers' own weights differ from the anchor
         self._agreed = AgreedWeights()
         self._written: set[int] = set()  # the parameters that the script has written to since the last header
-        self._pace, self._gauge, self._writes = Pace(), Gauge(), Writes()
+        self.pace, self._gauge, self._writes = Pace(), Gauge(), Writes()
         self._averagings, self._checks_all = 0, False
         self._loaded: dict[int, checkpoint.LoadedWeights] = {}  # until the model has been loaded too
         self._was_loaded = False
@@ -87,9 +91,9 @@ class MTDAOEngine(Engine):
         self._background: Averaging | None = None  # missing after a load, and then sent again
 
     @override
-    def _step(self, overflowed: bool, scaled: bool) -> None:
+    def step(self, overflowed: bool, scaled: bool) -> None:
         """One step of MT-DAO. tests/helpers/reference_mtdao.py is its plain twin."""
-        self._catch_up()
+        self.catch_up()
         params, step = ParamSet(self.groups), self.steps + 1
         params.check_trainable("MT-DAO")
 
@@ -101,7 +105,7 @@ class MTDAOEngine(Engine):
 
         # Under overlap, an earlier averaging takes effect after its delay, or before the next one starts.
         due, follows_write = self._due(step), self._writes.are_due(step)
-        is_delay_over = self._started_at is not None and step >= self._started_at + self._delay_at(self._pace)
+        is_delay_over = self._started_at is not None and step >= self._started_at + self._delay_at(self.pace)
         if is_delay_over or (self._started_at is not None and (due or follows_write)):
             self._complete_background()
 
@@ -114,26 +118,28 @@ class MTDAOEngine(Engine):
 
     def _step_locally(self, params: ParamSet, overflowed: bool) -> tuple[list[Param], Tensor]:
         """Returns what had a gradient, and whether that was finite."""
-        inputs, norm = self._read_gradients(params, overflowed)
+        if self.own is not None:  # which has stepped
+            return self.own.with_gradient, torch.tensor(not overflowed, device="cpu")
+        inputs, norm = self.read_gradients(params, overflowed)
         finite, is_masked = norm.isfinite(), params.device.type in MASKING_DEVICES
         if is_masked or finite:
             rule = self.rule.on_shared_gradients if self._shares_gradients else self.rule
             take_step(rule, inputs, norm, finite if is_masked else None)
         return [each.param for each in inputs], finite
 
-    def _read_gradients(
+    def read_gradients(
         self, params: ParamSet, overflowed: bool, loss_scale: Tensor | None = None
     ) -> tuple[list[LocalInput], Tensor]:
         """What the step is taken on, and its norm. ``loss_scale`` is a factor that the gradients still carry."""
 
         def read() -> tuple[list[LocalInput], Tensor]:
             found = ((param, param.dense_gradient()) for param in ([] if overflowed else params.trainable))
-            inputs = [LocalInput(p, entry_of(p, self.state), g, self._pace.gain) for p, g in found if g is not None]
+            inputs = [LocalInput(p, entry_of(p, self.state), g, self.pace.gain) for p, g in found if g is not None]
             return inputs, gradient_norm(inputs, params.device, self._shard_holders(params), overflowed)
 
         inputs, norm = read()
         if self._measures:
-            self._gauge.observe(inputs, norm, loss_scale, self.clipped_by)
+            self._gauge.observe(inputs, norm, loss_scale, self.clipping.factor)
         if self._shares_gradients:
             is_finite = bool(norm.isfinite())
             own = {each.param.index for each in inputs if is_finite}
@@ -144,26 +150,26 @@ class MTDAOEngine(Engine):
 
     @property
     def _measures(self) -> bool:
-        return self.rule.measures_period and self.topology.workers > 1 and not self._pace.workers_differ
+        return self.rule.measures_period and self.topology.workers > 1 and not self.pace.workers_differ
 
     @property
     def _shares_gradients(self) -> bool:
-        return self.rule.measures_period and self.topology.workers > 1 and self._pace.shares_gradients
+        return self.rule.measures_period and self.topology.workers > 1 and self.pace.shares_gradients
 
     def _age(self) -> int:
         """The steps that have gone into the optimizer's state. It may have come from a run under DDP."""
-        return max((entry.get("step", 0) for entry in self.state.values()), default=0)
+        return max([self.own.age if self.own else 0, *(entry.get("step", 0) for entry in self.state.values())])
 
     @property
     def _is_linear(self) -> bool:
         """Whether the mean of the workers' steps is the step of their mean gradient."""
-        return self.rule.base == "sgdm"
+        return all(traits.is_linear for traits in self.own.traits) if self.own else self.rule.base == "sgdm"
 
     def _delay_at(self, pace: Pace) -> int:
         return pace.period // 4 if self.rule.delay and self.rule.measures_period else self.rule.delay
 
     def _due(self, step: int) -> tuple[str, ...]:
-        rule, pace = self.rule, self._pace
+        rule, pace = self.rule, self.pace
         if rule.measures_period and self.topology.workers == 1:
             return ()
         given = rule.due(step)
@@ -181,14 +187,14 @@ class MTDAOEngine(Engine):
         readings = self._readings(params) if has_weights and self._measures else None
         heard = self._exchange_headers(self._marked(names, "unshared"), readings)
         self._reconcile(heard, step)
-        pace = replace(self._pace)  # a failed averaging leaves the old one
+        pace = replace(self.pace)  # a failed averaging leaves the old one
         if has_weights and self.rule.measures_period:
             by_worker = heard.readings.unflatten(0, (self.topology.workers, -1))
             pace.update(step, by_worker.double().numpy(), self.rule.memory(step), self._is_linear)
 
         observer = self._observer if has_weights else None
         averaging = Averaging(self, self.rule, heard.users, observer, exact=self._writes.indices)
-        if self._delay_at(pace) and not self._writes.indices and pace.workers_differ == self._pace.workers_differ:
+        if self._delay_at(pace) and not self._writes.indices and pace.workers_differ == self.pace.workers_differ:
             averaging.start()
             self._background, self._started_at = averaging, step
         else:
@@ -201,14 +207,14 @@ class MTDAOEngine(Engine):
 
     def _readings(self, params: Sequence[Param]) -> Tensor:
         self._settle_counts()
-        return self._gauge.readings(self._anchors(params) if self._pace.period == 1 else {}, self._age())
+        return self._gauge.readings(self._anchors(params) if self.pace.period == 1 else {}, self._age())
 
     def _change_pace(self, pace: Pace) -> None:
-        if pace.workers_differ and not self._pace.workers_differ and self.rule.measures_gain:
+        if pace.workers_differ and not self.pace.workers_differ and self.rule.measures_gain:
             for entry in self.state.values():
                 if SECOND_MOMENT in entry:  # from here on it is the mean gradient's, which is smaller by the gain
-                    entry[SECOND_MOMENT] /= self._pace.gain**2
-        self._pace = pace
+                    entry[SECOND_MOMENT] /= self.pace.gain**2
+        self.pace = pace
         self.diagnostics["mtdao/period"] = 1 if pace.shares_gradients else pace.period
         if self.rule.measures_gain:
             self.diagnostics["mtdao/gain"] = pace.gain
@@ -227,8 +233,13 @@ class MTDAOEngine(Engine):
         if has_weights:
             self._gauge.begin_period()
         if has_weights and self._observer is not None:
-            period = self._pace.period if self.rule.measures_period else self.rule.weights_every
+            period = self.pace.period if self.rule.measures_period else self.rule.weights_every
             self.diagnostics |= self._observer.report(self._params(), self.state, self.topology, period)
+        self._average_weight_copies()
+
+    def _average_weight_copies(self) -> None:
+        if self.own is not None and self.own.evaluates_at_other_weights:
+            wires.average_(self.own.weight_copies(), self)
 
     @override
     def expected_bytes(self) -> tuple[float, float]:
@@ -252,9 +263,15 @@ class MTDAOEngine(Engine):
 
     @override
     def start_up_note(self) -> str:
-        if not self.rule.measures_period:
-            return ""
-        return f"The period will follow the workers' drift. The next figures assume that it is {TYPICAL_PERIOD}."
+        notes = []
+        if self.own is not None:
+            nbytes = sum(param.weights.nbytes for param in ParamSet(self.groups).trainable)
+            notes.append(f"It keeps its own step and state, and MT-DAO adds {show_bytes(nbytes)} on this rank.")
+        if self.rule.measures_period:
+            notes.append(
+                f"The period will follow the workers' drift. The next figures assume that it is {TYPICAL_PERIOD}."
+            )
+        return " ".join(notes)
 
     @override
     def expect_steps(self, total: int) -> None:
@@ -310,12 +327,16 @@ class MTDAOEngine(Engine):
             yield
 
     def _average_in_mid_period(self) -> None:
-        if self._started_at is not None:
-            self._complete_background()
-        self._average_extra(self.steps)
+        with self.own.moving_weight_copies() if self.own else nullcontext():
+            if self._started_at is not None:
+                self._complete_background()
+            self._average_extra(self.steps)
+            self._average_weight_copies()
 
     @override
     def show_agreed_weights(self) -> None:
+        if self.own is not None and self.own.evaluates_at_other_weights:
+            return  # its eval() works from this worker's state, and so needs this worker's weights
         if self.topology.workers > 1 and not (self._agreed.are_shown or self._was_loaded):
             with self._between_passes():
                 self._agreed.show(self._anchors(self._params()), self._has_drifted)
@@ -362,7 +383,7 @@ class MTDAOEngine(Engine):
     @override
     def fields_to_copy(self) -> dict[str, Any]:
         self._settle_counts()
-        names = "steps _has_drifted _agreed _written _pace _gauge _writes _averagings _loaded _was_loaded _started_at"
+        names = "steps _has_drifted _agreed _written pace _gauge _writes _averagings _loaded _was_loaded _started_at"
         return {name: vars(self)[name] for name in names.split()}
 
     @override
@@ -379,7 +400,7 @@ class MTDAOEngine(Engine):
             "has_drifted": self._has_drifted,
             "started_at": self._started_at,
             "averagings": self._averagings,
-            "pace": asdict(self._pace),
+            "pace": asdict(self.pace),
             "writes": asdict(self._writes),
             "written": sorted(self._written),
             "gauges": {self.topology.world.rank: self._gauge.state_dict()},
@@ -417,7 +438,7 @@ class MTDAOEngine(Engine):
             self._background.wait()
         self._background, self._observer = None, self._observer and Diagnostics(self.rule)
         self._has_drifted, self._started_at = (saved["has_drifted"], saved["started_at"]) if saved else (False, None)
-        self._install_schedule(saved or {})
+        self._install_schedule(saved)
         self._loaded = checkpoint.take_weights(self._params(), saved["workers"], self.state, not live) if saved else {}
         for param in (param for param in self._params() if ANCHOR in self.state.get(param.tensor, ())):
             entry_of(param, self.state)  # for its aliases
@@ -430,22 +451,24 @@ class MTDAOEngine(Engine):
                 param.weights.copy_(loaded.own)
                 self._loaded[param.index] = loaded._replace(stand_ins=loaded.stand_ins | {int(checksum(loaded.own))})
 
-    def _install_schedule(self, saved: Mapping[str, Any]) -> None:
-        """Other workers have to find their own period. Formats 1 and 2 have none of these keys."""
+    def _install_schedule(self, saved: Mapping[str, Any] | None) -> None:
+        self.pace, self._gauge, self._writes, self._written = Pace(), Gauge(), Writes(), set()
+        self._averagings, self._checks_all = 0, saved is not None
+        if saved is None:
+            return
         topology = self.topology
-        is_alike = (saved.get("num_workers"), saved.get("num_ranks")) == (topology.workers, topology.world.size)
-        self._pace = Pace(**saved.get("pace", {}))
-        self._gauge = Gauge(saved.get("gauges", {}).get(topology.world.rank) if is_alike else None)
-        if not (is_alike or self._pace.workers_differ):
-            self._pace.target = 1.0
-        self._writes, self._written = Writes(**saved.get("writes", {})), set(saved.get("written", ()))
-        self._averagings, self._checks_all = saved.get("averagings", 0), bool(saved)
+        self.pace, self._writes = Pace(**saved["pace"]), Writes(**saved["writes"])
+        self._written, self._averagings = set(saved["written"]), saved["averagings"]
+        if (saved["num_workers"], saved["num_ranks"]) == (topology.workers, topology.world.size):
+            self._gauge = Gauge(saved["gauges"].get(topology.world.rank))
+        elif not self.pace.workers_differ:
+            self.pace.target = 1.0  # other workers have to find their own period
 
     def _params(self) -> list[Param]:
         """Frozen ones are included, as they are compared between ranks, and may have been trained earlier."""
         return [param for param in ParamSet(self.groups).all if param.tensor.requires_grad or param.is_plain]
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         self.restore_local()
         self._follow_script()
         if self._connected_ranks != self.topology.world.size:
@@ -536,12 +559,13 @@ class MTDAOEngine(Engine):
         measured = torch.zeros(0, dtype=torch.uint8, device="cpu") if readings is None else readings.view(torch.uint8)
 
         def exchange(own: Header) -> tuple[list[Header], Tensor]:
-            payload = torch.cat([self._format.pack(own), measured, *([self.enclose().cpu()] if self.enclose else [])])
+            enclosed = [self._enclosure.read().cpu()] if self._enclosure else []
+            payload = torch.cat([self._format.pack(own), measured, *enclosed])
             with self.traffic.timing("wait_seconds", torch.device("cpu")):
                 headers = self._format.read(received := topology.world.all_gather(payload))
             start, stop = self._format.size, self._format.size + len(measured)
-            if self.enclose:
-                self.enclosed = received[0, stop:].clone
+            if self._enclosure:
+                self._enclosure.received = received[0, stop:].clone
             moved = AllGather.cost(len(payload), len(headers)).sent_bytes * (topology.workers > 1)
             self.traffic.add(sent_bytes=moved, received_bytes=moved, packet_bytes=stop)
             self._lock_step.require_in_step(headers, description)
