@@ -1,25 +1,33 @@
 """What the models say of their parameters, which an optimizer does not know: which belong to hidden layers."""
 
 from collections import Counter
+from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils.weak import WeakTensorKeyDictionary
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_is_hidden = WeakTensorKeyDictionary()
+_models: "WeakSet[nn.Module]" = WeakSet()  # not their parameters, which torch cannot swap under a weak reference
 
 
-def is_hidden(param: Tensor) -> bool | None:
-    """None unless a noted model holds it."""
-    return _is_hidden.get(param)
+def note_model(model: nn.Module) -> None:
+    _models.add(model)
+
+
+def classified_parameters() -> dict[Tensor, bool]:
+    """Whether each parameter of the noted models is the matrix of a hidden layer."""
+    result: dict[Tensor, bool] = {}
+    for model in _models:
+        hidden = _hidden_in(model)
+        result |= {param: param in hidden and result.get(param, True) for param in model.parameters()}
+    return result
 
 
 def is_matrix(param: Tensor) -> bool:
     return not is_lazy(param) and sum(side > 1 for side in param.shape) > 1
 
 
-def note_model(model: nn.Module) -> None:
+def _hidden_in(model: nn.Module) -> set[Tensor]:
     """A matrix is hidden unless it is an embedding, a learnt table, the head, or a first layer that reads the input."""
     modules = list(model.modules())
     kinds = Counter(map(type, modules))
@@ -33,9 +41,7 @@ def note_model(model: nn.Module) -> None:
     ]
     head = _declared_head(modules)
     outer |= set(weights[-1:] if head is None else head.parameters()) | set(weights[:1])
-    hidden = set(weights) - outer
-    for param in model.parameters():
-        _is_hidden[param] = param in hidden
+    return set(weights) - outer
 
 
 def _declared_head(modules: list[nn.Module]) -> nn.Module | None:

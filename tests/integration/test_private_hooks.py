@@ -254,3 +254,20 @@ def test_patches_and_private_names_stand_in_one_file_for_each_framework():
         "lightning_demo/lightning_patches.py",
         "accelerate_plugin/patches.py",
     }
+
+
+@pytest.mark.parametrize(
+    ("patch", "owner", "name"),
+    [
+        (torch_patches.calling_before_zero_grad, torch.optim.Optimizer, "zero_grad"),
+        (torch_patches.calling_before_zero_grad, torch.nn.Module, "zero_grad"),
+        (torch_patches.calling_around_collectives, torch.distributed.ProcessGroup, "allreduce"),
+    ],
+)
+def test_a_patch_comes_off_with_its_last_listener(patch, owner, name):
+    original = vars(owner)[name]
+    with patch(print):
+        with patch(repr):
+            pass
+        assert vars(owner)[name] is not original
+    assert vars(owner)[name] is original

@@ -185,7 +185,11 @@ def check_compatible(saved: Mapping[str, Any], rule: DeMoRule, params: Sequence[
 def save_packets(
     exchange: PendingExchange, reducer: Reducer, step: int, plan: Plan, topology: Topology
 ) -> SavedPackets:
-    """What this rank has received from the workers under ``overlap``, and not yet applied."""
+    """What this rank has received from the workers under ``overlap``, and not yet applied.
+
+    ``num_workers`` is the number of packets. ``rates`` has a (step size, decay) by parameter, and ``tiles`` has bytes
+    shaped (tiles, packets, bytes a tile), by parameter and first tile.
+    """
 
     def by_tile(rows: Tensor) -> Runs:
         runs = {}

@@ -12,7 +12,8 @@ _REPEATED = 3  # an embedding and a head share a shape, and a shape that more ha
 
 def hidden_among(params: Sequence[Param]) -> set[int]:
     """Their indices. The models say which they are, unless the optimizer is used without a front end."""
-    verdicts = [layers.is_hidden(param.tensor) for param in params]
+    classified = layers.classified_parameters()
+    verdicts = [classified.get(param.tensor) for param in params]
     if None in verdicts:
         return guess_hidden(params)
     return {param.index for param, is_hidden in zip(params, verdicts, strict=True) if is_hidden}

@@ -22,8 +22,8 @@ from lightning_demo.methods.demo.statistics import sketch_gradients
 from lightning_demo.sync.own import OwnOptimizer
 from lightning_demo.sync.params import Entry, Param, ParamSet, State
 
-# A step that grows with its gradient has no bound, and the largest elements go out at once. A lead on those would only
-# make a sharp direction oscillate.
+# A step that grows with its gradient has no bound, and the largest elements go out at once. A lead on those would make
+# SGD diverge at the highest rates that DDP bears. The limit is in units of the RMS of the buffer's tile.
 _LEAD_LIMIT_IF_LINEAR = 2.0
 
 
