@@ -131,7 +131,8 @@ def change_class(optimizer: Optimizer, cls: type[HookedOptimizer]) -> None:
     """Swap an optimizer's class, leaving the schedulers that were built on it working."""
     for name in _TAKEN_OVER:  # a step among these is a scheduler's wrapper of the old one
         vars(optimizer).pop(name, None)
-    if (old := type(optimizer)).__module__.startswith("torch.optim."):
+    old = type(optimizer)
+    if old.__module__.startswith("torch.optim."):
         optimizer.__class__ = cls
         return
     # Another package's class stays among the bases, as the script may call its other methods.
@@ -267,7 +268,8 @@ def call_before_backward(callback: Callable[[Tensor], None]) -> None:
     backward, scale = Tensor.backward, torch.amp.GradScaler.scale
 
     def scale_and_remember(scaler: Any, outputs: Any) -> Any:
-        if isinstance(scaled := scale(scaler, outputs), Tensor) and scaled is not outputs:
+        scaled = scale(scaler, outputs)
+        if isinstance(scaled, Tensor) and scaled is not outputs:
             scaled._demo_unscaled = outputs.detach()  # type: ignore[attr-defined]
         return scaled
 
@@ -313,7 +315,8 @@ def call_before_next_training_pass(method: "WeakMethod[Callable[[], None]]") -> 
     def hook(module: Module, args: Any) -> None:
         if torch.is_grad_enabled() or method() is None:
             handle.remove()
-            if (callback := method()) is not None:
+            callback = method()
+            if callback is not None:
                 callback()
 
     handle = torch.nn.modules.module.register_module_forward_pre_hook(hook)

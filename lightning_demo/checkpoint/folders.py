@@ -41,7 +41,8 @@ def remove(path: Any) -> None:
     """A file or a folder. On a shared disk, another node may be removing it too."""
     files, stripped = url_to_fs(str(path))
     with suppress(OSError):
-        if (local := local_path(path)) is not None and local.is_symlink():
+        local = local_path(path)
+        if local is not None and local.is_symlink():
             local.unlink()
         else:
             files.rm(stripped, recursive=True)

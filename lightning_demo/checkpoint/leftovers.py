@@ -40,7 +40,8 @@ def remove_leftovers(folder: Path, save_id: str) -> None:
 
 
 def _remove_if_dead(claim: Path) -> None:
-    if not (names := [each.name for each in claim.iterdir() if each.name != _LOCK]):
+    names = [each.name for each in claim.iterdir() if each.name != _LOCK]
+    if not names:
         return  # its save may be about to take the lock
     with FileLock(claim / _LOCK, timeout=0):
         for name in names:

@@ -144,7 +144,8 @@ class RankFileLoader:
             for optimizer in optimizers:
                 self.serve(engine_of(optimizer))
         for optimizer in optimizers:  # last, as the framework may have given every rank rank 0's
-            if (own := rank_parameters_of(engine_of(optimizer).optimizer)) is not None:
+            own = rank_parameters_of(engine_of(optimizer).optimizer)
+            if own is not None:
                 own.restore_weights()
 
     def _add_files(

@@ -48,7 +48,8 @@ class ShardReader(dcp.StorageReader):
         for name in sorted({places[item.storage_index].relative_path for item in plan.items}):
             with self._folder.open(name) as file:
                 for item in plan.items:
-                    if (place := places[item.storage_index]).relative_path == name:
+                    place = places[item.storage_index]
+                    if place.relative_path == name:
                         file.seek(place.offset)
                         _load_item(item, file.read(place.length), planner)
         done: torch.futures.Future[None] = torch.futures.Future()

@@ -101,7 +101,8 @@ class TileCompressor:
         """
         result = []
         for bucket, change, is_forced in zip(self.layout.buckets, changes, always, strict=True):
-            result.append(is_dropped := change > 0)
+            is_dropped = change > 0
+            result.append(is_dropped)
             if is_dropped.any():
                 momentum = buffers[bucket, "momentum"]
                 is_dropped &= is_forced | (change > torch.linalg.vector_norm(momentum, dim=(1, 2)).square())
@@ -116,7 +117,8 @@ class TileCompressor:
         phi, rates_of = self.settings.phi, dict(zip(self.layout.slots, rates.tolist(), strict=True))
         with self._working(step) as (basis_of, work, spare):
             for bucket, slab, data in self.layout.sections(bodies):
-                if not (pieces := [piece for piece in slab.pieces if any(rates_of[piece.slot])]):
+                pieces = [piece for piece in slab.pieces if any(rates_of[piece.slot])]
+                if not pieces:
                     continue
                 # D = phi(T^-1 (the sum of the workers' Q))
                 tiles = basis_of(bucket).inverse_(_sum_packets(bucket, data, work), spare)
@@ -172,7 +174,8 @@ class TileCompressor:
             for _, run in groupby(slab.pieces, key=conditioning):
                 pieces = list(run)
                 for piece in pieces:
-                    if each := input_of[piece.slot]:
+                    each = input_of[piece.slot]
+                    if each:
                         if piece.rows.start == 0:  # this may copy, so a gradient that spans slabs does it once
                             gradient = piece.slot.tiling.by_rows(each.gradient)
                         how = _cut_direction(piece, gradient[piece.rows], each, tiles[piece.tiles], spare)
@@ -210,7 +213,8 @@ def _cut_direction(piece: Piece, rows: Tensor, each: GradInput, out: Tensor, spa
     moments = take_in_(moments, rows, how)
     if piece.slot.is_orthogonalized:
         tiling.cut(moments.first, out, spare)
-        tiling.cut(rows != 0, has_gradient := torch.empty_like(out), spare)
+        has_gradient = torch.empty_like(out)
+        tiling.cut(rows != 0, has_gradient, spare)
         _orthogonalize_(out, has_gradient)
         return how
     bias, eps, scale = how.corrections(each.number)
@@ -251,7 +255,8 @@ def _descend_by_tiles_(piece: Piece, tiles: Tensor, step_size: float, decay: flo
         return False
     tiling = piece.slot.tiling
     part = piece.slot.tensor.view(tiling.rows, tiling.cols)[piece.rows]
-    if fits := part.numel() == tiles.numel():
+    fits = part.numel() == tiles.numel()
+    if fits:
         (part.mul_(1 - decay) if decay else part).view(-1, tiling.height, tiling.tiles_per_band, tiling.width).add_(
             tiles.view(-1, tiling.tiles_per_band, tiling.height, tiling.width).transpose(1, 2), alpha=-step_size
         )

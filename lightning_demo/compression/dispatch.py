@@ -31,7 +31,8 @@ def choose_compressor(layout: Layout, all_gather_object: Callable[[Any], list[An
     # An empty layout leaves the choice to the other ranks.
     suits = all(triton_support.suits(layout.device, s.tensor.dtype) and is_addressable(s.tensor) for s in layout.slots)
     verdicts = all_gather_object((suits, suits and layout.slots and triton_support.failure_of(check, layout.device)))
-    if failures := [f"rank {rank} ({failure})" for rank, (_, failure) in enumerate(verdicts) if failure]:
+    failures = [f"rank {rank} ({failure})" for rank, (_, failure) in enumerate(verdicts) if failure]
+    if failures:
         warnings.warn(
             f"The compressor's Triton kernels failed on {failures[0]}, so all ranks use the slower torch path. Under"
             " DeMo, pass fused=False to choose that path without this warning.",

@@ -114,7 +114,8 @@ class Layout:
         self.slab_size = slab_size or (CPU_SLAB if self.device.type == "cpu" else GPU_SLAB)
         buckets: dict[tuple[int, int, bool], Bucket] = {}
         for slot in self.slots:
-            if (kind := (slot.tiling.height, slot.tiling.width, slot.is_orthogonalized)) not in buckets:
+            kind = (slot.tiling.height, slot.tiling.width, slot.is_orthogonalized)
+            if kind not in buckets:
                 buckets[kind] = Bucket(*kind, settings.codec(slot.tiling))
             buckets[kind].add(slot, self.slab_size)
         self.buckets = list(buckets.values())

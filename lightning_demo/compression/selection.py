@@ -77,7 +77,9 @@ def _largest_by_threshold(magnitudes: Tensor, k: int) -> Tensor:
         bound = _kth_largest(keys.reshape(rows, _GROUP, -1).max(axis=1), k)
         flat = np.flatnonzero(keys >= bound)
         starts = flat.searchsorted(np.arange(rows + 1) * size)
-        if (most := (counts := np.diff(starts)).max()) <= size // _GROUP:
+        counts = np.diff(starts)
+        most = counts.max()
+        if most <= size // _GROUP:
             places = np.arange(most)
             candidates = flat.take(starts[:-1, None] + places, mode="clip")
             chosen = _first_largest(np.where(places < counts[:, None], keys.take(candidates), -1), k)

@@ -57,7 +57,8 @@ class Job:
         self.forget()
         self.meter = Meter(self.topology, job_options, self.takes_local_steps)
         self._stragglers: Stragglers | None = None
-        if (ours := context.current()) is not None:
+        ours = context.current()
+        if ours is not None:
             ours.exit_hooks.append(partial(_before_exit, ref(self)))  # the context lasts as long as the process
             self._stragglers = Stragglers(ours.watchdog) if cast(Any, options).diagnostics else None
 
@@ -91,7 +92,8 @@ class Job:
 
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         """Give every rank rank 0's weights. Collective."""
-        self._sharded_units += (units := sharding.units_of(module))
+        units = sharding.units_of(module)
+        self._sharded_units += units
         self._reshard()
         if units and not self.job_options.shard:
             raise ValueError("The model is sharded with fully_shard. Set shard=True, so that it is saved in shards.")
@@ -108,7 +110,8 @@ class Job:
         self._finite_buffers.follow(self.models)
         for optimizer in self.optimizers:
             sort_parameters(optimizer, self._shared_parameters)
-        if units and self.topology.intra_node.size > 1 and (ours := context.current()) is not None:
+        ours = context.current()
+        if units and self.topology.intra_node.size > 1 and ours is not None:
             self._lone_saves = self._lone_saves or LoneSaves(self, ours)
             self._lone_saves.add_model(module)
         if share_buffers:
@@ -122,9 +125,11 @@ class Job:
         """Returns the start-up line. Collective."""
         sharding.point_at_shards(optimizer)
         params = set(_params(optimizer))
-        if has_engine(inner := layers_of(optimizer, self.options.title)[-1]):  # a new wrapper stands for the old
+        inner = layers_of(optimizer, self.options.title)[-1]
+        if has_engine(inner):  # a new wrapper stands for the old
             self.optimizers = [each for each in self.optimizers if engine_of(each) is not engine_of(inner)]
-        if earlier := [each for each in self.optimizers if engine_of(each).steps and params & set(_params(each))]:
+        earlier = [each for each in self.optimizers if engine_of(each).steps and params & set(_params(each))]
+        if earlier:
             # The new one starts from the averaged weights. Should an earlier one step again, it is taken back in.
             self.swap_in_average("a new optimizer")
             self.optimizers = [each for each in self.optimizers if each not in earlier]
@@ -245,7 +250,8 @@ class Job:
 
     def require(self, occasion: str) -> None:
         """Stop the job unless all ranks come to this point after the same step."""
-        if (ours := context.current()) is not None:
+        ours = context.current()
+        if ours is not None:
             ours.barrier.require(occasion, lambda: self.sit_out_skipped_steps(self._skipped.unused()))
 
     def swap_in_average(self, occasion: str | None = None, verify: bool = False) -> bool:
@@ -365,7 +371,8 @@ class Job:
         self._let_go_of_models()
         for engine in self.engines:
             engine.release_buffers()  # so that moving the state to the CPU frees the device
-        if (watchdog := self.topology.world.watchdog) is not None:
+        watchdog = self.topology.world.watchdog
+        if watchdog is not None:
             watchdog.is_armed = False
 
     def _let_go_of_models(self) -> None:
@@ -435,7 +442,8 @@ class Job:
 
 
 def _before_exit(reference: "ref[Job]") -> None:
-    if (job := reference()) is not None:
+    job = reference()
+    if job is not None:
         job._before_exit()
 
 

@@ -27,7 +27,8 @@ class WorkerOptimizer(HookedOptimizer):
     _engine_class: ClassVar[type[Engine]]
 
     def __init__(self, params: Params, defaults: dict[str, Any], rule: Rule, process_group: Any) -> None:
-        if getattr(rule.options, option := rule.options.rule_option) == "own":
+        option = rule.options.rule_option
+        if getattr(rule.options, option) == "own":
             raise ValueError(
                 f"{option}='own' runs another optimizer, but {type(self).__name__} was built in its place. Build that"
                 " optimizer, and give the option to the strategy or the plugin."
@@ -87,7 +88,8 @@ class WorkerOptimizer(HookedOptimizer):
         def take_ours(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
             state_dict = state_dicts.completed(state_dict, engine)
             adopted: State = {}
-            if "optimizers" in (saved := state_dict.get(checkpoint.KEY, {})):
+            saved = state_dict.get(checkpoint.KEY, {})
+            if "optimizers" in saved:
                 is_own = saved["settings"].get(engine.options.rule_option) == "own"
                 theirs = state_dicts.theirs_in(state_dict, engine)
                 adopted = checkpoint.load(theirs, engine) if is_own else {}  # as if it came from DDP

@@ -31,7 +31,8 @@ def rank_parameters_of(optimizer: Optimizer) -> "RankParameters | None":
 
 def shares_nothing(optimizer: Optimizer) -> bool:
     """Whether all its parameters belong to this rank. Its engine then takes no steps."""
-    own = rank_owned(groups := engine_of(optimizer).groups)
+    groups = engine_of(optimizer).groups
+    own = rank_owned(groups)
     return bool(own) and all(id(param) in own for param in tensors_of(groups))
 
 
@@ -60,7 +61,8 @@ class RankParameters:
     def sort(self, optimizer: Optimizer, shared: Shared) -> bool:
         """Decide on new parameters, and take back those that a model has since gained. Returns whether any moved."""
         params, before = tensors_of(optimizer.param_groups), rank_owned(optimizer.param_groups)
-        if (not before and self._sorted == set(map(id, params))) or (in_models := shared()) is None:
+        in_models = None if not before and self._sorted == set(map(id, params)) else shared()
+        if in_models is None:
             return False
         undecided = (param for param in params if id(param) in before or id(param) not in self._sorted)
         own = {id(param): param for param in undecided if param not in in_models and not is_dtensor(param)}
@@ -81,7 +83,8 @@ class RankParameters:
     def install(self, optimizer: Optimizer) -> None:
         """The load has succeeded."""
         expected, self._expected = self._expected, None
-        if expected is None or not (own := list(_own(optimizer))):
+        own = list(_own(optimizer))
+        if expected is None or not own:
             return
         saved, is_resume = expected
         fitting = {index: saved[index] for index, param in own if index in saved and _fits(saved[index], param)}

@@ -75,7 +75,8 @@ def with_entry(state_dict: StateDict, entry: Mapping[str, Any], engine: Engine) 
 def completed(state_dict: StateDict, engine: Engine) -> StateDict:
     """Unpacked if it went through torch.distributed.checkpoint, with its rank files, and in today's format."""
     first_group = (state_dict.get("param_groups") or [{}])[0]
-    if packed := first_group.get(_PACKED.format(engine.topology.world.rank)):
+    packed = first_group.get(_PACKED.format(engine.topology.world.rank))
+    if packed:
         state_dict = torch.load(io.BytesIO(packed), map_location="cpu", weights_only=True)
     elif _PACKED.format(0) in first_group:
         raise ValueError(
@@ -86,7 +87,8 @@ def completed(state_dict: StateDict, engine: Engine) -> StateDict:
     if checkpoint.KEY in state_dict:
         entry = job_parts_of(engine).add_rank_files(state_dict[checkpoint.KEY])
         state_dict = {**state_dict, checkpoint.KEY: migrated(entry, state_dict.get("param_groups", ()), engine)}
-    if (own := rank_parameters.rank_parameters_of(engine.optimizer)) is not None:
+    own = rank_parameters.rank_parameters_of(engine.optimizer)
+    if own is not None:
         world, entry = engine.topology.world, state_dict.get(checkpoint.KEY, {})
         own.expect(rank_parameters.saved_for(world.rank, world.size, state_dict, entry), is_resume=not engine.steps)
     return state_dict
@@ -104,7 +106,8 @@ def theirs_in(state_dict: StateDict, engine: Engine) -> StateDict:
     """What the script's own optimizer saved on this worker or, failing that, on another."""
     rest = {name: value for name, value in state_dict.items() if name != checkpoint.KEY}
     by_worker, shard = state_dict.get(checkpoint.KEY, {}).get(_OWN, {}), _shard_number(engine)
-    if not (found := {worker: each[shard][0] for worker, each in sorted(by_worker.items()) if shard in each}):
+    found = {worker: each[shard][0] for worker, each in sorted(by_worker.items()) if shard in each}
+    if not found:
         return shards.with_dtensors(rest, tensors_of(engine.groups))
     theirs = found.get(engine.topology.worker) or list(found.values())[engine.topology.worker % len(found)]
     theirs = shards.with_dtensors(theirs, tensors_of(engine.groups))
@@ -121,24 +124,29 @@ def extend_state_dicts(optimizer: Optimizer, on_load: Callable[[Optimizer, State
     reference = weakref.ref(optimizer)  # a cycle would keep the state after the script has dropped it
 
     def state_dict() -> StateDict:
-        engine = engine_of(optimizer := _alive(reference))
+        optimizer = _alive(reference)
+        engine = engine_of(optimizer)
         if is_inside_state_dict(engine):
             return type(optimizer).state_dict(optimizer)
         entry = own_entry(optimizer)
         return with_entry(entry[_OWN][engine.topology.worker][_shard_number(engine)][0], entry, engine)
 
     def load_state_dict(state_dict: StateDict, *args: Any, **kwargs: Any) -> None:
-        engine = engine_of(optimizer := _alive(reference))
+        optimizer = _alive(reference)
+        engine = engine_of(optimizer)
         if is_inside_state_dict(engine):
             type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
-        elif not on_load(optimizer, state_dict := completed(state_dict, engine)):
+            return
+        state_dict = completed(state_dict, engine)
+        if not on_load(optimizer, state_dict):
             saved = state_dict.get(checkpoint.KEY)
             state = checkpoint.load(state_dict, engine) if saved else {}
             with _inside_state_dict(engine, is_inside=saved is not None):
                 type(optimizer).load_state_dict(optimizer, theirs_in(state_dict, engine), *args, **kwargs)
             if saved:
                 install(engine, state, saved)
-            if (own := rank_parameters.rank_parameters_of(engine.optimizer)) is not None:
+            own = rank_parameters.rank_parameters_of(engine.optimizer)
+            if own is not None:
                 own.install(engine.optimizer)
 
     vars(optimizer).update(state_dict=state_dict, load_state_dict=load_state_dict)

@@ -49,7 +49,8 @@ class Options:
         object.__setattr__(self, name, checked_number(name, getattr(self, name), kind, low, high, why))
 
     def _check_flag(self, name: str) -> None:
-        if not isinstance(value := getattr(self, name), bool):
+        value = getattr(self, name)
+        if not isinstance(value, bool):
             raise ValueError(f"{name} must be true or false, got {value!r}.")
 
 

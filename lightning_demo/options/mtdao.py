@@ -137,7 +137,8 @@ class MTDAOOptions(Options):
             ("outer_lr", _factor),
             ("outer_momentum", _decay),
         ):
-            if (value := getattr(self, name)) is not None:
+            value = getattr(self, name)
+            if value is not None:
                 object.__setattr__(self, name, check(name, value))
         self._check_momenta()
         if self.exchange != "auto" and self.wire != "compressed":
@@ -148,7 +149,8 @@ class MTDAOOptions(Options):
 
     def _check_momenta(self) -> None:
         count = 1 if self.betas is None else len(self.betas)
-        if (given := 1 if self.omegas is None else len(self.omegas)) != count:
+        given = 1 if self.omegas is None else len(self.omegas)
+        if given != count:
             raise ValueError(
                 f"betas and omegas need one entry for each momentum, but have {count} and {given}: got"
                 f" betas={self.betas} and omegas={self.omegas}. An option that is left out has one."
@@ -178,13 +180,15 @@ def _share(name: str, value: Any) -> float:
 
 
 def _decay(name: str, value: Any) -> float:
-    if (decay := _share(name, value)) == 1:
+    decay = _share(name, value)
+    if decay == 1:
         raise ValueError(f"{name} must be below 1, or the average would ignore new values, got {value!r}.")
     return decay
 
 
 def _positive(name: str, value: Any) -> float:
-    if not 0 < (number := checked_number(name, value, float, 0, inf)) < inf:
+    number = checked_number(name, value, float, 0, inf)
+    if not 0 < number < inf:
         raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
     return number
 

@@ -68,7 +68,8 @@ class BufferStream:
             self._in_flight = in_flight and (in_flight[0], lambda: in_flight[1])
 
     def _survey(self, engine: Engine) -> None:
-        if not (buffers := self._buffers()):
+        buffers = self._buffers()
+        if not buffers:
             return
         world, known = self._topology.world, self._sizes or {}
         own = {name: (each.nbytes, int(checksum(each))) for name, each in buffers.items() if each.is_contiguous()}
@@ -78,7 +79,8 @@ class BufferStream:
         new = [buffers[name].data for name in names if name not in known]
         if new:  # in one message, as a model may have hundreds
             parts = [each.view(-1).view(torch.uint8) for each in new]
-            world.broadcast([flat := torch.cat([part.to(parts[0].device) for part in parts])])
+            flat = torch.cat([part.to(parts[0].device) for part in parts])
+            world.broadcast([flat])
             for part, received in zip(parts, flat.split(list(map(len, parts))), strict=True):
                 part.copy_(received)
             moved = len(flat) * (self._topology.workers > 1)
@@ -101,7 +103,8 @@ class BufferStream:
         return window
 
     def _write(self, start: int, window: Tensor) -> None:
-        self._topology.intra_node.broadcast([window := window.clone()])
+        window = window.clone()
+        self._topology.intra_node.broadcast([window])
         for part, at in self._parts(start) if self._topology.world.rank else ():
             if part is not None:
                 window = window.to(part.device)
@@ -111,7 +114,9 @@ class BufferStream:
         """The bytes of each buffer that lie in this window, or None if it has been resized, and their place."""
         offset = -start
         for name, size in (self._sizes or {}).items():
-            if (first := max(offset, 0)) < (stop := min(offset + size, self._window)):
+            first = max(offset, 0)
+            stop = min(offset + size, self._window)
+            if first < stop:
                 buffer, part = self._buffer(name), None
                 if buffer is not None and buffer.nbytes == size and buffer.is_contiguous():
                     part = buffer.data.view(-1).view(torch.uint8)[first - offset : stop - offset]

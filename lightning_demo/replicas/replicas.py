@@ -57,15 +57,18 @@ def copy_from_rank_0(module: Module, communicator: Communicator) -> None:
             " Pass the plain module."
         )
     tensors = dict(shared(module, chain(module.named_parameters(), module.named_buffers())))
-    if lazy := [name for name, tensor in tensors.items() if is_lazy(tensor)]:
+    lazy = [name for name, tensor in tensors.items() if is_lazy(tensor)]
+    if lazy:
         raise RuntimeError(f"{lazy[0]} is not initialized yet. Run one forward pass before training is set up.")
-    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+    empty = [name for name, tensor in tensors.items() if tensor.is_meta]
+    if empty:
         raise RuntimeError(
             f"{empty[0]} is on the meta device. Build the model on the CPU, or shard it yourself with fully_shard and"
             " then call to_empty() and initialize it."
         )
     shapes = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()}
-    if differences := communicator.differences(shapes):
+    differences = communicator.differences(shapes)
+    if differences:
         raise RuntimeError(f"The ranks built different models: {differences}. Build the same one on all of them.")
     communicator.broadcast_changed(tensor for tensor in tensors.values() if tensor.numel() and not is_dtensor(tensor))
 

@@ -49,7 +49,8 @@ def shard(module: nn.Module, mesh: DeviceMesh, options: JobOptions, methods: Ite
     """Cut up rank 0's weights, unless the script has sharded the model itself. ``methods`` act like ``forward``."""
     if not is_sharded(module):
         blocks = _blocks(module, options.shard)
-        if (loaders := _ranks_around_a_loader(module, mesh)) is None:
+        loaders = _ranks_around_a_loader(module, mesh)
+        if loaders is None:
             replicas.copy_from_rank_0(module, Communicator())
         names = {param: name for name, param in module.named_parameters()}
         for unit in (*blocks, module):
@@ -138,7 +139,8 @@ def _blocks(model: nn.Module, classes: bool | Sequence[str]) -> list[nn.Module]:
             )
     # FSDP2 needs all uses of a tied weight in one unit.
     uses = _uses(model)
-    return [block for block in reversed(found) if (own := _uses(block)) and all(uses[p] == own[p] for p in own)]
+    within = {block: _uses(block) for block in found}
+    return [block for block in reversed(found) if within[block] and all(uses[p] == n for p, n in within[block].items())]
 
 
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:

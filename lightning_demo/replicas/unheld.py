@@ -87,7 +87,8 @@ class UnheldParameters:
     def _after_backward(self) -> None:
         due, self._due = self._due, set()
         for module in filter(due.__contains__, self._of_model):  # in the same order on every rank
-            if unheld := self._unheld_in(module):
+            unheld = self._unheld_in(module)
+            if unheld:
                 self._average(unheld)
             else:
                 self._remove_hooks(module)

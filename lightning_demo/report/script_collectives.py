@@ -57,7 +57,8 @@ class ScriptCollectives:
             self._patches.enter_context(calling_around_collectives(counter))
         self._is_counting, counts = True, {}
         for line, counted in self._by_line.items():
-            traffic.add_script_collectives(line, figures := counted.take())
+            figures = counted.take()
+            traffic.add_script_collectives(line, figures)
             counts[line] = figures["script_collectives"]
         self._streak = self._streak + 1 if any(counts.values()) else 0
         if self._warns and self._streak >= _STEPS_IN_A_ROW:

@@ -52,7 +52,8 @@ def merge(entries: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
 def load(state_dict: Mapping[str, Any], engine: Engine) -> State:
     """This rank's state. It changes nothing, so a refusal leaves the engine whole."""
     params = tensors_of(engine.groups)
-    if (saved := state_dict.get(KEY)) is None:
+    saved = state_dict.get(KEY)
+    if saved is None:
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         foreign = state_dict["state"]
         return engine.adopt({param: foreign[key] for key, param in zip(keys, params, strict=False) if key in foreign})

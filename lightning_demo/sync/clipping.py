@@ -69,10 +69,12 @@ class _Measurements:
         self._made, self._last = 0, len(self.engines) - 1
 
     def measure(self, gradient_sketch: Callable[[int], Tensor], norm: Tensor) -> mean_norm.Measurement | None:
-        if (engine := self._exchanging()) is None:
+        engine = self._exchanging()
+        if engine is None:
             return None
         if self._made >= self._expected[self._last]:
-            if (ours := context.current()) is not None and not ours.barrier.propose_patiently("gradient clipping"):
+            ours = context.current()
+            if ours is not None and not ours.barrier.propose_patiently("gradient clipping"):
                 return None
             self._expected[self._last] = self._made + 1
         self._made += 1
@@ -111,7 +113,8 @@ def follow(engine: Clipped) -> None:
 
 
 def before_step(engine: Clipped) -> None:
-    if (job := _jobs.get(engine.topology.replicate)) is not None and weakref.ref(engine) in job.engines:
+    job = _jobs.get(engine.topology.replicate)
+    if job is not None and weakref.ref(engine) in job.engines:
         job.before_step(engine)
 
 
@@ -130,7 +133,8 @@ def _clip_by_norm_(
 ) -> Tensor:
     parameters = _listed(parameters)
     gradients = _gradients_of(parameters)
-    if (norms := _norms(gradients, float(norm_type))) is None:
+    norms = _norms(gradients, float(norm_type))
+    if norms is None:
         return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     reported = _reported(norms, gradients, error_if_nonfinite)
     factor = (float(max_norm) / (norms.mean + _EPSILON)).clamp(max=1)
@@ -148,7 +152,8 @@ def _clip_by_value_(
     """The limit is widened by as much as this worker's gradient is larger than the mean."""
     parameters = _listed(parameters)
     gradients = _gradients_of(parameters)
-    if (norms := _norms(gradients, 2.0)) is None:
+    norms = _norms(gradients, 2.0)
+    if norms is None:
         original(parameters, clip_value, foreach)
         return
     limit = float(clip_value) * (norms.own / norms.mean).nan_to_num(1).clamp(1, norms.engines[0].topology.workers)
@@ -164,7 +169,8 @@ def _total_norm(
     foreach: bool | None = None,
 ) -> Tensor:
     tensors = _listed(tensors)
-    if (norms := _norms(tensors, float(norm_type))) is None:
+    norms = _norms(tensors, float(norm_type))
+    if norms is None:
         return original(tensors, norm_type, error_if_nonfinite, foreach)
     return _reported(norms, tensors, error_if_nonfinite)
 
@@ -181,7 +187,8 @@ def _norms(tensors: Sequence[Tensor], order: float) -> _Norms | None:
     if not params:
         return None
     first, device = engines[0], params[0].tensor.device
-    gradients = {param: each for param in params if (each := param.dense_gradient()) is not None}
+    found_gradients = {param: param.dense_gradient() for param in params}
+    gradients = {param: each for param, each in found_gradients.items() if each is not None}
     # The ranks that hold a model's shards each count their own, and the first of them counts the rest.
     holders = _shard_holders(params, first.topology)
     counted = [gradient for param, gradient in gradients.items() if param.is_sharded or holders.rank == 0]

@@ -74,7 +74,8 @@ class LockStep:
 
     def require_same(self, description: Mapping[str, Any]) -> None:
         """Collective."""
-        if differences := self._topology.world.differences(description):
+        differences = self._topology.world.differences(description)
+        if differences:
             raise RuntimeError(
                 f"{self._title}'s ranks disagree: {differences}. Every rank needs the same version and options,"
                 " and must add, freeze and unfreeze the same parameters at the same step."
@@ -91,7 +92,8 @@ class LockStep:
             )
 
     def rates_differ(self, headers: Sequence[Header], what: str, used: str = "rank 0's") -> bool:
-        if differ := any(header.rates != headers[0].rates for header in headers):
+        differ = any(header.rates != headers[0].rates for header in headers)
+        if differ:
             self._warn_once(
                 "rates",
                 f"The ranks' {what} differ, so {self._title} uses {used} on all of them. If a scheduler follows a"

@@ -35,6 +35,7 @@ def take_aliases(param: Tensor, entry: Entry) -> Iterator[tuple[bool, Tensor]]:
     if "step" in entry:
         entry["step"] = int(entry["step"])
     for name in (*FIRST_MOMENTS, *SECOND_MOMENTS):
-        if (value := entry.pop(name, None)) is not None:
+        value = entry.pop(name, None)
+        if value is not None:
             shard = own_rows(value, param) if value.shape == param.shape else value
             yield name in FIRST_MOMENTS, shard.detach()

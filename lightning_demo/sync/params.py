@@ -54,7 +54,8 @@ class Param:
         return not self.tensor.is_meta and type(shards.local(self.tensor)) in (Tensor, torch.nn.Parameter)
 
     def dense_gradient(self) -> Tensor | None:
-        if (gradient := self.tensor.grad) is None or (type(gradient) is Tensor and not gradient.is_sparse):
+        gradient = self.tensor.grad
+        if gradient is None or (type(gradient) is Tensor and not gradient.is_sparse):
             return gradient
         dense = gradient.to_dense() if gradient.is_sparse else shards.local(gradient)
         if dense.shape != shards.local(self.tensor).shape:
@@ -94,7 +95,7 @@ class ParamSet:
     def signature(self) -> list[Any]:
         """It changes unless the same tensors, on the same devices, are trainable and frozen in the same groups."""
         params = [
-            (p.index, p.group_index, id(t := p.tensor), t.shape, t.dtype, t.device)
+            (p.index, p.group_index, id(p.tensor), p.tensor.shape, p.tensor.dtype, p.tensor.device)
             for p in self.trainable + self.frozen
         ]
         return [len(self.groups), len(self.trainable), params]
@@ -107,7 +108,8 @@ class ParamSet:
     def check_trainable(self, title: str) -> None:
         device = self.device
         for param in self.trainable:
-            if not (tensor := param.tensor).is_floating_point():
+            tensor = param.tensor
+            if not tensor.is_floating_point():
                 raise TypeError(
                     f"{title} trains real floating-point parameters, but parameter {param.index} is {tensor.dtype}."
                     " Store a complex weight with torch.view_as_real."
@@ -170,5 +172,6 @@ def check_sharding(tensor: Tensor, name: str, topology: Topology) -> None:
             f"{name} is sharded over ranks {ranks}, which belong to different workers. {fix}, and make each node one"
             " worker: a plain optimizer needs process_group=mesh['replicate'].get_group()."
         )
-    if (worker := topology.intra_node.global_ranks) and ranks != worker:
+    worker = topology.intra_node.global_ranks
+    if worker and ranks != worker:
         raise ValueError(f"{name} is sharded over ranks {ranks}, but its worker is ranks {worker}. {fix}.")

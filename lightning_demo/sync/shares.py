@@ -29,7 +29,8 @@ class NodeShares:
     def take(self, payload: Tensor, place: int) -> Tensor:
         """One rank's share, padded to the largest."""
         share = payload.split(self.sizes)[place]
-        return torch.nn.functional.pad(share, (0, padding)) if (padding := max(self.sizes) - len(share)) else share
+        padding = max(self.sizes) - len(share)
+        return torch.nn.functional.pad(share, (0, padding)) if padding else share
 
     def join(self, shares: Tensor) -> Tensor:
         """The whole payload, from every rank's padded share. The dimensions between the first and the last are kept."""

@@ -97,7 +97,8 @@ class _Trial:
     def __init__(self, optimizer: Any, settings: Group, param: Tensor, is_copied: bool) -> None:
         self._optimizer, self._dtype, self._settings = optimizer, param.dtype, dict(settings)
         self._original = param if is_copied else None
-        if (lr := settings.get("lr")) is not None:
+        lr = settings.get("lr")
+        if lr is not None:
             # A warm-up starts from zero, and a small rate would be lost in the rounding of the weights.
             self._settings["lr"] = lr * 0 + max(float(settings.get("initial_lr", lr)), 1e-3)
         shape = param.shape if is_copied else _SHAPES.get(param.ndim, (8, 8, 2, 2))
@@ -179,7 +180,8 @@ class _Trial:
             twin = _built_like(self._optimizer, group)
         else:
             twin = _copy_of(self._optimizer, group, self._original)
-        if callable(train := getattr(twin, "train", None)):
+        train = getattr(twin, "train", None)
+        if callable(train):
             train()
         return twin, weights
 

@@ -119,9 +119,8 @@ class FusedCompressor(TileCompressor):
         with on_device(device):
             weights = self._weights.of(self._params)
             for plan in self._plans:
-                result.append(
-                    out := torch.empty(plan.bucket.tiles, plan.bucket.height, dtype=torch.float32, device=device)
-                )
+                out = torch.empty(plan.bucket.tiles, plan.bucket.height, dtype=torch.float32, device=device)
+                result.append(out)
                 arguments = (out, *plan.places, weights, signs(plan.bucket.width, device))
                 self._launch(signature_kernel, plan, *arguments, num_warps=plan.spec.warps)
         return result
@@ -176,7 +175,8 @@ def _factors(inputs: GradInputs) -> list[float]:
     factors: list[float] = []
     row, last = [0.0] * FACTORS.value, None
     for each in inputs:
-        if each and (kind := (*each[1:3], each.moments and each.moments.second is None)) != last:
+        kind = each and (*each[1:3], each.moments and each.moments.second is None)
+        if each and kind != last:
             row, last = _row_of_factors(each), kind
         factors += row
     return factors

@@ -33,7 +33,8 @@ def held_tiles(param: Tensor, cuts: Cuts | None, chunk: int, node: Communicator)
     if cuts is not None:
         return range(cuts[node.rank], cuts[node.rank + 1])
     counts = [0 if 0 in shape else Tiling.of(shape, chunk).tiles for shape in shard_shapes(param)]
-    return range(sum(counts[: (place := shard_number(param))]), sum(counts[: place + 1]))
+    place = shard_number(param)
+    return range(sum(counts[:place]), sum(counts[: place + 1]))
 
 
 def save(
@@ -90,7 +91,9 @@ def load(
             own["momentum"] = mean_of_tiles(covering, "momentum", tiles, Tiling.of(local(param).shape, chunk))
         own |= _mean_of_shards([entry["shards"] for entry in entries], shard_number(param), node.rank)
     for index, runs in orphaned_errors(saved, rule, topology.workers).items():
-        if "momentum" in (entry := state.get(param := params[index], {})):
+        param = params[index]
+        entry = state.get(param, {})
+        if "momentum" in entry:
             tiles, tiling = held_tiles(param, entry.get("cuts"), chunk, node), Tiling.of(local(param).shape, chunk)
             entry["momentum"] += spread_errors(runs, saved["num_workers"], tiles, tiling)
     return state, is_whole
@@ -160,7 +163,8 @@ def cuts_to_load(saved: Mapping[str, Any], index: int, param: Tensor, chunk: int
     """The saved cuts if they fit, so that a rank's own entry is enough. Any others do until the next step."""
     if node.size == 1 or is_dtensor(param):
         return None
-    if len(cuts := saved.get("cuts", {}).get(index, ())) == node.size + 1:
+    cuts = saved.get("cuts", {}).get(index, ())
+    if len(cuts) == node.size + 1:
         return tuple(cuts)
     tiles = Tiling.of(param.shape, chunk).tiles
     return tuple(tiles * place // node.size for place in range(node.size + 1))
@@ -174,7 +178,9 @@ def check_compatible(saved: Mapping[str, Any], rule: DeMoRule, params: Sequence[
     names = ("chunk", "update" if is_other_state else "transform")
     require_same_settings("DeMo", {name: then[name] for name in names}, now)
     for index in saved["shapes"]:
-        if (before := saved.get("shards", {}).get(index, 1)) != (after := len(shard_shapes(params[index]))):
+        before = saved.get("shards", {}).get(index, 1)
+        after = len(shard_shapes(params[index]))
+        if before != after:
             raise ValueError(
                 f"The DeMo checkpoint has parameter {index} in {before} shard(s), and this run in {after}. Tiles follow"
                 " the shards, so the momentum does not carry over. Shard the model as it was (the number of nodes may"
@@ -223,7 +229,8 @@ def load_packets(
         kept = {}
         for index, runs in all_runs.items():
             tiles = held_tiles(params[index], state[params[index]].get("cuts"), chunk, topology.intra_node)
-            if own := [run for at, run in runs.items() if max(at, tiles.start) < min(at + len(run), tiles.stop)]:
+            own = [run for at, run in runs.items() if max(at, tiles.start) < min(at + len(run), tiles.stop)]
+            if own:
                 empty = torch.zeros(len(tiles), *own[0].shape[1:], dtype=torch.uint8, device="cpu")
                 kept[first_index[params[index]]] = {tiles.start: _add_runs_(empty, tiles, runs)}
         return kept
@@ -246,7 +253,8 @@ def unpack_packets(saved: SavedPackets, plan: Plan, topology: Topology) -> tuple
     def unpack(runs: Runs, rows: int) -> Bodies:
         bodies = []
         for layout in (plan.shared, plan.own):
-            bodies.append(body := torch.zeros(rows, layout.body_bytes, dtype=torch.uint8, device=plan.device))
+            body = torch.zeros(rows, layout.body_bytes, dtype=torch.uint8, device=plan.device)
+            bodies.append(body)
             for slot, span in layout.spans.items():
                 by_tile = body[:, span].unflatten(1, (slot.tiling.tiles, -1)).transpose(0, 1)
                 held = held_tiles(plan.by_index[slot.index].tensor, None, plan.rule.options.chunk, node)

@@ -66,7 +66,8 @@ class Divisor:
 
     def _moment(self) -> tuple[Tensor | None, float]:
         """A matrix, and the factor by which it is too small."""
-        if self._is_adams and (count := int(self._theirs["step"])):
+        count = int(self._theirs["step"]) if self._is_adams else 0
+        if count:
             return local(self._theirs[adam.SECOND]).float().reshape(-1, self._cols), 1 - self._beta**count
         if _SQUARES not in self._entry:
             return None, 1.0

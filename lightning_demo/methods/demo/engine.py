@@ -117,7 +117,8 @@ class DeMoEngine(Engine):
             self._share_second_moments(sent)
 
     def _wait_and_apply(self, check: bool = True, overwritten: Tensor | None = None) -> None:
-        if (sent := self._sent) is None:
+        sent = self._sent
+        if sent is None:
             return
         plan, self._sent = self._plan, None
         with self._putting_back_on_failure(sent.exchange.payload, sent.step):
@@ -461,7 +462,8 @@ class DeMoEngine(Engine):
         if self.topology.world.size > 1 and self._checksummed:
             weights = self._inputs.weights_of(self._checksummed_at(self.steps))
             packet[CHECKSUM] = checksum(weights).view(1).view(torch.uint8)
-        if len(sample := packet[plan.format.spare]) and gradients:
+        sample = packet[plan.format.spare]
+        if len(sample) and gradients:
             sketch = self._inputs.sketch(plan) if self.topology.workers > 1 else None
             sample.copy_(statistics.sample(sketch, unsent, finite))
         if self.rule.options.diagnostics and self.steps % _DIAGNOSTICS_EVERY == 0:
@@ -483,7 +485,8 @@ class DeMoEngine(Engine):
         sums = torch.cat([(~finite).float().view(1), finite.new_zeros(2, dtype=torch.float32)])
         if flat is not None and self.rule.chooses_topk and self.steps % statistics.MEASURES_UNSENT_EVERY == 1:
             sums[1:] = self._plan.squared_norms(flat.buffers)
-        if (node := self.topology.intra_node).size > 1:
+        node = self.topology.intra_node
+        if node.size > 1:
             self.traffic.add(node_bytes=AllReduce.cost(sums.nbytes, node.size).sent_bytes)
             node.sum_(sums)
         return sums[0] == 0, (sums[1] / sums[2]).sqrt()
@@ -543,17 +546,20 @@ class DeMoEngine(Engine):
                 self.traffic.add(node_bytes=(node.size - 1) * sum(slot.tensor.nbytes for slot in slots))
 
     def _save_pending(self) -> checkpoint.SavedPackets | None:
-        if (sent := self._sent) is None:
+        sent = self._sent
+        if sent is None:
             return self._loaded_packets
         return checkpoint.save_packets(sent.exchange, self.reducer, sent.step, self._plan, self.topology)
 
     def _apply_loaded_packets(self, overwritten: Tensor | None) -> None:
-        if (saved := self._loaded_packets) is None:
+        saved = self._loaded_packets
+        if saved is None:
             return
         rule, self._loaded_packets = checkpoint.rule_for_packets(saved, self.rule), None
         plan = self._plan if rule is self.rule else self._new_plan(self._plan.params, rule)
         self._update(plan, *checkpoint.unpack_packets(saved, plan, self.topology), saved["step"], overwritten)
-        self.topology.intra_node.broadcast([samples := saved["samples"].clone()])
+        samples = saved["samples"].clone()
+        self.topology.intra_node.broadcast([samples])
         known = self._headers.statistics().after(samples, saved["step"])
         self._headers = ReceivedHeaders(self.rule.options.overlap, saved["skipped"], known)
 
@@ -574,7 +580,8 @@ class DeMoEngine(Engine):
 
     def _check_headers(self) -> None:
         """If they show that the ranks were out of step, no weight has changed."""
-        if (unchecked := self._headers.take()) is None:
+        unchecked = self._headers.take()
+        if unchecked is None:
             return
         (step, headers), topology = unchecked, self.topology
         self._lock_step.require_in_step(headers, self._description)
@@ -582,7 +589,8 @@ class DeMoEngine(Engine):
         self._lock_step.note_dropped(dropped, step, any(header.scaled for header in headers))
         used = "the mean learning rate and rank 0's decay" if self.rule.sends_steps else "rank 0's"
         self._lock_step.rates_differ(headers, "learning rates or weight decays", used)
-        if self._checksummed and self._lock_step.weights_differ(headers, param := self._checksummed_at(step), step):
+        param = self._checksummed_at(step) if self._checksummed else None
+        if param is not None and self._lock_step.weights_differ(headers, param, step):
             with self.traffic.timing("wait_seconds", self._plan.device):
                 topology.replicas_of(param.is_sharded).broadcast([self._inputs.weights_of(param)])
             self._note_weights()

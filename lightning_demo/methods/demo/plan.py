@@ -55,7 +55,8 @@ class PacketLayout:
         slots: dict[bool, list[Slot]] = {False: [], True: []}
         self.orthogonalized = rule.orthogonalized(params.all)
         for param in params.trainable:
-            if (tensor := weights_of(param)).numel():
+            tensor = weights_of(param)
+            if tensor.numel():
                 slot = Slot(
                     tensor, Tiling.of(tensor.shape, settings.chunk), param.index, param.index in self.orthogonalized
                 )
@@ -131,8 +132,9 @@ class Plan(PacketLayout):
             layout: upload([row_of[slot.index] for slot in layout.slots], torch.int64, self.device)
             for layout in (self._updated, self.own)
         }
-        of_shards = ((slot, param) for slot in self.own.slots if (param := self.by_index[slot.index]).is_sharded)
-        self._shards = [slot for slot, param in of_shards if slot.tensor.dtype == param.tensor.dtype]  # not masters
+        of_own = ((slot, self.by_index[slot.index]) for slot in self.own.slots)
+        # Master weights have another dtype, and are no views.
+        self._shards = [slot for slot, param in of_own if param.is_sharded and slot.tensor.dtype == param.tensor.dtype]
 
     @property
     def senders(self) -> list[TileCompressor]:

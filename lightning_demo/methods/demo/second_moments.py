@@ -36,7 +36,8 @@ def marginals_of(param: Param, second_moment: Tensor, bias: float) -> Tensor:
 def share(engine: Engine, marginals: Mapping[Param, Tensor | None]) -> None:
     """Collective. A worker has ``None`` for a parameter that has never had a gradient there."""
     for is_sharded in (False, True):
-        if alike := {param: each for param, each in marginals.items() if param.is_sharded == is_sharded}:
+        alike = {param: each for param, each in marginals.items() if param.is_sharded == is_sharded}
+        if alike:
             _share(engine, alike, is_sharded)
 
 

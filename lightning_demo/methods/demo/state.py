@@ -51,7 +51,8 @@ def _redistribute(plan: PacketLayout, state: State, node: Communicator) -> None:
                 entry[name] = value.to(plan.device)
         if IN_PARTS in entry:
             node.sum_(entry[entry.pop(IN_PARTS)])
-        if entry.keys() & {"momentum", "cuts"} and (held := entry.get("cuts")) != wanted:
+        held = entry.get("cuts")
+        if entry.keys() & {"momentum", "cuts"} and held != wanted:
             if wanted is None or (held is not None and len(held) != len(wanted)):
                 raise RuntimeError(
                     f"DeMo's momentum is divided among {len(entry['cuts']) - 1} ranks a worker, and there are now"
@@ -63,7 +64,8 @@ def _redistribute(plan: PacketLayout, state: State, node: Communicator) -> None:
                 if tiles is not None:
                     whole[held[node.rank] : held[node.rank + 1]] = tiles
                 tiles = node.sum_(whole)
-            if len(own := tiles[wanted[node.rank] : wanted[node.rank + 1]]):
+            own = tiles[wanted[node.rank] : wanted[node.rank + 1]]
+            if len(own):
                 entry["momentum"] = own.clone()
         entry.setdefault("step", 0)
         if wanted is not None:

@@ -49,7 +49,8 @@ class Averaging:
         if not again:
             self._mark_as_sent()
         for name, param in self.users:
-            if SENT + name not in (entry := entry_of(param, self._engine.state)):
+            entry = entry_of(param, self._engine.state)
+            if SENT + name not in entry:
                 entry[SENT + name] = buffer_of(param, entry, name).clone()
         self._transfers = list(self._send())
 

@@ -33,7 +33,8 @@ def save(params: Sequence[Param], state: State, set_aside: Mapping[int, Tensor],
     """This rank's part of its worker's entries. ``set_aside`` has its own weights where the model holds others."""
     saved = {}
     for param in params:
-        if not (entry := state.get(param.tensor)):
+        entry = state.get(param.tensor)
+        if not entry:
             continue
         if ANCHOR not in entry:  # adopted state has none until it is used, as the model may be loaded after it
             entry = {**entry, ANCHOR: param.weights.clone()}
@@ -50,7 +51,8 @@ def load(params: Sequence[Param], workers: Mapping[int, Worker], sources: Sequen
     """The mean of the sources' state. An entry holds the worker's own weights too, until :func:`take_weights`."""
     state = {}
     for param in params:
-        if known := [workers[worker][param.index] for worker in sorted(workers) if param.index in workers[worker]]:
+        known = [workers[worker][param.index] for worker in sorted(workers) if param.index in workers[worker]]
+        if known:
             state[param.tensor] = _load_entry(param, known[0], [source.get(param.index) for source in sources])
     return state
 

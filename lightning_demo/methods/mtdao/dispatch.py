@@ -29,7 +29,8 @@ def gradient_norm(
 
 
 def clip_factor(rule: MTDAORule, norm: Tensor) -> Tensor | None:
-    return None if (clip := rule.options.clip) is None else (clip / (norm + 1e-6)).clamp_(max=1)
+    clip = rule.options.clip
+    return None if clip is None else (clip / (norm + 1e-6)).clamp_(max=1)
 
 
 def take_step(rule: MTDAORule, inputs: Sequence[LocalInput], norm: Tensor, proceed: Tensor | None) -> None:
@@ -68,6 +69,7 @@ def _kernel_works(dtype: torch.dtype, device: torch.device, rule: MTDAORule | No
 
         return launch.check_norm(dtype, device) if rule is None else launch.check_step(rule, dtype, device)
 
-    if failure := triton_support.failure_of(check, device):
+    failure = triton_support.failure_of(check, device)
+    if failure:
         warnings.warn(f"MT-DAO's Triton kernels failed ({failure}), so it uses the slower torch path.", stacklevel=2)
     return failure is None

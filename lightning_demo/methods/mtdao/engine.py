@@ -288,7 +288,8 @@ class MTDAOEngine(LocalStepsEngine):
     def connect(self, broadcast: bool = True) -> None:
         self._check_supported()
         params = self._params()
-        self._lock_step.require_same(description := self._describe(describe(params, self.topology)))
+        description = self._describe(describe(params, self.topology))
+        self._lock_step.require_same(description)
         self._agree_on(description, params)
         if broadcast and self._connected_ranks != self.topology.world.size:
             repairs.copy_from_first_worker({param: param.weights for param in params}, self.topology)
@@ -360,7 +361,8 @@ class MTDAOEngine(LocalStepsEngine):
             if was_loaded or written:
                 self._follow_script()
             for param in params:
-                if (loaded := self._loaded.get(param.index)) and loaded.are_replaced_by(param.weights):
+                loaded = self._loaded.get(param.index)
+                if loaded and loaded.are_replaced_by(param.weights):
                     param.weights.copy_(loaded.own)
                 elif param.index in written and ANCHOR in self.state.get(param.tensor, ()):
                     start_again_from_weights(param, entry_of(param, self.state))
@@ -392,7 +394,8 @@ class MTDAOEngine(LocalStepsEngine):
         params = self._params()
         set_aside = self._agreed.set_aside(params)
         for param in params:
-            if (loaded := self._loaded.get(param.index)) and loaded.are_replaced_by(param.weights):
+            loaded = self._loaded.get(param.index)
+            if loaded and loaded.are_replaced_by(param.weights):
                 set_aside[param.index] = loaded.own
         own = checkpoint.save(params, self.state, set_aside, self._has_drifted)
         return {
@@ -447,7 +450,8 @@ class MTDAOEngine(LocalStepsEngine):
         self._has_drifted |= had_drifted
         # Without a front end, nothing does this before the next forward pass. It is done again if the model is loaded.
         for param in () if self.is_managed else self._params():
-            if (loaded := self._loaded.get(param.index)) and loaded.are_replaced_by(param.weights):
+            loaded = self._loaded.get(param.index)
+            if loaded and loaded.are_replaced_by(param.weights):
                 param.weights.copy_(loaded.own)
                 self._loaded[param.index] = loaded._replace(stand_ins=loaded.stand_ins | {int(checksum(loaded.own))})
 
@@ -479,10 +483,12 @@ class MTDAOEngine(LocalStepsEngine):
         """Take in what the script has done to the state. Its resets and loads must not part the workers."""
         self._settle_counts()
         for param in ParamSet(self.groups).all:
-            if entry := self.state.get(param.tensor, {}):
+            entry = self.state.get(param.tensor, {})
+            if entry:
                 absorb_aliases(self.rule, param, entry)
             is_lost = ANCHOR not in entry or (self._was_loaded and not self._holds_loaded_weights(param))
-            if is_lost and (kept := self._sync_state.get(param.tensor)):
+            kept = self._sync_state.get(param.tensor)
+            if is_lost and kept:
                 unshared = tuple(dict.fromkeys((*entry.get("unshared", ()), WEIGHTS)))
                 self.state[param.tensor] = {"step": 0, **entry, **kept, "unshared": unshared}
                 entry_of(param, self.state)
@@ -500,7 +506,8 @@ class MTDAOEngine(LocalStepsEngine):
         return {p: entry_of(p, self.state)[ANCHOR] for p in params if ANCHOR in self.state.get(p.tensor, ())}
 
     def _shard_holders(self, params: ParamSet) -> Communicator | None:
-        if (sharded := next((param.tensor for param in params.trainable if param.is_sharded), None)) is None:
+        sharded = next((param.tensor for param in params.trainable if param.is_sharded), None)
+        if sharded is None:
             return None
         node = self.topology.intra_node
         return node if node.size > 1 else Communicator(cast(Any, sharded).device_mesh.get_group())
@@ -516,7 +523,8 @@ class MTDAOEngine(LocalStepsEngine):
 
     def _settle_counts(self) -> None:
         """Count the last step's gradients, if they were finite. On a GPU that is read as late as it can be."""
-        if (uncounted := self._uncounted) is None:
+        uncounted = self._uncounted
+        if uncounted is None:
             return
         self._uncounted, is_finite = None, bool(uncounted.finite.wait())
         for entry, names in uncounted.changed if is_finite else ():
@@ -530,7 +538,8 @@ class MTDAOEngine(LocalStepsEngine):
 
     def _complete_background(self) -> None:
         self._settle_counts()
-        if (averaging := self._background) is None:
+        averaging = self._background
+        if averaging is None:
             users = self._exchange_headers(self._marked(self.rule.periods, "sending")).users
             averaging = Averaging(self, self.rule, users, self._observer if _has_weights(users) else None)
             averaging.start(again=True)
@@ -562,7 +571,8 @@ class MTDAOEngine(LocalStepsEngine):
             enclosed = [self._enclosure.read().cpu()] if self._enclosure else []
             payload = torch.cat([self._format.pack(own), measured, *enclosed])
             with self.traffic.timing("wait_seconds", torch.device("cpu")):
-                headers = self._format.read(received := topology.world.all_gather(payload))
+                received = topology.world.all_gather(payload)
+                headers = self._format.read(received)
             start, stop = self._format.size, self._format.size + len(measured)
             if self._enclosure:
                 self._enclosure.received = received[0, stop:].clone

@@ -143,7 +143,8 @@ class _Step:
         return matrix.to(self._dtype).reshape(update.shape)
 
     def _as_sgd(self, gradient: Tensors) -> Tensors:
-        if not (momentum := float(self._group.get("momentum", 0))):
+        momentum = float(self._group.get("momentum", 0))
+        if not momentum:
             return gradient
         buffer, is_first = self._tensors[self._rule.momenta[0]], self._number == 1
         foreach.mul_(buffer, self._either(0 if is_first else momentum, 1))
@@ -162,7 +163,8 @@ class _Step:
         return [tensor if tensor.dtype == self._dtype else tensor.to(self._dtype) for tensor in tensors]
 
     def _either(self, value: float, if_dropped: float) -> float | Tensor:
-        if (proceed := self._proceed) is None:
+        proceed = self._proceed
+        if proceed is None:
             return value
         return proceed.new_full((), if_dropped, dtype=self._dtype).masked_fill_(proceed, value)
 

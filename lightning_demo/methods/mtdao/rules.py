@@ -149,7 +149,8 @@ class MTDAORule(Rule):
     def due(self, step: int) -> tuple[str, ...]:
         """What is averaged after this step, counting from 1."""
         due = tuple(name for name, period in self.periods.items() if period != "never" and step % period == 0)
-        if step < (warmup := self.options.period_warmup) and WEIGHTS not in due:
+        warmup = self.options.period_warmup
+        if step < warmup and WEIGHTS not in due:
             grown = max(self.weights_every * step // warmup, 1)
             if step % 2 ** (grown.bit_length() - 1) == 0:  # the largest power of two that it has reached
                 return (*due, WEIGHTS)
@@ -258,8 +259,9 @@ class MTDAORule(Rule):
             by_memory = lr * sqrt(max(self.momentum_warmup * number, 1) / _MEMORY_AT_UNIT_GAIN)
             step_size = min(step_size, max(by_memory, _SMALL_STEP / sqrt(param.fan_in)))
         if (self.family, self.base) == ("sgd", "sgdm") and not self.follows_sgd and group.get("momentum"):
+            momentum = float(group["momentum"])
             # SGD's buffer is a sum and ours are averages: keep the length of its step under a steady gradient.
-            if (momentum := float(group["momentum"])) >= 1:
+            if momentum >= 1:
                 raise ValueError(f"With betas or omegas, MT-DAO needs SGD's momentum to be below 1, got {momentum}.")
             step_size *= (1 - group.get("dampening", 0)) / (1 - momentum)
         return step_size, lr * decay, l2

@@ -22,7 +22,8 @@ def share_gradients(
     dense = {param: param.dense_gradient() if is_finite else None for param in params}
 
     def term(segment: Segment) -> Tensor:
-        if (gradient := dense[segment.param]) is None:
+        gradient = dense[segment.param]
+        if gradient is None:
             return segment.weights.new_zeros(()).expand_as(segment.weights)
         return segment.of(gradient) if loss_scale is None else segment.of(gradient) / loss_scale
 
@@ -32,8 +33,10 @@ def share_gradients(
             dense[param] = local(param.tensor.grad)
     for wire, segments in fill_buckets((("gradient", param) for param in params), rule.wire):
         for segment, total, _, workers in wire.start(engine, segments, map(term, segments)).sums():
-            if (gradient := dense[segment.param]) is not None:
+            gradient = dense[segment.param]
+            if gradient is not None:
                 segment.of(gradient).copy_(total).mul_((1 if loss_scale is None else loss_scale) / workers)
     for param, gradient in dense.items():
-        if gradient is not None and (own := param.tensor.grad) is not None and own.is_sparse:
+        own = param.tensor.grad
+        if gradient is not None and own is not None and own.is_sparse:
             param.tensor.grad = gradient.to_sparse(own.sparse_dim())  # SparseAdam takes no other

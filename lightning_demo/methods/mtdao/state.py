@@ -116,7 +116,8 @@ def adopt(rule: MTDAORule, param: Param, foreign: Mapping[str, Any]) -> Entry | 
         }
 
     if rule.base == "sgdm" or (rule.base == "muon" and "momentum_buffer" in foreign):
-        if (buffer := read("momentum_buffer")) is None:
+        buffer = read("momentum_buffer")
+        if buffer is None:
             return None
         if rule.follows_sgd:
             return {"step": 1, rule.momenta[0]: buffer}
@@ -125,7 +126,8 @@ def adopt(rule: MTDAORule, param: Param, foreign: Mapping[str, Any]) -> Entry | 
         return momenta(buffer if rule.family == "muon" else buffer * (1 - beta), beta, count)  # SGD's is a sum
 
     first, second = read("exp_avg"), read("exp_avg_sq")
-    if first is None or second is None or not (count := int(foreign.get("step", 0))):
+    count = int(foreign.get("step", 0))
+    if first is None or second is None or not count:
         return None
     beta1, beta2 = map(float, param.group.get("betas", (0.9, 0.999)))
     first /= 1 - beta1**count

@@ -23,7 +23,8 @@ class Writes:
 
     def update(self, step: int, written: Iterable[int], longest_period: int) -> None:
         """At an averaging, whose headers said what was ``written`` since the one before."""
-        if new := set(written):
+        new = set(written)
+        if new:
             self.indices, self.noticed_at = sorted(new.union(self.indices)), step
         period = max((step - self.noticed_at) // WARMUP, 1)
         if new or step >= self.due_at:

@@ -108,7 +108,8 @@ def _factors(rule: MTDAORule, param: Param, number: int, measured_gain: float) -
         for name, omega in zip(rule.momenta, rule.omegas, strict=True):
             beta = rule.decay(name, group, number)
             momenta += [beta, 1 - beta, omega]
-    elif momentum := float(group.get("momentum", 0)):
+    elif group.get("momentum"):
+        momentum = float(group["momentum"])
         direct, weight = (1.0, momentum) if group.get("nesterov") else (0.0, 1.0)
         momenta = [0.0, 1.0, weight] if number == 1 else [momentum, 1 - group.get("dampening", 0), weight]
     sign, limit = -1.0 if group.get("maximize") else 1.0, (number - 1) ** 0.25
