@@ -33,7 +33,7 @@ def _hidden_in(model: nn.Module) -> set[Tensor]:
     kinds = Counter(map(type, modules))
     outer = {param for each in modules if isinstance(each, _EMBEDDINGS) for param in each.parameters()}
     # A table of positions is a bare parameter of the model. Layers name theirs weights, or repeat, as experts do.
-    weights = [
+    weights: list[Tensor] = [
         param
         for each in modules
         for name, param in each.named_parameters(recurse=False)

@@ -96,10 +96,10 @@ def test_tiles_may_come_in_several_runs():
 @pytest.mark.parametrize(
     ("options", "version", "message"),
     [
-        ({"chunk": 4}, 2, "only makes sense with chunk=8, but this run has chunk=4"),
-        ({"transform": "dct"}, 2, "transform='identity'"),
-        ({"update": "sign"}, 2, "update='adam'"),
-        ({"weights": [torch.zeros(13, 20), torch.zeros(11), torch.zeros(4, 3, 3, 3)]}, 2, r"Parameter 0 is \[20, 13\]"),
+        ({"chunk": 4}, 3, "only makes sense with chunk=8, but this run has chunk=4"),
+        ({"transform": "dct"}, 3, "transform='identity'"),
+        ({"update": "sign"}, 3, "update='adam'"),
+        ({"weights": [torch.zeros(13, 20), torch.zeros(11), torch.zeros(4, 3, 3, 3)]}, 3, r"Parameter 0 is \[20, 13\]"),
         ({}, 4, "format version 4"),
     ],
 )

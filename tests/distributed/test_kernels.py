@@ -125,7 +125,7 @@ def test_a_rank_of_mtdao_falls_back_alone_and_the_workers_still_agree(interprete
 
 
 def choose_for_what_is_not_covered():
-    options = [{"fused": False}, {"transform": "random"}, {"chunk": 65}, {"chunk": 64, "topk": 257}]
+    options = [{"fused": False}, {"transform": "random"}, {"chunk": 65}, {"chunk": 64, "topk": 1025}]
     return [choose("float64"), *(choose(**some) for some in options)]
 
 

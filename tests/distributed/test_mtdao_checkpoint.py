@@ -121,9 +121,7 @@ def test_a_partial_checkpoint_keeps_the_replicas_consistent(ranks, options):
 def test_another_base_is_refused_and_the_optimizer_stays_whole():
     saved = save_in_mid_period(PERIODS)[2]
     params, optimizer = build({"base": "adopt"})
-    with pytest.raises(
-        ValueError, match="only makes sense with base='adam' and 1 betas, but this run has base='adopt'"
-    ):
+    with pytest.raises(ValueError, match="only makes sense with base='adam', but this run has base='adopt'"):
         optimizer.load_state_dict(saved)
     assert identical(advance(params, optimizer, range(STEPS))[-1], train({"base": "adopt"})[-1])
 

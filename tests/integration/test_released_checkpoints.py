@@ -164,3 +164,12 @@ def test_packets_in_flight_are_applied_as_their_release_would_have(ranks, versio
                 step = (step / step.square().mean().sqrt().clamp(min=0.1)).clamp(-1, 1)
             assert size * step.abs().max() > 1e-4
             torch.testing.assert_close(new, (1 - decay) * old - size * step, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_other_settings_are_refused_after_the_conversion(version):
+    saved = torch.load(DATA / f"v{version}" / "demo.ckpt", weights_only=True)["optimizer_states"][0]
+    optimizer = adamw(Small("", "").model().parameters())
+    take_over(optimizer, DeMoOptions(chunk=16))
+    with pytest.raises(ValueError, match="only makes sense with chunk=64, but this run has chunk=16"):
+        optimizer.load_state_dict(saved)

@@ -23,7 +23,7 @@ def encode_kernel(body: tl.tensor, picks: tl.tensor, floats: tl.tensor, spec: tl
     picked = tl.associative_scan(tl.load(picks + tile * codec.k + index, index < codec.k, other=0), 0, _larger)
     positions = (picked >> 1) - 1
 
-    unary = _bytes_with((positions >> codec.low_bits) + index, index < codec.k, spec.block_unary_bytes)
+    unary = _unary_bytes((positions >> codec.low_bits) + index, index < codec.k, spec)
 
     byte = tl.arange(0, spec.block_bytes)
     data = tl.where(byte < spec.block_unary_bytes, tl.gather(unary, byte % spec.block_unary_bytes, 0), 0)
@@ -46,17 +46,16 @@ def encode_kernel(body: tl.tensor, picks: tl.tensor, floats: tl.tensor, spec: tl
 
 
 @triton.jit
-def _bytes_with(ones: tl.tensor, is_set: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    """``count`` bytes with these bits set. The bits ascend, so each byte is the sum of a run of them."""
+def _unary_bytes(ones: tl.tensor, is_set: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Bytes with these bits set. The bits ascend, so each byte is the sum of a run of them, which bisection finds."""
+    byte = tl.arange(0, spec.block_unary_bytes)
+    last = tl.zeros_like(byte)  # of the bits that lie in this byte or before it, if any does
+    for level in tl.static_range(spec.block_k_bits):
+        later = last + (spec.block_k >> level + 1)
+        last = tl.where(tl.gather(ones, later, 0) >> 3 <= byte, later, last)
     sums = tl.cumsum(tl.where(is_set, 1 << (ones & 7), 0))
-    lengths = tl.histogram(tl.minimum(ones >> 3, count - 1), count)
-    stops = tl.cumsum(lengths)
-    return _sum_of_first(stops, sums) - _sum_of_first(stops - lengths, sums)
-
-
-@triton.jit
-def _sum_of_first(counts: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    return tl.where(counts > 0, tl.gather(sums, tl.maximum(counts - 1, 0), 0), 0)
+    so_far = tl.where(tl.gather(ones, last, 0) >> 3 <= byte, tl.gather(sums, last, 0), 0)
+    return so_far - tl.where(byte > 0, tl.gather(so_far, tl.maximum(byte - 1, 0), 0), 0)
 
 
 @triton.jit

@@ -59,6 +59,10 @@ class TileSpec:
         return next_power_of_2(self.codec.k)
 
     @cached_property
+    def block_k_bits(self) -> int:
+        return self.block_k.bit_length() - 1
+
+    @cached_property
     def block_bytes(self) -> int:
         return next_power_of_2(self.codec.bit_bytes)
 
