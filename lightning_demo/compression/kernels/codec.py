@@ -50,8 +50,9 @@ def _unary_bytes(ones: tl.tensor, is_set: tl.tensor, spec: tl.constexpr) -> tl.t
     """Bytes with these bits set. The bits ascend, so each byte is the sum of a run of them, which bisection finds."""
     byte = tl.arange(0, spec.block_unary_bytes)
     last = tl.zeros_like(byte)  # of the bits that lie in this byte or before it, if any does
-    for level in tl.static_range(spec.block_k_bits):
-        later = last + (spec.block_k >> level + 1)
+    levels: tl.constexpr = spec.block_k_bits
+    for level in tl.static_range(levels):
+        later = last + (spec.block_k // 2 >> level)
         last = tl.where(tl.gather(ones, later, 0) >> 3 <= byte, later, last)
     sums = tl.cumsum(tl.where(is_set, 1 << (ones & 7), 0))
     so_far = tl.where(tl.gather(ones, last, 0) >> 3 <= byte, tl.gather(sums, last, 0), 0)

@@ -22,7 +22,7 @@ MEASURES_UNSENT_EVERY = 4  # steps
 _PARAMS_A_STEP, _MOST_ELEMENTS = 8, 1 << 18  # each parameter costs a kernel launch
 _SMOOTHING = 0.9
 # For each level of topk but the last: a run leaves it above the first of each pair, and returns below the second.
-_UNSENT = ((0.2, 0.05), (0.15, 0.05))
+_UNSENT = ((0.2, 0.05), (0.25, 0.05))
 _PERSISTENCE = ((0.25, 0.1), (inf, inf))
 _UNSENT_RATIO = 3.0  # between a level and the next
 _LEAST_PAIRS = 64  # of numbers, before their correlation counts in full
