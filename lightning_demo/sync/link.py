@@ -1,14 +1,14 @@
 """The link between workers: measuring it, and the time that an exchange takes on it."""
 
 import time
-from collections.abc import Callable
-from functools import partial
-from statistics import median
+from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_demo.distributed.all_to_all import AllToAll
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.sync.reducers import AllReduce, Cost
 
@@ -17,7 +17,12 @@ _PAYLOAD_SHARE = 0.94  # of an Ethernet link's rate, after TCP's headers and ack
 _PACING_GAIN = 2.89
 _BACKWARD_SHARE = 2 / 3  # of a step
 _DDP_BUCKET_BYTES = 25 << 20
-_LEAST_BYTES, _ENOUGH_SECONDS = 1 << 16, 0.5
+_FSDP_BLOCKS = 32  # as in a transformer of 7B parameters
+
+_FIRST_PROBE_BYTES, MOST_PROBE_BYTES = 1 << 14, 1 << 24  # for each rank
+_SAMPLES = 3
+# A probe is long enough once it takes this many seconds and round trips. Under the second pair, its result is rough.
+_ENOUGH, _TOO_SHORT = (0.1, 6), (0.01, 2)
 
 
 class Link(NamedTuple):
@@ -36,25 +41,82 @@ class Link(NamedTuple):
         )
         return max(self.seconds_for(whole) - _BACKWARD_SHARE * step_time, self.seconds_for(last))
 
+    def fsdp_waits(self, weight_bytes: float, workers: int, step_time: float) -> float:
+        """In each step. Each block is gathered twice and reduced once, and all but the ends can travel meanwhile."""
+        block = Cost((workers - 1) / workers * weight_bytes / _FSDP_BLOCKS, workers - 1)
+        ends = max(2 * self.seconds_for(block), self.ddp_waits(weight_bytes, workers, inf))
+        return max(3 * _FSDP_BLOCKS * self.seconds_for(block) - step_time, ends)
 
-def measure_link(topology: Topology, device: torch.device, most_bytes: int = 1 << 26, repeats: int = 3) -> Link:
-    """From all-reduces that grow until one is slow enough, or has ``most_bytes`` on each rank. Collective."""
 
-    def seconds(collective: Callable[[Tensor], Tensor], nbytes: int, repeats: int) -> float:
-        """The slowest rank's median, so that all ranks take the same branch."""
-        tensor, times = torch.zeros(nbytes // 4, dtype=torch.float32, device=device), []
-        for _ in range(repeats):
-            began = time.perf_counter()
-            collective(tensor).view(-1)[0].item()  # which waits for a GPU
-            times.append(time.perf_counter() - began)
-        return float(topology.world.all_gather(torch.tensor(median(times), dtype=torch.float64, device="cpu")).max())
+class Measurement(NamedTuple):
+    link: Link
+    is_rough: bool  # the largest probe that was allowed was short beside the round trip or the host's jitter
 
-    rounds, most_bytes = topology.workers - 1, max(most_bytes, 4)
-    latency = seconds(topology.replicate.all_gather, 4, 3 * repeats) / rounds
-    time_sum, waiting = partial(seconds, topology.replicate.sum_), 2 * rounds * latency
-    nbytes, wanted = min(_LEAST_BYTES, most_bytes), _ENOUGH_SECONDS + 4 * waiting
-    while (total := time_sum(nbytes, 1)) < wanted and nbytes < most_bytes:
-        nbytes = min(int(nbytes * min(max(wanted / total, 2), 8)), most_bytes)
-    total = time_sum(nbytes, repeats) if repeats > 1 else total
-    bits = 8 * topology.intra_node.size * AllReduce.cost(nbytes, topology.workers).sent_bytes
-    return Link(bits / _PAYLOAD_SHARE / max(total - waiting, total / 2), latency)
+
+class _Message(NamedTuple):
+    sender: int
+    receiver: int
+    nbytes: int
+
+
+def measure_link(
+    topology: Topology, device: torch.device, most_bytes: int = MOST_PROBE_BYTES, path: Sequence[int] | None = None
+) -> Measurement:
+    """The slowest hop of a ``path`` of workers, by default all of them in order, in its slower direction. Collective.
+
+    It times plain transfers, as the bytes that a collective puts on a link depend on the backend's algorithm. They go
+    one way at a time, or each direction's acknowledgements would queue behind the other's data.
+    """
+    path = range(topology.workers) if path is None else path
+    forward = list(zip(path, path[1:], strict=False))
+    backward = [(receiver, sender) for sender, receiver in forward]
+
+    def there_and_back(hops: list[tuple[int, int]], nbytes: int) -> float:
+        data = [_Message(sender, receiver, nbytes) for sender, receiver in hops]
+        return _seconds(topology, device, data, [_Message(receiver, sender, 1) for sender, receiver in hops])
+
+    latency = _seconds(topology, device, [_Message(*hop, 1) for hop in forward + backward])
+    empty = there_and_back(forward, 1)
+    enough, too_short = (seconds + trips * latency for seconds, trips in (_ENOUGH, _TOO_SHORT))
+
+    nbytes = max(min(_FIRST_PROBE_BYTES, most_bytes), 1)
+    while True:
+        # Where the probe is lost in the jitter, the difference can be zero or less.
+        seconds = max(there_and_back(forward, nbytes) - empty, empty / 100)
+        if seconds >= enough or nbytes >= most_bytes:
+            break
+        nbytes = min(int(nbytes * min(max(1.25 * enough / seconds, 2), 16)), most_bytes)
+    seconds = max(seconds, there_and_back(backward, nbytes) - empty)
+    bits = 8 * nbytes * topology.intra_node.size
+    return Measurement(Link(bits / _PAYLOAD_SHARE / seconds, latency), is_rough=seconds < too_short)
+
+
+def _seconds(topology: Topology, device: torch.device, *rounds: Sequence[_Message]) -> float:
+    """The slowest rank's best time, as a busy host only ever adds to it. All ranks get the same number."""
+    sizes = [_sizes(messages, topology) for messages in rounds]
+    zeros = torch.zeros(max(sum(to_each) for to_each, _ in sizes), dtype=torch.uint8, device=device)
+
+    def exchanges(all_to_all: AllToAll) -> tuple[Tensor, ...]:
+        return tuple(all_to_all(zeros[: sum(to_each)], to_each, from_each) for to_each, from_each in sizes)
+
+    times = []
+    for _ in range(1 + _SAMPLES):
+        began = time.perf_counter()
+        topology.replicate.start_exchanges(exchanges, device)()
+        # A worker's ranks share the link, so they finish together. Reading the result waits for a GPU.
+        topology.intra_node.sum_(torch.zeros(1, dtype=torch.float32, device=device)).item()
+        times.append(time.perf_counter() - began)
+    # The first connects, opens TCP's window and uses up the burst that a rate limiter allows.
+    best = torch.tensor(min(times[1:]), dtype=torch.float64, device="cpu")
+    return float(topology.world.all_gather(best).max())
+
+
+def _sizes(messages: Sequence[_Message], topology: Topology) -> tuple[list[int], list[int]]:
+    """What this rank sends to each worker, and what it receives from each."""
+    to_each, from_each = [0] * topology.workers, [0] * topology.workers
+    for sender, receiver, nbytes in messages:
+        if sender == topology.worker:
+            to_each[receiver] = nbytes
+        if receiver == topology.worker:
+            from_each[sender] = nbytes
+    return to_each, from_each
