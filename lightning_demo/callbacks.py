@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from typing_extensions import override
 
 from lightning_demo.lightning_patches import Callback, pl
@@ -23,6 +24,7 @@ class CommSavings(Callback):
         self._prog_bar, self._table = prog_bar, table
         self._savings = Savings()
         self._fabric: Any = None
+        self._before_validation: dict[str, Any] = {}
 
     @override
     def on_train_batch_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule", *_: Any, **__: Any) -> None:
@@ -31,16 +33,31 @@ class CommSavings(Callback):
             return
         for name, value in self._savings.figures().items():
             in_bar = self._prog_bar and name == "comm/savings"
-            pl_module.log(name, value, prog_bar=in_bar, logger=bool(trainer.loggers), batch_size=1)
+            # Lightning would copy a plain number to the module's device, and the copy would wait for the step.
+            on_host = torch.tensor(value, dtype=torch.float32, device="cpu")
+            pl_module.log(name, on_host, prog_bar=in_bar, logger=bool(trainer.loggers), batch_size=1)
+
+    @override
+    def on_validation_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        self._before_validation = dict(trainer.callback_metrics)
+
+    @override
+    def on_validation_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
+        before, self._before_validation = self._before_validation, {}
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            metrics = trainer.callback_metrics.items()
+            self._savings.add_validation({name: value for name, value in metrics if value is not before.get(name)})
 
     @override
     def on_fit_end(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
         # Not on_train_end, where the progress bar is still open.
         self._savings.collect(trainer.optimizers)
-        if self._table and trainer.is_global_zero and (table := self._savings.table()):
+        if not trainer.is_global_zero:
+            return
+        table = self._savings.table()
+        if self._table and table:
             print(table, flush=True)
-        if trainer.is_global_zero:
-            self._savings.write_report()
+        self._savings.write_report()
 
     @override
     def state_dict(self) -> dict[str, Any]:

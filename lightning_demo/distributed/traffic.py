@@ -33,6 +33,10 @@ class JobFacts(NamedTuple):
     link: tuple[float, float] | None = None  # the measured bandwidth and latency
     price: float | None = None
     report: str | None = None
+    is_link_rough: bool = False
+    model: str = ""  # its name, or those of several
+    parameters: int = 0
+    started_at: float | None = None  # in seconds since the epoch
 
 
 class Traffic:
@@ -62,7 +66,8 @@ class Traffic:
         return self._taken[name] + self._figures[name]
 
     def add_script_collectives(self, line: str, figures: Mapping[str, float]) -> None:
-        self.add(**(theirs := {name: figures[name] for name in SCRIPT_FIELDS}))
+        theirs = {name: figures[name] for name in SCRIPT_FIELDS}
+        self.add(**theirs)
         self.script_lines.setdefault(line, Counter()).update(theirs)
 
     @contextmanager

@@ -10,11 +10,12 @@ _TOTALS = ("steps", "sent_bytes", "ddp_bytes", "script_bytes")
 
 
 class History:
-    """Each point has the totals so far, and the mean loss since the point before. Nothing waits for the device."""
+    """Each point has the totals so far, and the mean loss since the point before. Adding never waits for a GPU."""
 
     def __init__(self) -> None:
         self._points: list[tuple[dict[str, float], Tensor | float, int]] = []  # the totals, a sum of losses, its steps
         self._steps_a_point = 1
+        self.validation: dict[str, list[tuple[float, float]]] = {}  # each metric's steps and values
 
     def add(self, totals: Mapping[str, float], losses: Sequence[Tensor]) -> None:
         """``losses`` has one for each step since the last call."""
@@ -28,6 +29,15 @@ class History:
             pairs = zip(self._points[::2], self._points[1::2], strict=True)
             self._points = [(later[0], first[1] + later[1], first[2] + later[2]) for first, later in pairs]
             self._steps_a_point *= 2
+
+    def add_validation(self, steps: float, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            points = self.validation.setdefault(name, [])
+            if points and points[-1][0] == steps:
+                points.pop()
+            if len(points) == _MOST_POINTS:
+                del points[1::2]
+            points.append((steps, value))
 
     def points(self) -> list[dict[str, float]]:
         return [{**totals, "loss": float(total) / count if count else nan} for totals, total, count in self._points]

@@ -1,19 +1,21 @@
 """Self-contained HTML pages with plots. Every string that is passed in is shown as text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from math import ceil, floor, isfinite, log10
 
 Points = Sequence[Sequence[float]]
 
-_COLOURS = ("#0b6bcb", "#555f6b", "#c2620a", "#2e8540", "#8a3ffc")
+_COLOURS = ("#0b6bcb", "#c2620a", "#555f6b", "#2e8540", "#8a3ffc")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 720, 280, 70, 44, 12
+_MOST_DOTS = 30
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; max-width: 760px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em } h1, p, td { overflow-wrap: anywhere }
 table { border-collapse: collapse; width: 100% } td, th { padding: .3em .5em; border-bottom: 1px solid #dde1e6 }
 th { text-align: left } td + td, th + th { text-align: right; white-space: nowrap }
-svg { width: 100%; font-size: 13px } .key { margin-right: 1.5em; white-space: nowrap }
+.lead { font-size: 1.3em; line-height: 1.4 }
+svg { width: 100%; font-size: 13px; overflow: visible } .key { margin-right: 1.5em; white-space: nowrap }
 .key i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 """
 
@@ -36,6 +38,11 @@ def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
 
 
+def lead(text: str) -> str:
+    """The paragraph that a reader who stops there should have read."""
+    return f'<p class="lead">{escape(text)}</p>'
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first row has the headings."""
     tagged = ((row, "td" if number else "th") for number, row in enumerate(rows))
@@ -46,7 +53,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def curves(series: Mapping[str, Points], y_label: str) -> str:
     """Against the step. Values that are not finite are left out."""
     lines = {name: [(x, y) for x, y in points if isfinite(y)] for name, points in series.items()}
-    if not (everything := [point for points in lines.values() for point in points]):
+    everything = [point for points in lines.values() for point in points]
+    if not everything:
         return paragraph("Nothing was recorded.")
     x_ticks, y_ticks = (_ticks(min(side), max(side)) for side in zip(*everything, strict=True))
 
@@ -64,20 +72,22 @@ def curves(series: Mapping[str, Points], y_label: str) -> str:
     for points, colour in zip(lines.values(), _COLOURS, strict=False):
         path = " ".join(f"{across(x):.1f},{down(y):.1f}" for x, y in points)
         marks.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
+        if len(points) <= _MOST_DOTS:  # a single point makes no line
+            marks += [f'<circle cx="{across(x):.1f}" cy="{down(y):.1f}" r="3.5" fill="{colour}"/>' for x, y in points]
     return _figure(marks, _HEIGHT, y_label, lines)
 
 
-def stacked_bars(bars: Mapping[str, Mapping[str, float]], unit: str) -> str:
+def stacked_bars(bars: Mapping[str, Mapping[str, float]], label: str, show: Callable[[float], str]) -> str:
     """A bar for each name. All have the same parts."""
     longest, marks = max(sum(parts.values()) for parts in bars.values()) or 1, []
     for number, (name, parts) in enumerate(bars.items()):
         top, left = 56 * number + 22, 0.0
-        marks.append(_text(0, top - 6, f"{name}: {sum(parts.values()):,.1f} {unit}", "start"))
+        marks.append(_text(0, top - 6, f"{name}: {show(sum(parts.values()))}", "start"))
         for size, colour in zip(parts.values(), _COLOURS, strict=False):
             width = size / longest * _WIDTH
             marks.append(f'<rect x="{left:.1f}" y="{top}" width="{width:.1f}" height="26" fill="{colour}"/>')
             left += width
-    return _figure(marks, 56 * len(bars), unit, next(iter(bars.values())))
+    return _figure(marks, 56 * len(bars), label, next(iter(bars.values())))
 
 
 def _figure(marks: Iterable[str], height: int, label: str, names: Iterable[str]) -> str:
@@ -100,6 +110,7 @@ def _ticks(low: float, high: float) -> list[float]:
     ([0, 20, 40, 60, 80, 100], [5, 6])
     """
     least = (high - low) / 6 or 1
-    gap = next(gap for times in (1, 2, 5, 10) if (gap := times * 10 ** floor(log10(least))) >= least)
+    power = 10 ** floor(log10(least))
+    gap = next(times * power for times in (1, 2, 5, 10) if times * power >= least)
     first = floor(low / gap)
     return [gap * count for count in range(first, max(ceil(high / gap), first + 1) + 1)]

@@ -1,9 +1,12 @@
 """What a method saved: the figures that every front end logs, and the closing report."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from multiprocessing.util import Finalize
+from numbers import Real
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,12 +14,14 @@ from torchmetrics import Metric
 
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.traffic import FIELDS, SCRIPT_FIELDS, JobFacts
+from lightning_demo.report.files import write_files
 from lightning_demo.report.history import History
 from lightning_demo.report.report import Report
 from lightning_demo.sync.engine import engine_of, has_engine
 
 _LOGGED = ("sent_bytes", "received_bytes", "ddp_bytes", "compress_seconds", "wait_seconds")
 _LOGGED_UNLESS_ZERO = ("node_bytes", *SCRIPT_FIELDS)
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|evaluation|dev)(?![a-z])", re.IGNORECASE)
 
 
 class Savings(Metric):
@@ -31,7 +36,7 @@ class Savings(Metric):
         self.add_state("sums", torch.zeros(len(FIELDS), dtype=torch.float64, device="cpu"), dist_reduce_fx="sum")
         self._title, self._workers = "", 1
         self._diagnostics: dict[str, float] = {}
-        self._facts, self._history = JobFacts(), History()
+        self._facts, self._history, self._resumed_at = JobFacts(), History(), 0
         self._script_lines: dict[str, Counter[str]] = {}
 
     def update(self, figures: Mapping[str, float]) -> None:
@@ -41,7 +46,8 @@ class Savings(Metric):
     def collect(self, optimizers: Iterable[object]) -> None:
         """Add what our optimizers among these have counted since the last call."""
         for engine in map(engine_of, filter(has_engine, optimizers)):
-            self.update((traffic := engine.traffic).take())
+            traffic = engine.traffic
+            self.update(traffic.take())
             for line, figures in traffic.script_lines.items():
                 self._script_lines.setdefault(line, Counter()).update(figures)
             if traffic.losses:
@@ -50,12 +56,23 @@ class Savings(Metric):
             self._title, self._workers = engine.options.title, engine.topology.workers
             self._diagnostics |= engine.diagnostics | engine.traffic.stragglers
 
+    def add_validation(self, metrics: Mapping[str, object]) -> None:
+        """The results of a validation after the latest step. Those that are not a single number are left out."""
+        if self._facts.report is not None:
+            numbers = {name: float(cast(float, value)) for name, value in metrics.items() if _is_number(value)}
+            self._history.add_validation(self.totals()["steps"], numbers)
+
+    def add_logged(self, values: Mapping[str, object]) -> None:
+        """Whatever the script logs, where only a name such as ``eval_loss`` says what is from a validation."""
+        self.add_validation({name: value for name, value in values.items() if _VALIDATION.search(str(name))})
+
     def totals(self) -> dict[str, float]:
         return dict(zip(FIELDS, self.sums.tolist(), strict=True))
 
     def restore(self, totals: Mapping[str, float]) -> None:
         self.reset()
         self.update(totals)
+        self._history, self._resumed_at = History(), int(totals.get("steps", 0))
 
     def compute(self) -> dict[str, float]:
         report = self._report()
@@ -74,14 +91,15 @@ class Savings(Metric):
     def write_report(self) -> None:
         """If the job's ``report`` option asks for it."""
         if self._has_stepped and self._facts.report is not None:
-            replace(self._report(), history=self._history.points()).write(self._facts.report)
+            report = replace(self._report(), history=self._history.points(), validation=self._history.validation)
+            write_files(report, self._facts.report)
 
     @property
     def _has_stepped(self) -> bool:
         return bool(self.totals()["steps"] and self._title)
 
     def _report(self) -> Report:
-        return Report(self._title, self._workers, self.totals(), self._facts, self._script_lines)
+        return Report(self._title, self._workers, self.totals(), self._facts, self._script_lines, self._resumed_at)
 
 
 class ClosingReport:
@@ -95,7 +113,12 @@ class ClosingReport:
 
     def show(self) -> None:
         steps = self._savings.totals()["steps"]
-        if self._is_first and steps != self._shown_steps and (table := self._savings.table()):
+        table = self._savings.table() if self._is_first and steps != self._shown_steps else ""
+        if table:
             self._shown_steps = steps
             print(table, flush=True)
             self._savings.write_report()
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
