@@ -11,15 +11,24 @@ import torch.distributed as dist
 # Imported after the process group is made, this module keeps gloo's threads alive, and they abort the exit.
 import torch.distributed.nn.functional
 
-from lightning_demo.cli import installation, trials
+from lightning_demo.cli import installation, sites, trials
 from lightning_demo.cli.findings import Finding, verdict
 from lightning_demo.cli.quantities import BadInput
 from lightning_demo.distributed import context
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.optim.hardware import Hardware, why_ranks_would_part
+from lightning_demo.options import DeMoOptions, MTDAOOptions, Options
 from lightning_demo.options.job import JobOptions
 from lightning_demo.sync.link import measure_link
-from lightning_demo.units import show_bandwidth, show_seconds
+
+_CONFIGURATIONS: dict[str, Options] = {
+    "DeMo": DeMoOptions(),
+    "DeMo with fused=False": DeMoOptions(fused=False),
+    "DeMo with the paper's rules or a transform": DeMoOptions(update="sign"),
+    "MT-DAO": MTDAOOptions(),
+    "MT-DAO with wire='compressed'": MTDAOOptions(wire="compressed"),
+}
 
 
 def examine(device_type: str | None, local_rank: int, timeout: float) -> Iterator[Finding]:
@@ -44,16 +53,18 @@ def examine(device_type: str | None, local_rank: int, timeout: float) -> Iterato
     try:
         yield from _merge(Communicator().all_gather_object(own))
         topology = context.join(local_rank, options, {})
-        yield _check_ranks(topology, device)
-        yield _check_link(topology, device)
-        yield from _try_methods(topology, device)
+        hardware = topology.world.all_gather_object(Hardware.of(device))
+        yield _check_ranks(topology, hardware)
+        yield from _check_hardware(hardware)
+        yield from _check_links(topology, device)
+        yield from _try_methods(topology, device, fused=not why_ranks_would_part(DeMoOptions(), hardware))
     except Exception as error:
-        if (ours := context.current()) is not None:
+        ours = context.current()
+        if ours is not None:
             ours.watchdog.report(error)  # or the others would wait for this rank
         yield Finding("FAIL", f"rank {Communicator().rank}", f"{type(error).__name__}: {_first_line(error)}")
     else:
-        if (ours := context.current()) is not None:
-            ours.leave()
+        context.leave()
         dist.destroy_process_group()
 
 
@@ -77,29 +88,55 @@ def _merge(by_rank: list[list[Finding]]) -> Iterator[Finding]:
         yield from (finding._replace(detail=f"On rank {rank}: {finding.detail}") for finding in news)
 
 
-def _check_ranks(topology: Topology, device: torch.device) -> Finding:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    differences = topology.world.differences({**installation.versions(), "the device": name})
+def _check_ranks(topology: Topology, hardware: list[Hardware]) -> Finding:
+    differences = topology.world.differences(installation.versions())
+    names = " and ".join(dict.fromkeys(each.name for each in hardware))
     return verdict(
         "ranks",
-        differences and f"{differences}. The ranks must compute the same bits, so make the machines alike.",
-        f"{topology.workers} workers of {topology.intra_node.size}, on {name} with {dist.get_backend()}",
+        differences and f"{differences}. The ranks must compute the same bits, so install the same versions.",
+        f"{topology.workers} workers of {topology.intra_node.size}, on {names} with {dist.get_backend()}",
     )
 
 
-def _check_link(topology: Topology, device: torch.device) -> Finding:
-    bandwidth, latency = measure_link(topology, device)
-    flags = "--bandwidth {} --latency {}".format(
-        *(text.replace(" ", "") for text in (show_bandwidth(bandwidth), show_seconds(latency)))
-    )
-    return Finding("ok", "link", f"between workers, as plan takes it: {flags}")
+def _check_hardware(hardware: list[Hardware]) -> Iterator[Finding]:
+    """What a job would refuse at set-up, in the job's own words."""
+    if len(set(hardware)) == 1:
+        return
+    refusals = {name: why_ranks_would_part(options, hardware) for name, options in _CONFIGURATIONS.items()}
+    accepted = [name for name, refusal in refusals.items() if not refusal]
+    if not accepted:
+        yield Finding("FAIL", "mixed devices", refusals["MT-DAO"])
+        return
+    yield Finding("ok", "mixed devices", f"the ranks stay in step under: {'; '.join(accepted)}")
+    for name, refusal in refusals.items():
+        if refusal:
+            yield Finding("note", "mixed devices", f"A job is refused under {name}. {refusal}")
 
 
-def _try_methods(topology: Topology, device: torch.device) -> Iterator[Finding]:
+def _check_links(topology: Topology, device: torch.device) -> Iterator[Finding]:
+    link, ours = measure_link(topology, device).link, context.current()
+    assert ours is not None
+    started = os.environ.get("SLURM_STEP_NUM_NODES", "")
+    if started.isdecimal() and int(started) > ours.nodes:
+        cause = f"srun started {started} nodes, but this job has only {ours.nodes}, so not every link was tested."
+        yield Finding("FAIL", "link", f"{cause} Give torchrun --nnodes {started}, and one endpoint for all of them.")
+        return
+    if ours.nodes == 1:
+        yield Finding("ok", "link", f"within one node, so no network was tested: {sites.link_flags(link)}")
+        return
+    yield Finding("ok", "link", f"the slowest between neighbouring workers, as plan takes it: {sites.link_flags(link)}")
+    # Two nodes have one link, and unequal nodes have several workers each.
+    if topology.workers == ours.nodes > 2:
+        found = sites.find_sites(ours.nodes, lambda *pair: measure_link(topology, device, path=pair).link)
+        if found is not None:
+            yield sites.describe(found, topology.intra_node.size)
+
+
+def _try_methods(topology: Topology, device: torch.device, fused: bool) -> Iterator[Finding]:
     """A warning is a finding too, such as the one that the kernels fell back to torch."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        yield from trials.run(topology, device)
+        yield from trials.run(topology, device, fused)
     for message in dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning):
         yield Finding("note", "warning", message)
 

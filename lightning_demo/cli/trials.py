@@ -18,7 +18,6 @@ from lightning_demo.sync.engine import engine_of
 
 _SHAPES = ((128, 128), (128,))
 _STEPS, _MIDWAY = 4, 3  # MT-DAO ends on an averaging, and is saved between two
-_OPTIONS = (DeMoOptions(), MTDAOOptions(sync_every=2))
 
 
 class _Training:
@@ -72,9 +71,9 @@ class _Training:
         return [torch.randn(shape, generator=generator).to(self._device) for shape in _SHAPES]
 
 
-def run(topology: Topology, device: torch.device) -> Iterator[Finding]:
+def run(topology: Topology, device: torch.device, fused: bool = True) -> Iterator[Finding]:
     """Collective."""
-    for options in _OPTIONS:
+    for options in (DeMoOptions(fused=fused), MTDAOOptions(sync_every=2)):
         for name, trial, success in (
             ("exchange", _exchange, "the workers learn from each other, and end with the same bits"),
             ("overflow", _overflow, "one worker's infinite gradient reaches no weight"),
@@ -82,7 +81,7 @@ def run(topology: Topology, device: torch.device) -> Iterator[Finding]:
         ):
             yield verdict(f"{options.title} {name}", trial(options, topology, device), success)
     # Whatever the number of workers, as it is the only exchange in which each talks to every other.
-    failure = _exchange(DeMoOptions(exchange="two_hops"), topology, device)
+    failure = _exchange(DeMoOptions(exchange="two_hops", fused=fused), topology, device)
     yield verdict("DeMo two hops", failure, "the workers reach each tile's owner, and end with the same bits")
 
 
