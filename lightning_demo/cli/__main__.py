@@ -31,20 +31,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _add_plan(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> argparse.ArgumentParser:
-    summary = "Predict the bytes and the time of a step under DDP, DeMo and MT-DAO, and print the settings to use."
+    summary = "Predict a step's bytes and time under DDP, HSDP, FSDP, DeMo and MT-DAO, and print the settings to use."
     parser = commands.add_parser("plan", help=summary, description=summary, allow_abbrev=False)
     model, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
     model.add_argument("--params", type=quantities.parameters, metavar="COUNT", help="trained parameters, such as 1.3B")
     model.add_argument("--checkpoint", metavar="PATH", help="a torch or safetensors file, or a folder of the latter")
     model.add_argument("--model", metavar="NAME", help="a Hugging Face model's name, or a folder with its config.json")
-    add("--nodes", type=quantities.count, required=True, metavar="N", help="machines on the slow link")
+    add("--nodes", type=quantities.count, required=True, metavar="N", help="the machines, of all sites")
     add("--gpus-per-node", type=quantities.ranks_of_a_node, default=1, metavar="N", help="ranks on each (default: 1)")
-    add("--bandwidth", type=quantities.bandwidth, required=True, metavar="RATE", help="a node's, such as 1Gbit/s")
+    add(
+        "--bandwidth",
+        type=quantities.bandwidth,
+        required=True,
+        metavar="RATE",
+        help="a node's, or with --sites a site's, such as 1Gbit/s",
+    )
+    add("--sites", type=quantities.count, metavar="N", help="equal groups of nodes, with the slow link between them")
+    add(
+        "--inner-bandwidth",
+        type=quantities.bandwidth,
+        metavar="RATE",
+        help="a node's within its site. Without it, --step-time is a whole site's",
+    )
     add("--latency", type=quantities.seconds, default=0.001, metavar="TIME", help="a round trip (default: 1ms)")
     add("--step-time", type=quantities.seconds, required=True, metavar="TIME", help="on one node alone, such as 0.8s")
     dtypes = ("fp32", "bf16", "fp16")
     add("--dtype", type=quantities.dtype, choices=dtypes, help="the weights' (default: the checkpoint's, or fp32)")
     add("--gpu-memory", type=quantities.memory, default=80e9, metavar="SIZE", help="of each GPU (default: 80GB)")
+    add(
+        "--disk-speed",
+        type=quantities.bandwidth,
+        default=8e9,
+        metavar="RATE",
+        help="at which a node writes a checkpoint (default: 1GB/s)",
+    )
     add("--price", type=quantities.price, metavar="AMOUNT", help="of a node for an hour")
     add("--json", action="store_true", help="print the predictions and the advice as JSON")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="where the job will run (default: cuda)")

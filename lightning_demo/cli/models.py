@@ -35,7 +35,8 @@ def from_count(count: int) -> list[Tensor]:
 def from_checkpoint(path: Path) -> list[Tensor]:
     """Every floating-point tensor of the weights, and a tied one once. No code in the file is run."""
     if path.is_dir():
-        if not (files := sorted(path.glob("*.safetensors"))) and (path / "config.json").exists():
+        files = sorted(path.glob("*.safetensors"))
+        if not files and (path / "config.json").exists():
             return from_config(str(path))
         if not files:
             raise BadInput(
@@ -51,7 +52,8 @@ def from_checkpoint(path: Path) -> list[Tensor]:
             params += _read_safetensors(file) if file.suffix == ".safetensors" else _read_torch(file)
         except Exception as error:  # a damaged file can fail in many ways
             raise BadInput(f"Cannot read {file}: {_reason(error, file)}. {_INSTEAD}") from None
-    if not (params := [param for param in params if param.numel()]):
+    params = [param for param in params if param.numel()]
+    if not params:
         keys = ", ".join(_WEIGHTS_KEYS)
         raise BadInput(f"{path} has no floating-point weights, at its top or under one of {keys}. {_INSTEAD}")
     return params
@@ -84,9 +86,8 @@ def cast(params: list[Tensor], dtype: str) -> list[Tensor]:
 def _read_safetensors(file: Path) -> list[Tensor]:
     with safe_open(file, "pt") as opened:
         tensors = [opened.get_slice(name) for name in opened.keys()]  # noqa: SIM118
-        return [
-            _empty(each.get_shape(), dtype) for each in tensors if (dtype := _SAFETENSORS_DTYPES.get(each.get_dtype()))
-        ]
+        floats = (each for each in tensors if each.get_dtype() in _SAFETENSORS_DTYPES)
+        return [_empty(each.get_shape(), _SAFETENSORS_DTYPES[each.get_dtype()]) for each in floats]
 
 
 def _read_torch(file: Path) -> list[Tensor]:

@@ -5,16 +5,19 @@ import json
 import re
 import sys
 
+import plan_assumptions
 import pytest
 import torch
 import yaml
 from commands import python, run_together
+from fronts import Run, on_nodes
 from torch import nn
 
 from accelerate_plugin.config import parse_block
-from lightning_demo.cli import models, payloads
+from lightning_demo.cli import assumptions, forecast, models, payloads
 from lightning_demo.cli.__main__ import main
-from lightning_demo.cli.forecast import Cluster, forecast
+from lightning_demo.cli.forecast import Cluster
+from lightning_demo.cli.sizes import Sizes
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.job.takeover import take_over
 from lightning_demo.options import DeMoOptions, MTDAOOptions
@@ -27,6 +30,12 @@ SHAPES = [(300, 70), (129, 64), (8, 3, 5, 5), (77,), ()]
 def plan(capsys, *arguments):
     assert main(["plan", *CLUSTER, *map(str, arguments)]) == 0
     return capsys.readouterr().out
+
+
+def predicted(capsys, *arguments):
+    """The first row of each method, and the advice."""
+    found = json.loads(plan(capsys, "--json", *arguments))
+    return {each["method"]: each for each in reversed(found["predictions"])}, found["advice"]
 
 
 def test_the_command_starts_without_torch_and_plans_without_lightning():
@@ -70,6 +79,11 @@ def test_a_mistake_ends_the_process_without_a_traceback():
         pytest.param("--params=" + "9" * 400, "from 100 to 10T", id="400 digits"),
         ("--params=1M --nodes=1", "no slow link"),
         ("--params=1M --gpus-per-node=0", "a whole number"),
+        ("--params=1M --sites=1", "--sites must be 2 or more"),
+        ("--params=1M --nodes=3 --sites=2", "3 nodes do not make 2 equal sites"),
+        ("--params=1M --nodes=1000000 --sites=2", "at most 4096 ranks"),
+        ("--params=1M --inner-bandwidth=100Gbit", "it needs --sites"),
+        ("--params=1M --disk-speed=500", "or bytes, such as 1.2GB/s"),
         ("--params=1M --topk=5000", "topk must be a whole number from 1 to 4096"),
         ("--checkpoint=missing.pt", "no checkpoint at missing.pt"),
         ("--checkpoint=.", "has no .safetensors file"),
@@ -129,13 +143,19 @@ def test_the_bytes_are_those_that_real_ranks_send(ranks, nodes, per_node):
 
 
 def test_the_times_follow_from_the_link():
+    params = models.from_count(10**9)
+
     def waits(bandwidth, latency):
         cluster = Cluster(2, 1, bandwidth / 0.94, latency, step_time=3, device="cuda")
-        found = forecast(models.from_count(10**9), cluster, DeMoOptions(), MTDAOOptions())
+        found = [forecast.ddp(params, cluster), forecast.fsdp(params, cluster)]
+        found += forecast.demo(params, cluster, DeMoOptions())
+        found += forecast.mtdao(params, cluster, MTDAOOptions(sync_every=32))
         return {(each.method, each.overlap): each.waiting for each in found}
 
     # 32 Gbit of gradients, of which two seconds' worth travel during the backward pass.
     assert waits(1e9, 0)["ddp", False] == pytest.approx(30)
+    # FSDP moves 48 Gbit, during the whole step.
+    assert waits(1e9, 0)["fsdp", False] == pytest.approx(45)
     # However fast the link, the last bucket is waited for.
     assert waits(1e11, 0)["ddp", False] == pytest.approx(8 * 25 * 2**20 / 1e11)
     assert waits(1e9, 0)["demo", False] == pytest.approx(32 / 220, rel=0.02)
@@ -151,6 +171,9 @@ def test_the_times_follow_from_the_link():
     [
         ("--params=100M --bandwidth=400Gbit", None),
         ("--params=100M --topk=32", DeMoOptions(topk=32)),
+        ("--params=100M --bandwidth=500Mbit", DeMoOptions()),
+        ("--params=100M --bandwidth=2Gbit", DeMoOptions(topk=256)),
+        ("--params=100M --bandwidth=500Mbit --nodes=6 --sites=2", DeMoOptions()),
         ("--params=100M --latency=900ms", DeMoOptions(overlap=True)),
         ("--params=10M --latency=5s --sync-every=256", MTDAOOptions(sync_every=256)),
     ],
@@ -166,22 +189,93 @@ def test_the_printed_settings_work(arguments, expected, capsys):
         assert type(strategy).__name__ == "DDPStrategy"
         assert "demo_config" not in config
     else:
-        assert strategy._options == parse_block(config["demo_config"])[0] == expected
+        assert (strategy._options, strategy._job_options) == parse_block(config["demo_config"])
+        assert strategy._options == expected
+        assert strategy._job_options.ranks_per_worker == (6 if "--sites" in arguments else None)
 
 
-@pytest.mark.parametrize(("nodes", "is_fixed", "is_cautioned"), [(2, True, False), (4, True, True), (4, False, False)])
-def test_mtdao_with_a_fixed_period_on_many_nodes_comes_with_a_caution(nodes, is_fixed, is_cautioned, capsys):
-    period = ["--sync-every=32"] * is_fixed
-    output = plan(capsys, "--params=1M", "--latency=200ms", "--step-time=50ms", f"--nodes={nodes}", *period)
+def test_on_a_fast_link_the_user_is_sent_to_whichever_baseline_fits(capsys):
+    cluster = "--nodes=8", "--gpus-per-node=8", "--step-time=2s", "--bandwidth=3200Gbit/s", "--latency=0.01ms"
+    assert "Keep DDP. You do not need lightning-demo" in plan(capsys, "--params=1B", *cluster)
+    output = plan(capsys, "--params=8B", *cluster)
+    assert "Use HSDP. You do not need lightning-demo" in output
+    assert "DDP would need 128 GB on each GPU" in output
+    assert re.search(r"^DDP .* does not fit$", output, re.MULTILINE)
+
+    code, config = output.partition("# Lightning\n")[2].split("# Accelerate's config file\n")
+    names = {}
+    exec(code.rpartition("trainer = ")[0], names)  # a Trainer with FSDP needs a GPU
+    assert (names["strategy"].sharding_strategy.name, names["strategy"].kwargs["device_mesh"]) == (
+        "HYBRID_SHARD",
+        (8, 8),
+    )
+    config = yaml.safe_load(config)
+    assert config["distributed_type"] == "FSDP"
+    assert list(config["parallelism_config"].values()) == [8, 8]
+
+
+def test_two_sites_send_as_two_workers_and_may_wait_for_their_inner_links(capsys):
+    job = "--params=8B", "--dtype=bf16", "--step-time=2s", "--latency=40ms"
+    sites = *job, "--nodes=8", "--gpus-per-node=8", "--sites=2"
+    rows, advice = predicted(capsys, *sites)
+    as_workers, _ = predicted(capsys, *job, "--nodes=2", "--gpus-per-node=32")
+    assert (advice["method"], advice["options"]["ranks_per_worker"]) == ("demo", 32)
+    assert [each["step_seconds"] for each in rows.values()] == [each["step_seconds"] for each in as_workers.values()]
+    assert "It needs ranks_per_worker=32" in plan(capsys, *sites)
+    # The model is sharded across a site, so each of its four nodes sends 288 Gbit during the step.
+    slower, _ = predicted(capsys, *sites, "--inner-bandwidth=25Gbit")
+    added = slower["demo"]["step_seconds"] - rows["demo"]["step_seconds"]
+    assert added == pytest.approx(288 / 25 / 0.94 - 2, rel=0.02)
+
+
+def test_spare_link_is_spent_on_a_larger_topk(capsys):
+    roomy = "--params=100M", "--step-time=100s", "--bandwidth=30Mbit"
+    assert predicted(capsys, *roomy, "--bandwidth=5Mbit")[1]["options"] == {}
+    assert predicted(capsys, *roomy)[1]["options"] == {"topk": 256}
+    output = plan(capsys, *roomy, "--topk=64")
+    assert "room to spare" in output
+    assert "DeMoStrategy(topk=64)" in output
+
+
+def test_the_assumptions_are_those_that_the_loss_suite_gives():
+    derived = plan_assumptions.derive()
+    assert {name: getattr(assumptions, name) for name in derived} == derived, plan_assumptions.__doc__
+
+
+class Wide(Run):
+    def model(self):
+        return nn.Sequential(nn.Linear(20, 512), nn.Linear(512, 512), nn.Linear(512, 20))
+
+
+@pytest.mark.parametrize(("method", "shard"), [("demo", False), ("mtdao", False), ("demo", True)])
+def test_a_real_checkpoint_has_the_predicted_size(ranks, tmp_path, method, shard):
+    options = {"rank_files": True, "shard": shard}
+    run = Wide("trainer", method, options, steps=4, path=tmp_path / "last.ckpt", save_after=(4,), keeps_history=False)
+    ranks(4).run(on_nodes, run)
+    sizes = Sizes(list(run.model().parameters()), Cluster(2, 2, 1e9, 0, 1, "cpu"))
+    written = sum(each.stat().st_size for each in tmp_path.rglob("*") if each.is_file())
+    assert sizes.checkpoint(method, shard).total_bytes == pytest.approx(written, rel=0.05)
+
+
+def test_a_save_takes_as_long_as_the_busiest_node_writes(capsys):
+    # The main file has weights and moments, 12 bytes a parameter. Two ranks save 8 each, and 4 between them.
+    output = plan(capsys, "--params=1B", "--gpus-per-node=2", "--disk-speed=2GB/s")
+    assert "A checkpoint takes 52 GB" in output
+    assert "up to 32 GB of it, so a save takes 16 s at 2 GB/s" in output
+
+
+@pytest.mark.parametrize("nodes", [2, 4])
+def test_mtdao_with_a_fixed_period_on_many_nodes_comes_with_a_caution(nodes, capsys):
+    job = "--params=1M", "--latency=200ms", "--step-time=50ms", f"--nodes={nodes}"
+    assert "or MT-DAO with a fixed --sync-every" in plan(capsys, *job)
+    output = plan(capsys, *job, "--sync-every=32")
     assert "Use MT-DAO" in output
-    assert ("can learn far worse" in output) == is_cautioned
-    assert ("assumes a period of 8" in output and "MTDAOStrategy()" in output) != is_fixed
+    assert ("can learn far worse" in output) == (nodes > 2)
 
 
 def test_demos_bytes_and_waiting_do_not_grow_with_many_nodes(capsys):
     def demo_on(nodes):
-        found = json.loads(plan(capsys, "--params=1B", "--latency=50ms", "--json", f"--nodes={nodes}"))
-        return next(each for each in found["predictions"] if each["method"] == "demo")
+        return predicted(capsys, "--params=1B", "--latency=50ms", f"--nodes={nodes}")[0]["demo"]
 
     few, many, most = demo_on(4), demo_on(16), demo_on(256)
     assert [each["two_hops"] for each in (few, many, most)] == [False, True, True]
@@ -192,10 +286,11 @@ def test_demos_bytes_and_waiting_do_not_grow_with_many_nodes(capsys):
 
 def test_a_model_that_needs_shards_gets_them_and_one_that_cannot_fit_is_told(capsys):
     cluster = "--nodes=32", "--gpus-per-node=8", "--dtype=bfloat16", "--bandwidth=25GbE", "--step-time=20s"
-    assert "shard" not in plan(capsys, "--params=7B", *cluster)
+    assert "shard: true" not in plan(capsys, "--params=7B", *cluster)
     assert "shard: true" in plan(capsys, "--params=30B", *cluster)
     output = plan(capsys, "--params=70B", *cluster)
-    assert "does not fit" in output
+    assert "Use FSDP. The model does not fit under either method" in output
+    assert "Even under FSDP" in plan(capsys, "--params=70B", *cluster, "--nodes=2", "--gpus-per-node=2")
     assert "demo_config" not in output
     assert "shard: true" in plan(capsys, "--params=70B", "--gpu-memory=141GB", *cluster)
 
@@ -207,6 +302,6 @@ def test_json_from_a_folder_with_only_a_config(tmp_path, capsys):
     for flag in ("--model", "--checkpoint"):
         found = json.loads(plan(capsys, flag, tmp_path, "--json", "--price=$36", "--bandwidth=0.125GB/s"))
         assert (found["parameters"], found["cluster"]["bandwidth"]) == (124_439_808, 1e9)
-    assert found["advice"] == {"method": "demo", "options": {}}
+    assert found["advice"] == {"method": "demo", "options": {"topk": 256}}
     for each in found["predictions"]:
         assert each["cost_of_1000_steps"] == pytest.approx(20 * each["step_seconds"])
