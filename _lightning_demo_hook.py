@@ -155,7 +155,11 @@ def install() -> None:
 
 
 def _both(first: "Callable[[ModuleType], None]", second: "Callable[[ModuleType], None]") -> "Any":
-    return lambda module: (first(module), second(module))
+    def act(module: "ModuleType") -> None:
+        first(module)
+        second(module)
+
+    return act
 
 
 def _start_trial() -> None:

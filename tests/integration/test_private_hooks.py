@@ -250,6 +250,7 @@ def test_patches_and_private_names_stand_in_one_file_for_each_framework():
             ours.add(node.attr)
     touching = {str(path.relative_to(ROOT)) for path, tree in trees.items() if any(private_touches(tree, ours))}
     assert touching == {
+        "lightning_demo/compare/patches.py",
         "lightning_demo/torch_patches.py",
         "lightning_demo/lightning_patches.py",
         "accelerate_plugin/patches.py",
