@@ -263,25 +263,6 @@ def _reporting_collectives() -> Iterator[tuple[type, str, Any]]:
 _collectives = _SharedPatch(_reporting_collectives)
 
 
-def call_before_backward(callback: Callable[[Tensor], None]) -> None:
-    """With each scalar loss, as it was before a ``GradScaler`` scaled it."""
-    backward, scale = Tensor.backward, torch.amp.GradScaler.scale
-
-    def scale_and_remember(scaler: Any, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        if isinstance(scaled, Tensor) and scaled is not outputs:
-            scaled._demo_unscaled = outputs.detach()  # type: ignore[attr-defined]
-        return scaled
-
-    @wraps(backward)
-    def report_and_backward(loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if type(loss) is Tensor and loss.numel() == 1:  # a subclass comes here again as a plain tensor
-            callback(getattr(loss, "_demo_unscaled", loss))
-        return backward(loss, *args, **kwargs)
-
-    Tensor.backward, torch.amp.GradScaler.scale = report_and_backward, scale_and_remember  # type: ignore[method-assign, assignment]
-
-
 def call_after_backward(callback: Callable[[], None]) -> None:
     """From a hook in a backward pass: once it has ended, and DDP and FSDP2 have written their gradients."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
@@ -320,30 +301,6 @@ def call_before_next_training_pass(method: "WeakMethod[Callable[[], None]]") -> 
                 callback()
 
     handle = torch.nn.modules.module.register_module_forward_pre_hook(hook)
-
-
-def call_before_scaler_update(callback: Callable[[], None]) -> None:
-    update = torch.amp.GradScaler.update
-
-    def report_and_update(*args: Any, **kwargs: Any) -> None:
-        callback()
-        update(*args, **kwargs)
-
-    torch.amp.GradScaler.update = report_and_update  # type: ignore[method-assign]
-
-
-def shift_seeds(shifted: Callable[[Callable[..., Any]], Callable[..., Any]], offset: int) -> None:
-    """Wrap the functions that seed torch, and change the seed of each ``DistributedSampler``."""
-    torch.manual_seed = torch.random.manual_seed = shifted(torch.random.manual_seed)
-    torch.cuda.manual_seed = shifted(torch.cuda.manual_seed)
-    sampler, build = torch.utils.data.DistributedSampler, torch.utils.data.DistributedSampler.__init__
-
-    @wraps(build)
-    def build_and_shift(instance: Any, *args: Any, **kwargs: Any) -> None:
-        build(instance, *args, **kwargs)
-        instance.seed ^= offset
-
-    sampler.__init__ = build_and_shift  # type: ignore[method-assign, assignment]
 
 
 @contextmanager
