@@ -202,6 +202,8 @@ class Job:
         if not self._watches_zero_grad and context.current() is not None:
             self._patches.enter_context(calling_before_zero_grad(partial(_before_zero_grad, ref(self))))
             self._watches_zero_grad = True
+        if self._lone_saves is not None:
+            self._lone_saves.note_backward_pass()
 
     def sit_out_skipped_steps(self, discarded: Iterable[Tensor]) -> bool:
         """Join the other workers in a step that this rank's script has skipped. Returns whether there was one."""

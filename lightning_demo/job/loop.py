@@ -106,11 +106,11 @@ class LoopJob(Job):
             self._awaits_backward |= is_training
         else:  # a pass between another one and its backward belongs to that step
             is_training = self._awaits_backward or (module.training and not self.takes_local_steps)
-        if is_training:
-            self.restore_local()
-        elif not self._has_agreed and self._is_trained(module):
+        if not is_training and not self._has_agreed and self._is_trained(module):
             self._agree(_EVALUATION)
         self.note_forward_pass()
+        if is_training:
+            self.restore_local()
 
     def before_state_dict(self) -> None:
         self._agree(_EXPORT)

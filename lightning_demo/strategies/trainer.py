@@ -112,8 +112,8 @@ class TrainerHooks(CommonHooks, _Base):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._job is not None:  # here, so that the hooks at the start of a batch still see the agreed weights
             self._sync_callback.is_in_step = True
-            self._job.restore_local()
             self._job.note_forward_pass()
+            self._job.restore_local()
         return super().training_step(*args, **kwargs)
 
     @override

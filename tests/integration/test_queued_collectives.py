@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from fronts import Run, on_nodes
-from ranks import identical, rank
+from fronts import Run, accelerator, on_nodes
+from ranks import identical, rank, snapshot
 from torch.multiprocessing.reductions import StorageWeakRef
-from toys import loss_of, noise
+from toys import adamw, loss_of, network, noise, own_batches
 
 from lightning_demo.optim import DeMo
 from lightning_demo.sync.engine import engine_of
@@ -80,6 +80,26 @@ def test_rank_0_saves_shards_alone_while_the_other_runs_ahead(ranks, tmp_path, f
     whole = ranks(2).run(replace(run, save_after=(3,), saving_ranks=(0,)))
     resumed = ranks(2).run(replace(run, resume_after=3, is_queued=False))
     assert identical(*(each["final"] for each in (*whole, *resumed)))
+
+
+def export_between_two_backward_passes():
+    with queued_collectives():
+        host = accelerator("mtdao", {"shard": True})
+        net = network()
+        model, optimizer = host.prepare(net, adamw(net.parameters()))
+        expected, exported = snapshot(net.parameters()), None
+        for number, batch in enumerate(own_batches(2)):
+            host.backward(loss_of(model, batch))
+            if (number, rank()) == (0, 0):
+                time.sleep(0.5)
+                exported = model.state_dict().values()
+        optimizer.step()
+        host.wait_for_everyone()
+    assert rank() or identical(expected, exported)
+
+
+def test_rank_0_exports_shards_alone_while_gradients_accumulate(ranks):
+    ranks(2).run(export_between_two_backward_passes)
 
 
 @pytest.mark.parametrize(
