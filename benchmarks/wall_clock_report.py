@@ -147,15 +147,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default=DEFAULT_PATH, help="default: the published ones")
     parser.add_argument("--picture", type=Path, help="a file to draw in; needs pip install '.[benchmarks]'")
-    parser.add_argument("--links-only", action="store_true", help="only the time to the target on each link")
     args = parser.parse_args()
     results = Results(args.results)
     if not any(results.select("stretch", like=DDP)):
         parser.error(f"{args.results} has no stretch of DDP. Let wall_clock.py finish first.")
     wires = list(dict.fromkeys(entry.wire for entry in results.select("stretch")))
     links(results, wires)
-    if args.links_only:
-        return
     whole_runs(results)
     curves(results)
     overlap(results, wires)

@@ -9,4 +9,3 @@ mixed_precision: 'no'
 
 demo_config:
   method: demo
-  topk: 64

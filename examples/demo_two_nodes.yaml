@@ -13,4 +13,3 @@ mixed_precision: 'no'
 
 demo_config:
   method: demo
-  topk: 64

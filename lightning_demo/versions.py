@@ -7,7 +7,7 @@ VERSION = "0.3.0"
 
 # From pyproject.toml's lower bound to the newest version that the tests have run on.
 SUPPORTED = {
-    "torch": ("2.4.0", "2.14.1"),
+    "torch": ("2.4.0", "2.16.0"),
     "lightning": ("2.4.0", "2.6.6"),
     "pytorch_lightning": ("2.4.0", "2.6.6"),
     "accelerate": ("1.4.0", "1.16.0"),

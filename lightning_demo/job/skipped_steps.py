@@ -14,7 +14,7 @@ class SkippedSteps:
     """A step was skipped if a backward pass's gradients are thrown away before any optimizer has stepped.
 
     Some scripts do that before every step, as in adversarial training. After the first few steps, as many discards as
-    came before every step so far are therefore not counted.
+    came before every step so far are therefore not counted. Until then, each costs an exchange.
     """
 
     def __init__(self) -> None:

@@ -69,9 +69,9 @@ def test_two_nodes_reach_one_nodes_weights(on_two_nodes, one_node):
 
 
 def test_node_with_other_settings_stops_both(on_two_nodes):
-    for status, output in on_two_nodes(TWO_NODES.read_text().replace("topk: 64", "topk: 32")):
+    for status, output in on_two_nodes(TWO_NODES.read_text() + "  chunk: 32\n"):
         assert status != 0
-        assert "topk is 64 on rank 0 but 32 on rank 1" in output
+        assert "chunk is 64 on rank 0 but 32 on rank 1" in output
 
 
 def test_node_with_another_version_stops_both(on_two_nodes, tmp_path):
