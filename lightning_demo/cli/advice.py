@@ -9,8 +9,7 @@ from torch import Tensor
 from lightning_demo.cli import assumptions, forecast
 from lightning_demo.cli.forecast import Cluster, Forecast
 from lightning_demo.cli.sizes import USABLE_SHARE, Checkpoint, Sizes
-from lightning_demo.compression.dispatch import _LARGEST_TOPK as LARGEST_FUSED_TOPK
-from lightning_demo.methods.demo.rules import DeMoRule
+from lightning_demo.methods.demo.rules import TOPKS, DeMoRule
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.options.job import METHODS
 
@@ -69,6 +68,11 @@ class Planner:
         return [*self.baselines, self._at_start, self._overlapped, *risen, *self._mtdao]
 
     @property
+    def slowest_demo(self) -> Candidate:
+        """At the largest topk that the default rises to."""
+        return self._demo_at(TOPKS[-1])[0]
+
+    @property
     def baseline(self) -> Candidate:
         """What would be used without a method of ours."""
         return _first(self.baselines) or self.baselines[0]
@@ -85,13 +89,14 @@ class Planner:
         if self._overlapped.time_to_loss < self._at_start.time_to_loss:
             return Advice(self._overlapped, self._options(self._overlapped, topk=self.demo.topk))
         larger = self._largest_that_is_nearly_free()
-        if larger is None or self.demo.topk:
+        # A fixed topk does not rise, so only the largest one is at least as good as the default for every run.
+        if larger is None or larger.topk != TOPKS[-1] or self.demo.topk:
             return Advice(best, self._options(best, topk=self.demo.topk), larger)
         return Advice(larger, self._options(larger, topk=larger.topk), larger)
 
     def _largest_that_is_nearly_free(self) -> Candidate | None:
         for topk in sorted(assumptions.GAIN_OF_TOPK, reverse=True):
-            if topk > DeMoRule(self.demo).topk and (self.cluster.device == "cpu" or topk <= LARGEST_FUSED_TOPK):
+            if topk > DeMoRule(self.demo).topk:
                 larger = self._demo_at(topk)[0]
                 if larger.forecast.seconds <= (1 + _SPARE_SHARE) * self._at_start.forecast.seconds:
                     return larger
@@ -117,6 +122,8 @@ class Planner:
 
     def _candidate(self, each: Forecast, is_sharded: bool, steps: float = 1, topk: int | None = None) -> Candidate:
         needed = self.sizes.on_each_gpu(each.method, each.overlap, is_sharded)
+        if is_sharded:
+            each = forecast.on_shards(each, self.cluster)
         return Candidate(
             forecast=forecast.with_inner_links(each, self._params, self.cluster, is_sharded),
             topk=topk,

@@ -5,7 +5,7 @@ Losses are shares of the held-out loss, and medians over the tasks.
 
 from math import exp, log2
 
-from lightning_demo.methods.demo.rules import LEAN_TOPK
+from lightning_demo.methods.demo.rules import TOPKS
 
 STEPS_FOR_LOSS = 8.6  # on the transformer under DDP, this many percent more steps lower the loss by one percent
 LOSS_OVER_DDP = {"demo": 0.011, "mtdao": 0.012}  # on 16 workers. On 4 it is less
@@ -22,7 +22,7 @@ _LOSS_OF_LATE_AVERAGING = 0.023  # with overlap
 
 def demo_steps(topk: int, overlap: bool) -> float:
     """What it takes to reach DDP's loss, as a multiple of DDP's steps."""
-    halvings = max(log2(LEAN_TOPK / topk), 0)
+    halvings = max(log2(TOPKS[0] / topk), 0)
     return _steps_for(LOSS_OVER_DDP["demo"] + overlap * LOSS_OF_OVERLAP + halvings * LOSS_OF_HALVING_TOPK)
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from lightning_demo.cli import assumptions
-from lightning_demo.cli.advice import LARGEST_FUSED_TOPK, Advice, Candidate, Planner
+from lightning_demo.cli.advice import Advice, Candidate, Planner
 from lightning_demo.cli.forecast import Cluster, Forecast
 from lightning_demo.cli.sizes import USABLE_SHARE
-from lightning_demo.methods.demo.rules import LEAN_TOPK
+from lightning_demo.methods.demo.rules import TOPKS
 from lightning_demo.options.job import METHODS
 from lightning_demo.sync.two_hops import takes_two_hops
 from lightning_demo.units import show_bandwidth, show_bytes, show_money, show_seconds
@@ -32,7 +32,7 @@ def table(planner: Planner, price: float | None) -> str:
     head = ["Predicted, a step", f"a {_worker(cluster)} sends", "waits", "takes", "speed-up"]
     rows = [head + ["cost of 1000"] * (price is not None) + ["a GPU holds"] * has_gpus]
     for candidate in planner.candidates:
-        each, has_risen = candidate.forecast, not planner.demo.topk and candidate.topk not in (None, LEAN_TOPK)
+        each, has_risen = candidate.forecast, not planner.demo.topk and candidate.topk not in (None, TOPKS[0])
         row = [title(each) + f", topk={candidate.topk}" * has_risen, show_bytes(each.sent_bytes)]
         row += [show_seconds(each.waiting), show_seconds(each.seconds)]
         row += [f"{planner.baseline.forecast.seconds / each.seconds:.2f}x"]
@@ -47,8 +47,9 @@ def assumed(planner: Planner) -> Iterator[str]:
     yield f"The speed-up is over {title(planner.baseline.forecast)}."
     if not planner.demo.topk:
         yield (
-            f"DeMo starts at topk={LEAN_TOPK}, and raises it while a run needs that. Most measured runs ended at"
-            f" {assumptions.USUAL_TOPK}, so the advice allows for it."
+            f"DeMo starts at topk={TOPKS[0]}, and raises it while a run needs that. Most measured runs ended at"
+            f" {assumptions.USUAL_TOPK}, so the advice allows for it. At the most, {TOPKS[-1]}, a step takes"
+            f" {show_seconds(planner.slowest_demo.forecast.seconds)}."
         )
     if not planner.mtdao.sync_every:
         yield (
@@ -122,10 +123,12 @@ def _on_topk(planner: Planner, advice: Advice) -> Iterator[str]:
             f" {show_seconds(larger.forecast.seconds)}. On the measured tasks, that lowered the default's loss by a"
             f" median of {assumptions.GAIN_OF_TOPK[larger.topk]:.1%}."
         )
+        if not given and "topk" not in advice.options:
+            yield f"Set it if a short run stays at {TOPKS[0]}, which it logs as demo/topk. A fixed topk does not rise."
     if given and given < assumptions.USUAL_TOPK:
         yield "A fixed topk does not rise, and a run that needs a larger one can learn far worse. Compare with DDP."
-    if given and given > LARGEST_FUSED_TOPK and planner.cluster.device == "cuda":
-        yield f"The GPU kernels take a topk of at most {LARGEST_FUSED_TOPK}, so a step will be slower than predicted."
+    if given and given > TOPKS[-1] and planner.cluster.device == "cuda":
+        yield f"The GPU kernels take a topk of at most {TOPKS[-1]}, so a step will be slower than predicted."
     if advice.best.forecast.overlap and not given:
         seconds = show_seconds(planner.cautious.forecast.seconds)
         yield f"Overlap pauses while the run needs a larger topk, and a step then takes {seconds}."

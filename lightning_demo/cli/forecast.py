@@ -122,6 +122,11 @@ def mtdao(params: Sequence[Tensor], cluster: Cluster, options: MTDAOOptions) -> 
     return forecasts
 
 
+def on_shards(each: Forecast, cluster: Cluster) -> Forecast:
+    """Each rank then does a method's work for its own shards alone."""
+    return each._replace(computing=cluster.step_time + (each.computing - cluster.step_time) / cluster.worker_ranks)
+
+
 def with_inner_links(each: Forecast, params: Sequence[Tensor], cluster: Cluster, is_sharded: bool) -> Forecast:
     """A site's nodes run DDP or FSDP among them. A method's exchange follows that, and is passed on to all of them."""
     nodes, nbytes = cluster.nodes // cluster.workers, sum(param.nbytes for param in params)

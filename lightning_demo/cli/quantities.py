@@ -5,8 +5,6 @@ import reprlib
 from argparse import ArgumentTypeError
 from collections.abc import Mapping
 
-from lightning_demo.units import show_bytes, show_seconds  # noqa: F401
-
 _NUMBER_AND_UNIT = re.compile(r"\s*((?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*(.*?)\s*")
 _COUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 _MOST_PARAMETERS = 10**13

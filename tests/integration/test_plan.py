@@ -172,7 +172,7 @@ def test_the_times_follow_from_the_link():
         ("--params=100M --bandwidth=400Gbit", None),
         ("--params=100M --topk=32", DeMoOptions(topk=32)),
         ("--params=100M --bandwidth=500Mbit", DeMoOptions()),
-        ("--params=100M --bandwidth=2Gbit", DeMoOptions(topk=256)),
+        ("--params=100M --bandwidth=3Gbit", DeMoOptions(topk=1024)),
         ("--params=100M --bandwidth=500Mbit --nodes=6 --sites=2", DeMoOptions()),
         ("--params=100M --latency=900ms", DeMoOptions(overlap=True)),
         ("--params=10M --latency=5s --sync-every=256", MTDAOOptions(sync_every=256)),
@@ -230,8 +230,12 @@ def test_two_sites_send_as_two_workers_and_may_wait_for_their_inner_links(capsys
 
 def test_spare_link_is_spent_on_a_larger_topk(capsys):
     roomy = "--params=100M", "--step-time=100s", "--bandwidth=30Mbit"
-    assert predicted(capsys, *roomy, "--bandwidth=5Mbit")[1]["options"] == {}
-    assert predicted(capsys, *roomy)[1]["options"] == {"topk": 256}
+    assert "room to spare" not in plan(capsys, *roomy, "--bandwidth=2Mbit")
+    assert predicted(capsys, *roomy)[1]["options"] == {"topk": 1024}
+    # Fixing a smaller one would keep the run from raising it.
+    output = plan(capsys, *roomy, "--bandwidth=10Mbit")
+    assert "with topk=256" in output
+    assert "DeMoStrategy()" in output
     output = plan(capsys, *roomy, "--topk=64")
     assert "room to spare" in output
     assert "DeMoStrategy(topk=64)" in output
@@ -302,6 +306,6 @@ def test_json_from_a_folder_with_only_a_config(tmp_path, capsys):
     for flag in ("--model", "--checkpoint"):
         found = json.loads(plan(capsys, flag, tmp_path, "--json", "--price=$36", "--bandwidth=0.125GB/s"))
         assert (found["parameters"], found["cluster"]["bandwidth"]) == (124_439_808, 1e9)
-    assert found["advice"] == {"method": "demo", "options": {"topk": 256}}
+    assert found["advice"] == {"method": "demo", "options": {}}
     for each in found["predictions"]:
         assert each["cost_of_1000_steps"] == pytest.approx(20 * each["step_seconds"])
