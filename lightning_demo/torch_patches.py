@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_demo.versions import require
 
-_FOREACH = "add add_ addcdiv_ addcmul_ clamp_max_ clamp_min_ div lerp mul mul_ neg norm sqrt"
+_FOREACH = "add add_ addcdiv_ addcmul_ clamp_max_ clamp_min_ copy_ div div_ lerp mul mul_ neg norm sqrt sub sub_ zero_"
 foreach = SimpleNamespace(**{name: require(torch, f"_foreach_{name}") for name in _FOREACH.split()})
 
 # The second is its name in torch 2.4. A program that has imported neither has no DTensor, and is spared the import.
