@@ -230,6 +230,7 @@ def _log(
     # The figures ride on the script's own records, so they share its step axis.
     session = require_session(accelerator)
     session.logged_steps, session.last_log_step = session.savings.totals()["steps"], step
+    session.savings.add_logged(values)
     return original(accelerator, {**session.savings.figures(), **values}, step, *args, **kwargs)
 
 

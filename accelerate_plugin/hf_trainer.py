@@ -84,8 +84,10 @@ def _teach_torch_numbered_cpus() -> None:
 
 def _log(original: Original, trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
     session = session_of(trainer.accelerator)
-    if session is not None and {"loss", "train_loss"} & logs.keys():
-        logs.update(session.savings.figures())
+    if session is not None:
+        session.savings.add_logged(logs)
+        if {"loss", "train_loss"} & logs.keys():
+            logs.update(session.savings.figures())
     return original(trainer, logs, *args, **kwargs)
 
 

@@ -1,9 +1,10 @@
 """A projection, not a measurement: `lightning-demo plan` for large models on nodes of eight H100s."""
 
-from lightning_demo.cli import models
-from lightning_demo.cli.forecast import Cluster, forecast
-from lightning_demo.cli.quantities import parameters, show_seconds
+from lightning_demo.cli import assumptions, forecast, models
+from lightning_demo.cli.forecast import Cluster
+from lightning_demo.cli.quantities import parameters
 from lightning_demo.options import DeMoOptions, MTDAOOptions
+from lightning_demo.units import show_seconds
 
 GPUS, TOKENS, FLOPS = 8, 16_384, 400e12  # a node's GPUs; each one's tokens a step, and its useful rate in bf16
 ROUND_TRIP = 0.001
@@ -20,9 +21,9 @@ def main() -> None:
             cells = []
             for rate in GIGABITS:
                 cluster = Cluster(nodes, GPUS, rate * 1e9, ROUND_TRIP, step_time, "cuda")
-                ddp, *ours = (
-                    each for each in forecast(params, cluster, DeMoOptions(), MTDAOOptions()) if not each.overlap
-                )
+                ddp = forecast.ddp(params, cluster)
+                demo = forecast.demo(params, cluster, DeMoOptions(topk=assumptions.USUAL_TOPK))[0]
+                ours = demo, forecast.mtdao(params, cluster, MTDAOOptions())[0]
                 cells.append(
                     " / ".join([show_seconds(ddp.seconds), *(f"{ddp.seconds / e.seconds:.1f}×" for e in ours)])
                 )

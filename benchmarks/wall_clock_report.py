@@ -11,11 +11,11 @@ from hosts import Wire
 from link_job import Run
 from wall_clock_results import DEFAULT_PATH, TOLERANCE, Entry, Results, label_of, name_of
 
-from lightning_demo.cli import models
-from lightning_demo.cli.forecast import Cluster, forecast
-from lightning_demo.cli.plan import title
-from lightning_demo.cli.quantities import show_bytes
+from lightning_demo.cli import forecast, models
+from lightning_demo.cli.explanation import title
+from lightning_demo.cli.forecast import Cluster
 from lightning_demo.options import DeMoOptions, MTDAOOptions
+from lightning_demo.units import show_bytes
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from shakespeare import GPT
@@ -109,7 +109,9 @@ def predictions(results: Results, wires: Sequence[Wire]) -> None:
     step_time = fmean(entry.record["step_seconds"] for entry in alone)
     for wire in wires:
         cluster = Cluster(2, 1, wire.megabits * 1e6, wire.round_trip_ms / 1000, step_time, "cpu")
-        for each in forecast(params, cluster, DeMoOptions(), MTDAOOptions(sync_every=32)):
+        demo = forecast.demo(params, cluster, DeMoOptions())
+        mtdao = forecast.mtdao(params, cluster, MTDAOOptions(sync_every=32))
+        for each in (forecast.ddp(params, cluster), *demo, *mtdao):
             record = (entry := results.fastest(wire)[title(each)]).record
             row = rows.setdefault(title(each), [title(each), f"{each.sent_bytes / record['step_bytes'] - 1:+.0%}"])
             row.append(f"{each.seconds / record['step_seconds'] - 1:+.0%}" + "†" * entry.was_disturbed)

@@ -21,6 +21,7 @@ from lightning_demo.job.takeover import OPTIMIZERS, sort_parameters, take_over
 from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
 from lightning_demo.ops.stash import Stash
+from lightning_demo.optim.hardware import require_same_rounding
 from lightning_demo.optim.job_parts import job_parts_of
 from lightning_demo.optim.rank_parameters import shares_nothing
 from lightning_demo.options import Options
@@ -108,8 +109,10 @@ class Job:
         layers.note_model(module)
         self._unheld.add_model(module, replicas.shared(module, module.named_parameters()))
         self._finite_buffers.follow(self.models)
+        self.meter.name_models(self.models)
         for optimizer in self.optimizers:
             sort_parameters(optimizer, self._shared_parameters)
+            require_same_rounding(engine_of(optimizer))  # its parameters may only now be on their device
         ours = context.current()
         if units and self.topology.intra_node.size > 1 and ours is not None:
             self._lone_saves = self._lone_saves or LoneSaves(self, ours)
@@ -134,6 +137,7 @@ class Job:
             self.swap_in_average("a new optimizer")
             self.optimizers = [each for each in self.optimizers if each not in earlier]
         line = take_over(optimizer, self.options, self.topology, self._shared_parameters)
+        require_same_rounding(engine_of(optimizer))
         self.optimizers.append(optimizer)
         self.rank_files.serve(engine_of(optimizer))
         self._unheld.watch()

@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim import state_dicts
+from lightning_demo.optim.hardware import require_same_rounding
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.driver import driver_of
 from lightning_demo.sync.engine import Engine, engine_of, has_engine
@@ -40,6 +41,7 @@ class WorkerOptimizer(HookedOptimizer):
                     raise ValueError(f"{name} must be a finite number, 0 or more, got {group[name]!r}.")
         self._attach(rule, Topology.of_group(process_group))
         engine_of(self).connect()
+        require_same_rounding(engine_of(self))
 
     def _attach(self, rule: Rule, topology: Topology) -> None:
         engine = self._engine_class(self, rule, topology)
