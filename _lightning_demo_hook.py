@@ -1,6 +1,6 @@
-"""Makes ``strategy="demo"`` and ``demo_config:`` work in scripts that import nothing of ours.
+"""Makes ``strategy="demo"``, ``demo_config:`` and ``LIGHTNING_DEMO`` work in scripts that import nothing of ours.
 
-Neither framework has an entry point for this, so a ``.pth`` file runs :func:`install` when Python starts.
+No framework has an entry point for this, so a ``.pth`` file runs :func:`install` when Python starts.
 That is every Python program in the environment: import only what the interpreter has already loaded.
 """
 
@@ -40,6 +40,33 @@ def _register_strategies(module: "ModuleType") -> None:
         for ending, keywords in _VARIANTS.items():
             if method + ending not in registry:
                 registry.register(method + ending, build, description=f"{title} strategy", method=method, **keywords)
+    if os.environ.get(_SWITCH_VARIABLE) and _TRIAL_VARIABLE not in os.environ:
+        _replace_ddp(registry, build)
+
+
+def _replace_ddp(registry: "Any", build: "Callable[..., object]") -> None:
+    """Under ``LIGHTNING_DEMO``, Lightning's names for DDP mean the method, and so does "auto" on several devices."""
+    from lightning_demo.options import switch
+
+    if switch.requested():
+        options, job_options = switch.read_options()
+        for name in [each for each in registry if each.startswith("ddp")]:
+            keywords = {**vars(options), **vars(job_options), **registry[name]["init_params"], "method": options.method}
+            registry.register(name, build, description=f"{options.title} strategy", override=True, **keywords)
+
+
+def _extend_ray(module: "ModuleType") -> None:
+    from lightning_demo.strategies.ray_train import extend_prepare_trainer
+
+    extend_prepare_trainer(module)
+
+
+def _follow_switch(module: "ModuleType") -> None:
+    if os.environ.get(_SWITCH_VARIABLE):
+        from lightning_demo import ddp
+
+        if hasattr(ddp, "follow_switch"):  # or it is that module which is importing torch, for a call to enable()
+            ddp.follow_switch()
 
 
 def _extend_launcher(module: "ModuleType") -> None:
@@ -49,6 +76,7 @@ def _extend_launcher(module: "ModuleType") -> None:
 
 
 def _start_worker(module: "ModuleType") -> None:
+    _follow_switch(module)
     if _LAUNCH_VARIABLE in os.environ or os.environ.get(_SWITCH_VARIABLE):
         from accelerate_plugin.worker import start_worker
 
@@ -73,6 +101,9 @@ def _extend_models(module: "ModuleType") -> None:
 
 
 _ACTIONS: "dict[str, Callable[[ModuleType], None]]" = {
+    "torch": _follow_switch,
+    "torch._dynamo": _follow_switch,  # the first optimizer imports it, and the script may have set the variable by then
+    "ray.train.lightning": _extend_ray,
     "lightning.pytorch.strategies": _register_strategies,
     "lightning.fabric.strategies": _register_strategies,
     "pytorch_lightning.strategies": _register_strategies,
@@ -88,7 +119,8 @@ def _act(name: str, module: "ModuleType") -> None:
     try:
         _ACTIONS[name](module)
     except Exception as error:
-        if _ACTIONS[name] in (_start_worker, _extend_trainer, _extend_models) or _TRIAL_VARIABLE in os.environ:
+        is_requested = _ACTIONS[name] in (_follow_switch, _start_worker, _extend_trainer, _extend_models)
+        if is_requested or _TRIAL_VARIABLE in os.environ:
             raise  # this program asked for DeMo, and must not go on without it
         # Not warnings.warn, which `-W error` would turn into a failure of somebody else's import.
         print(f"lightning-demo could not extend {name}: {error!r}", file=sys.stderr)
@@ -148,7 +180,7 @@ def install() -> None:
     if path.lower() not in (*_METHODS, "mt-dao", "mt_dao", "ddp") and os.path.isfile(path):
         os.environ[_SWITCH_VARIABLE] = os.path.abspath(path)
     for name, action in _ACTIONS.items():
-        if action is _register_strategies and name in sys.modules:
+        if action in (_register_strategies, _extend_ray) and name in sys.modules:
             _act(name, sys.modules[name])
     if _TRIAL_VARIABLE in os.environ:
         _start_trial()

@@ -1,7 +1,8 @@
 """Train across a slow network by changing one flag: ``Trainer(strategy="demo")``.
 
-The public names are :class:`DeMoStrategy`, :class:`MTDAOStrategy`, :class:`CommSavings`, :class:`optim.DeMo` and
-:class:`optim.MTDAO`. They load on first use, so that an Accelerate script never imports Lightning.
+The public names are :class:`DeMoStrategy`, :class:`MTDAOStrategy`, :class:`CommSavings`, :class:`optim.DeMo`,
+:class:`optim.MTDAO`, :func:`ddp.enable` and :func:`ddp.disable`. They load on first use, so that other scripts never
+import Lightning.
 """
 
 from importlib import import_module
@@ -11,12 +12,12 @@ import _lightning_demo_hook
 from lightning_demo.versions import VERSION
 
 if TYPE_CHECKING:
-    from lightning_demo import optim
+    from lightning_demo import ddp, optim
     from lightning_demo.callbacks import CommSavings
     from lightning_demo.strategies.classes import DeMoStrategy, MTDAOStrategy
 
 __version__ = VERSION
-__all__ = ["CommSavings", "DeMoStrategy", "MTDAOStrategy", "optim"]
+__all__ = ["CommSavings", "DeMoStrategy", "MTDAOStrategy", "ddp", "optim"]
 
 _HOMES = {"CommSavings": "callbacks", "DeMoStrategy": "strategies.classes", "MTDAOStrategy": "strategies.classes"}
 
@@ -25,8 +26,8 @@ _lightning_demo_hook.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "optim":
-        return import_module(f"{__name__}.optim")
+    if name in ("ddp", "optim"):
+        return import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

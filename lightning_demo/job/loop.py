@@ -11,11 +11,14 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
 from lightning_demo.distributed import context
+from lightning_demo.job import request
 from lightning_demo.job.job import Job
 from lightning_demo.sync.params import tensors_of
+from lightning_demo.torch_patches import uncompiled
 
 _EVALUATION, _EXPORT = "evaluates the model", "calls state_dict()"
 _COSTLY_RUN = 16  # steps in a row
@@ -26,6 +29,8 @@ _jobs: "WeakKeyDictionary[Module, ref[LoopJob]]" = WeakKeyDictionary()
 
 class LoopJob(Job):
     def __init__(self, *args: Any) -> None:
+        request.cancel()
+        self._hooks: list[RemovableHandle] = []
         super().__init__(*args)
         self._steps = 0
         self._awaits_backward = False
@@ -40,7 +45,8 @@ class LoopJob(Job):
     @override
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         super().add_model(module, share_buffers)
-        _jobs.pop(module, None)
+        if _job_of(module) is not self:
+            _jobs.pop(module, None)
         self._add_hooks(module)
 
     @override
@@ -59,9 +65,11 @@ class LoopJob(Job):
             or self._sharded_units
             or module.state_dict().keys() & dict(module.named_buffers()).keys()
         ):
-            module.register_forward_pre_hook(_before_forward, prepend=True)  # before FSDP2 gathers the weights
-            module.register_state_dict_pre_hook(_before_state_dict)
-            _jobs[module] = ref(self)
+            self._hooks += [
+                module.register_forward_pre_hook(_before_forward, prepend=True),  # before FSDP2 gathers the weights
+                uncompiled(module).register_state_dict_pre_hook(_before_state_dict),  # the script may export either
+            ]
+            _jobs[module] = _jobs[uncompiled(module)] = ref(self)
 
     @override
     def _after_step(self, optimizer: Optimizer) -> None:
@@ -86,6 +94,10 @@ class LoopJob(Job):
 
     @override
     def forget(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        for module in [each for each in _jobs if _job_of(each) is self]:
+            del _jobs[module]
         super().forget()
         self._awaits_backward = False
 
@@ -127,11 +139,14 @@ class LoopJob(Job):
         """A rank that was alone here a step ago does not wait for the others again."""
         if self._has_agreed:
             return
-        if self._is_recent(self._alone_at.get(what)) or not self.swap_in_average():
+        if self._is_recent(self._alone_at.get(what)) or not self._average_if_all_arrive():
             self._alone_at[what] = self._steps
             self.show_agreed_weights()
         else:
             self._note_averaging(what)
+
+    def _average_if_all_arrive(self) -> bool:
+        return self.swap_in_average()
 
     def _note_averaging(self, what: str) -> None:
         self._averaged_in_a_row = self._averaged_in_a_row + 1 if self._is_recent(self._averaged_at) else 1

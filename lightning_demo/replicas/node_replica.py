@@ -17,7 +17,7 @@ _PASSED_ON = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view
 # DDP's own arguments that still mean something. forward_sync_buffers is the newer name of broadcast_buffers.
 DDP_ARGUMENTS = (*_PASSED_ON, "broadcast_buffers", "forward_sync_buffers")
 # The job has given every rank the same weights already, and shares the buffers itself.
-_WITHOUT_BROADCASTS = (
+WITHOUT_BROADCASTS = (
     {"forward_sync_buffers": False, "init_sync": False}
     if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     else {"broadcast_buffers": False}
@@ -36,7 +36,7 @@ class NodeReplica(DistributedDataParallel):
         self._node = node
         self._arguments = {
             **{name: value for name, value in arguments.items() if name in _PASSED_ON},
-            **_WITHOUT_BROADCASTS,
+            **WITHOUT_BROADCASTS,
             "device_ids": None if device.type == "cpu" else [device],
         }
         self._wrap(module)

@@ -18,10 +18,12 @@ from lightning_demo.checkpoint.folders import Folder, local_path
 from lightning_demo.checkpoint.saving import Save
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.job.job import Job
-from lightning_demo.options import check_choice
+from lightning_demo.options import check_choice, switch
 from lightning_demo.options.job import METHODS, split_options
+from lightning_demo.options.trial import Trial
 from lightning_demo.replicas import sharding
 from lightning_demo.replicas.node_replica import DDP_ARGUMENTS, NodeReplica, shares_buffers
+from lightning_demo.strategies.ray_train import RayHooks
 from lightning_demo.strategies.writer import (
     Writer,
     finish_interrupted_save,
@@ -35,7 +37,7 @@ _LAUNCH_ARGUMENTS = "accelerator parallel_devices cluster_environment checkpoint
 _REFUSED_ARGUMENTS = ("ddp_comm_hook", "ddp_comm_state", "ddp_comm_wrapper", "model_averaging_period")
 
 
-class CommonHooks:
+class CommonHooks(RayHooks):
     """It comes before a ``DDPStrategy`` among a class's bases."""
 
     if TYPE_CHECKING:
@@ -93,6 +95,8 @@ class CommonHooks:
         if self.num_nodes != asked:
             report = rank_zero_warn if self.num_nodes < asked else rank_zero_info
             report(f"torchrun started {self.num_nodes} node(s), so that replaces num_nodes={asked}.")
+        if switch.requested() and switch.read_options()[0] != self._options and Trial.current() is None:
+            rank_zero_info(f"{switch.requested()} is not used, as the script has chosen its strategy.")
         if self._job_options.shard:
             self._mesh = sharding.device_mesh(self.root_device, self.local_rank, self._job_options)
 
@@ -148,7 +152,9 @@ class CommonHooks:
         contents = save.with_all_ranks_states(contents, self._splits_state)
         if self._splits_state and (self._always_has_parts or save.has_rank_files):
             # Under DDP only rank 0's path counts, and the others' may differ, as by a metric in the name.
-            agreed = path_beside_rank_0s(path, save.of_rank_0(str(path)), keeps_folder=self._always_has_parts)
+            # Ray gives each rank a folder of its own, and merges them into one checkpoint.
+            keeps_folder = self._always_has_parts or self.is_under_ray
+            agreed = path_beside_rank_0s(path, save.of_rank_0(str(path)), keeps_folder)
             self._writer.write_with_parts(self, save, contents, path, agreed, storage_options)
         else:
             self._writer.write_single_file(self, save, contents, path, storage_options)

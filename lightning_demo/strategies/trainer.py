@@ -13,6 +13,7 @@ from lightning_demo import lightning_patches
 from lightning_demo.callbacks import CommSavings
 from lightning_demo.checkpoint.shard_files import read_shards
 from lightning_demo.distributed import context
+from lightning_demo.job import request
 from lightning_demo.job.job import Job
 from lightning_demo.lightning_patches import pl
 from lightning_demo.replicas import sharding, unheld
@@ -89,6 +90,7 @@ class TrainerHooks(CommonHooks, _Base):
     def configure_ddp(self) -> None:
         assert self.lightning_module is not None
         assert self.model is not None
+        request.cancel()
         self._job = Job(self._options, self._job_options, self.local_rank, self._scaler)
         ours = context.current()
         if ours is not None:

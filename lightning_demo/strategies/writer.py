@@ -56,7 +56,9 @@ class Writer:
         claim = self._claim(local, save, strategy.global_rank) if local and strategy.local_rank == 0 else None
         sharded = {key: value for key, value in contents.items() if has_shards(value)}
         contents = contents | dict(zip(sharded, save.write_parts(folder, [*sharded.values()]), strict=True))
-        writes = strategy.is_global_zero or (claim is not None and not save.shares_rank_0s_disk)
+        # Each disk gets a copy, except under Ray, which would upload all of them to one name.
+        needs_copy = claim is not None and not (save.shares_rank_0s_disk or strategy.is_under_ray)
+        writes = strategy.is_global_zero or needs_copy
         # AsyncCheckpointIO does not say when a file is complete, so our own thread does its work.
         is_async = _is_async(io)
         if is_async:

@@ -48,3 +48,10 @@ def test_our_import_may_come_first_and_leaves_the_scripts_logger_alone(warm_pyth
         "assert trainer.strategy._options.topk == 3",
         executable=warm_python,
     )
+
+
+def test_the_environment_variable_replaces_ddp(warm_python, tmp_path):
+    command = warm_python, SCRIPTS / "started_by_lightning.py", "lightning.pytorch", "auto"
+    output = succeed(*command, cwd=tmp_path, env={"LIGHTNING_DEMO": "mtdao"})
+    assert output.count("MT-DAO takes over AdamW") == output.count("4 steps, 2 workers") == 1
+    assert "lightning-demo:" not in output

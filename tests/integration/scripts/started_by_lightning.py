@@ -1,6 +1,7 @@
 """A script that imports nothing of ours, and lets Lightning start the ranks."""
 
 import importlib
+import os
 import sys
 
 import torch
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader
 
 package_name, strategy = sys.argv[1:]
 package = importlib.import_module(package_name)
-assert "lightning_demo" not in sys.modules or __name__ != "__main__"
+assert "lightning_demo" not in sys.modules or __name__ != "__main__" or "LIGHTNING_DEMO" in os.environ
 
 
 def report(weight, rank):
