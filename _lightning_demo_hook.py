@@ -67,6 +67,20 @@ def _follow_switch(module: "ModuleType") -> None:
 
         if hasattr(ddp, "follow_switch"):  # or it is that module which is importing torch, for a call to enable()
             ddp.follow_switch()
+    elif module.__name__ == "torch._dynamo":
+        import atexit
+
+        atexit.register(_report_late_switch)
+
+
+def _report_late_switch() -> None:
+    value = os.environ.get(_SWITCH_VARIABLE, "").strip()
+    if value.lower() not in ("", "ddp") and "lightning_demo.job.request" not in sys.modules:
+        print(
+            f"lightning-demo: {_SWITCH_VARIABLE}={value} had no effect on this process, as it was set after torch had"
+            " been imported. Set it before Python starts, or call lightning_demo.ddp.enable().",
+            file=sys.stderr,
+        )
 
 
 def _extend_launcher(module: "ModuleType") -> None:

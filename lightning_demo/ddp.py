@@ -148,7 +148,9 @@ class _FrontEnd:
     def _loaded_by(self, optimizer: Optimizer) -> dict[str, Any] | None:
         """With the script's changes since, such as a new learning rate."""
         loaded = self._optimizers.get(optimizer)
-        return loaded and {**loaded, "param_groups": type(optimizer).state_dict(optimizer)["param_groups"]}
+        if loaded is None or "param_groups" not in loaded:  # a wrapper may have a format of its own
+            return loaded
+        return {**loaded, "param_groups": type(optimizer).state_dict(optimizer)["param_groups"]}
 
     def _build_wrapper(self, original: Original, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         """It stays DDP, with all its arguments and ``no_sync``, but among the ranks of one worker."""

@@ -58,7 +58,10 @@ def _handshake(store: dist.Store, rank: int, size: int, options: Options, on_cpu
         return sorted(set(range(size)) - set(map(int, store.get("ranks").split())))
 
     for _ in _wait_for(store, "arrived", size, seconds, size):
-        print(f"lightning-demo: waiting for rank {_listed(absent())} to start {options.title}.", file=sys.stderr)
+        print(
+            f"lightning-demo: waiting for rank {_listed(absent())} to start {options.title}. Is it turned on there?",
+            file=sys.stderr,
+        )
     if store.add(agreeing, 0) >= size:
         return
     missing = absent()

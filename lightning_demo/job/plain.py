@@ -140,7 +140,7 @@ class PlainJob(LoopJob):
                 result = run()
         finally:
             self.is_in_step, self._scaler_in_step, self._expects_backward = False, None, False
-        # Another worker has overflowed. The old scale must last until update(), as it is on other optimizers' gradients.
+        # A worker has overflowed. The old scale must last until update(), as it is on other optimizers' gradients.
         if before and scaler.get_scale() != before["scale"]:
             self._backed_off[scaler] = scaler.state_dict()
             scaler.load_state_dict(before)

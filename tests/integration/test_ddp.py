@@ -6,17 +6,19 @@ import sys
 import warnings
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 from commands import EXAMPLES, run_together
-from fronts import METHODS, OverflowsOnce, become_nodes, options_of
+from fronts import METHODS, OverflowsOnce, become_nodes, options_of, trainer
+from lightning_toys import Toy
 from ranks import free_port, identical, rank, snapshot
 from torch.distributed import barrier, destroy_process_group
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
-from toys import adamw, loss_of, network, own_batches, plain_loop, schedule
+from toys import adamw, loader, loss_of, network, noise, own_batches, plain_loop, schedule
 
 from lightning_demo import ddp
 
@@ -39,7 +41,9 @@ class PlainOrFabric(OverflowsOnce):
             scaler = self.scaler or torch.amp.GradScaler("cpu", enabled=False)
             for step, batch in enumerate(self.batches()):
                 self.stepper.zero_grad()
-                scaler.scale(self._loss(model, batch, step)).backward()
+                with torch.autocast("cpu", torch.float16, enabled=self.fp16):
+                    loss = self._loss(model, batch, step)
+                scaler.scale(loss).backward()
                 scaler.step(self.stepper)
                 scaler.update()
                 self._stepped(step, None)
@@ -101,6 +105,12 @@ def test_gradients_are_averaged_within_a_node_only(ranks):
     assert not identical(gradients[0], gradients[2])
 
 
+class Trained(NamedTuple):
+    weights: list
+    steps: int
+    warnings: list
+
+
 def train(method, path, saves, kind, resumes=""):
     """Ten steps, with a save after the sixth. ``resumes`` says when a run that starts from there loads it."""
     path = path / f"{rank() if saves == 'each rank' else 0}.pt"
@@ -129,7 +139,7 @@ def train(method, path, saves, kind, resumes=""):
             if step == 5 and saves == "rank 0, then a barrier":
                 barrier()
     barrier()
-    return snapshot(net.parameters()), [str(each.message) for each in warned]
+    return Trained(snapshot(net.parameters()), optimizer.state_dict()["demo"]["step"], [str(w.message) for w in warned])
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -143,20 +153,22 @@ def train(method, path, saves, kind, resumes=""):
 )
 def test_resuming_is_exact_if_the_others_wait_or_save(ranks, tmp_path, method, saves, kind, resumes):
     whole, resumed = (ranks(2).run(train, method, tmp_path, saves, kind, when) for when in ("", resumes))
-    assert identical(*(weights for weights, _ in whole + resumed))
-    assert not any(warned for _, warned in whole + resumed)
+    assert identical(*(each.weights for each in whole + resumed))
+    assert not any(each.warnings for each in whole + resumed)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_rank_0_saves_while_the_others_go_on(ranks, tmp_path, method):
-    runs = (ranks(2).run(train, method, tmp_path, "rank 0", torch.optim.AdamW, when) for when in ("", "after wrapping"))
-    ((whole, _), _), ((resumed, _), (on_rank_1, warned)) = runs
-    assert identical(resumed, on_rank_1)
-    assert any("checkpoint is partial" in each for each in warned)
-    whole, resumed, start = (
-        torch.cat([p.flatten() for p in each]) for each in (whole, resumed, network().parameters())
-    )
-    assert (resumed - whole).norm() < 0.5 * (whole - start).norm()
+    ranks(2).run(train, method, tmp_path, "rank 0", torch.optim.AdamW)
+    saved, resumed = network(), network()
+    saved.load_state_dict(torch.load(tmp_path / "0.pt", weights_only=True)["net"])
+    first, second = ranks(2).run(train, method, tmp_path, "rank 0", torch.optim.AdamW, "after wrapping")
+    assert identical(first.weights, second.weights)
+    assert first.steps == second.steps == 10
+    assert any("checkpoint is partial" in each for each in second.warnings)
+    resumed.load_state_dict(dict(zip(resumed.state_dict(), first.weights, strict=True)))
+    held_out = noise(1000, 20, seed=9)
+    assert loss_of(resumed, held_out) < loss_of(saved, held_out) < loss_of(network(), held_out)
 
 
 def export_at_the_end(ending):
@@ -236,6 +248,21 @@ def test_training_without_the_method_is_reported_at_the_first_step(capsys):
         assert "enable() was called, but AdamW is taking steps without the method" in capsys.readouterr().err
         optimizer.step()
     assert not capsys.readouterr().err
+
+
+def test_a_variable_that_is_set_too_late_is_reported(warm_python):
+    assert "LIGHTNING_DEMO=demo had no effect" in python(
+        "import os; os.environ['LIGHTNING_DEMO'] = 'demo'", executable=warm_python
+    )
+
+
+def wrap_under_a_trainers_own_strategy():
+    with enabled("demo"), pytest.raises(TypeError, match="Pass strategy='demo' instead"):
+        trainer("ddp").fit(Toy(), loader())
+
+
+def test_a_trainer_that_keeps_its_ddp_is_refused(ranks):
+    ranks(2).run(wrap_under_a_trainers_own_strategy)
 
 
 def test_example_with_the_environment_variable():
