@@ -1,6 +1,7 @@
 """The ``Accelerator`` methods that the plugin changes. An instance without the plugin goes straight to the original."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -14,8 +15,8 @@ from torch.optim import Optimizer
 
 from accelerate_plugin import checkpoints, local_metrics, patches
 from accelerate_plugin.contract import refusal
-from accelerate_plugin.patches import Original, wrap
-from accelerate_plugin.session import job_of, require_session, session_of
+from accelerate_plugin.patches import Original, unwrap, wrap
+from accelerate_plugin.session import Session, job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
 from lightning_demo.options import switch
 from lightning_demo.replicas import sharding
@@ -23,10 +24,21 @@ from lightning_demo.replicas.node_replica import NodeReplica, shares_buffers
 from lightning_demo.sync.engine import has_engine
 from lightning_demo.torch_patches import is_dtensor, uncompiled
 
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
-def extend_accelerator() -> None:
+
+def extend_accelerator(session: Session) -> None:
+    """For as long as any session lives. A script may still save or train after ``end_training``."""
+    _sessions.add(session)
+    weakref.finalize(session, _restore_if_unused).atexit = False
     wrap(Accelerator, **_METHODS)
     wrap(LocalSGD, init=_refuse_local_sgd)
+
+
+def _restore_if_unused() -> None:
+    if not list(_sessions):
+        unwrap(Accelerator, **_METHODS)
+        unwrap(LocalSGD, init=_refuse_local_sgd)
 
 
 def _with_plugin_only(around: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from accelerate_plugin import checkpoints
+from accelerate_plugin.accelerator import extend_accelerator
 from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import Session, job_of, session_of
 from lightning_demo.options.trial import Trial
@@ -28,7 +29,7 @@ def _keep_plugin(original: Original, trainer: Any) -> None:
     old = session_of(getattr(trainer, "accelerator", None))
     original(trainer)
     if old is not None and not old.is_from_environment:
-        Session(trainer.accelerator, old.options, old.job_options)
+        extend_accelerator(Session(trainer.accelerator, old.options, old.job_options))
 
 
 def _save(original: Original, trainer: Any, output_dir: str) -> None:

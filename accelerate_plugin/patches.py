@@ -61,6 +61,14 @@ def wrap(owner: Any, **wrappers: Callable[..., Any]) -> None:
             setattr(owner, names[keyword], _wrapped(original, wrapper))
 
 
+def unwrap(owner: Any, **wrappers: Callable[..., Any]) -> None:
+    """Undo :func:`wrap` for methods, except where another library has wrapped ours since."""
+    for name, method in list(vars(owner).items()):
+        is_ours = inspect.isfunction(method) and method.__code__.co_filename == __file__
+        if is_ours and getattr(method, "_demo_wrapper", None) in wrappers.values():
+            setattr(owner, name, vars(method)["__wrapped__"])
+
+
 def _wrapped(original: Original, wrapper: Callable[..., Any]) -> Original:
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:

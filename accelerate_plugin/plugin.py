@@ -60,14 +60,13 @@ class Plugin:
                 )
             return accelerator
         _check_usable(accelerator)
-        extend_accelerator()
         if "transformers.trainer" in sys.modules:
             extend_trainer(sys.modules["transformers.trainer"])
             extend_saves(sys.modules["transformers.trainer"])
         if dist.is_initialized():
             apply_timeout(self._job_options)
         handshake_in_group(self._options, on_cpu=accelerator.device.type == "cpu")
-        Session(accelerator, self._options, self._job_options)
+        extend_accelerator(Session(accelerator, self._options, self._job_options))
         return accelerator
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.distributed as dist
-from commands import EXAMPLES, run_together
+from commands import EXAMPLES, python, run_together
 from fronts import METHODS, OverflowsOnce, become_nodes, options_of, trainer
 from lightning_toys import Toy
 from ranks import free_port, identical, rank, snapshot
@@ -251,9 +251,8 @@ def test_training_without_the_method_is_reported_at_the_first_step(capsys):
 
 
 def test_a_variable_that_is_set_too_late_is_reported(warm_python):
-    assert "LIGHTNING_DEMO=demo had no effect" in python(
-        "import os; os.environ['LIGHTNING_DEMO'] = 'demo'", executable=warm_python
-    )
+    output = python("import os; os.environ['LIGHTNING_DEMO'] = 'demo'", executable=warm_python)
+    assert "LIGHTNING_DEMO=demo had no effect" in output
 
 
 def wrap_under_a_trainers_own_strategy():

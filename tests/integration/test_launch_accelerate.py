@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import tiny_gpt2
-from commands import ACCELERATE, EXAMPLES, SCRIPTS, run_together, succeed
+from commands import ACCELERATE, EXAMPLES, SCRIPTS, python, run_together, succeed
 from ranks import free_port, identical
 from safetensors.torch import load_file
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -170,6 +170,20 @@ def test_bare_srun(warm_python, one_node):
     assert statuses == (0, 0), outputs
     assert "4 steps, 2 workers" in outputs[0]
     assert weights_in("".join(outputs)) == weights_in(one_node)
+
+
+def test_the_patches_come_off_with_the_last_accelerator(python_with_frameworks):
+    python(
+        "import gc, accelerate, accelerate_plugin\n"
+        "stock = dict(vars(accelerate.Accelerator))\n"
+        "attached = [accelerate_plugin.DeMoPlugin().attach(accelerate.Accelerator(cpu=True)) for _ in range(2)]\n"
+        "while attached:\n"
+        "    assert accelerate.Accelerator.prepare is not stock['prepare']\n"
+        "    attached.pop()\n"
+        "    gc.collect()\n"
+        "assert vars(accelerate.Accelerator) == stock",
+        executable=python_with_frameworks,
+    )
 
 
 def test_a_workers_child_is_no_part_of_the_launch(launch, tmp_path):

@@ -1,4 +1,4 @@
-"""Lightning under Ray Train, on a cluster of this machine alone: a run with checkpoints, and a resume from the first."""
+"""Lightning under Ray Train, on a local cluster: a run with checkpoints, a resume from the first, and MT-DAO."""
 
 import sys
 from pathlib import Path
