@@ -95,8 +95,50 @@ def _refuse_options(job_options: Any) -> None:
             raise ValueError(f"Remove the option {name} for a plain DistributedDataParallel script: {reason}.")
 
 
+class _KnownOptimizers:
+    """The script's optimizers. Until one is taken over it drops our part of a checkpoint, so that is kept here."""
+
+    def __init__(self) -> None:
+        self._loaded: WeakKeyDictionary[Optimizer, dict[str, Any] | None] = WeakKeyDictionary()
+        for each in gc.get_objects():
+            if issubclass(type(each), Optimizer) and "param_groups" in vars(each):
+                self.add(each)
+
+    def all(self) -> list[Optimizer]:
+        return list(self._loaded)
+
+    def add(self, optimizer: Optimizer) -> None:
+        self._loaded[optimizer] = None
+        wrap_method(optimizer, "load_state_dict", self._load)
+
+    def pop_loaded(self, optimizer: Optimizer) -> dict[str, Any] | None:
+        loaded, self._loaded[optimizer] = self._loaded_by(optimizer), None
+        return loaded
+
+    def _load(self, original: Original, optimizer: Optimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        from lightning_demo.sync.checkpoint import KEY
+        from lightning_demo.sync.engine import has_engine
+
+        result = original(optimizer, state_dict, *args, **kwargs)
+        self._loaded[optimizer] = None
+        if KEY in state_dict and not has_engine(optimizer):
+            self._loaded[optimizer] = dict(state_dict)
+            wrap_method(optimizer, "state_dict", self._save)
+        return result
+
+    def _save(self, original: Original, optimizer: Optimizer) -> Any:
+        return self._loaded_by(optimizer) or original(optimizer)
+
+    def _loaded_by(self, optimizer: Optimizer) -> dict[str, Any] | None:
+        """With the script's changes since, such as a new learning rate."""
+        loaded = self._loaded[optimizer]
+        if loaded is None or "param_groups" not in loaded:  # a wrapper may have a format of its own
+            return loaded
+        return {**loaded, "param_groups": type(optimizer).state_dict(optimizer)["param_groups"]}
+
+
 class _FrontEnd:
-    """It notes each optimizer that is built. The first DDP wrapper starts a job, which the end of the group ends.
+    """The first DDP wrapper starts a job, which lasts as long as the process group.
 
     Every process that imports torch under ``LIGHTNING_DEMO`` builds one, so the job's code is imported only then.
     """
@@ -105,52 +147,24 @@ class _FrontEnd:
         self._options, self._job_options = split_options(METHODS[method], keywords)
         self._asked_by = asked_by
         self.job: PlainJob | None = None
-        self._optimizers: WeakKeyDictionary[Optimizer, Any] = WeakKeyDictionary()  # with what each loaded before it
+        self._optimizers = _KnownOptimizers()
         self._wrappers: WeakSet[DistributedDataParallel] = WeakSet()  # of the job
         self._patches, self._job_patches = ExitStack(), ExitStack()
         self._patches.enter_context(wrapping(Optimizer, "__init__", self._build_optimizer))
         self._patches.enter_context(wrapping(DistributedDataParallel, "__init__", self._build_wrapper))
-        for each in gc.get_objects():
-            if issubclass(type(each), Optimizer) and "param_groups" in vars(each):
-                self._note(each)
         request.expect_job(asked_by)
 
     def close(self) -> None:
         request.cancel()
         with self._patches:
             self._end_job()
-        for optimizer in list(self._optimizers):
+        for optimizer in self._optimizers.all():
             ddp_patches.unwrap_methods(optimizer)
 
     def _build_optimizer(self, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        self._note(optimizer)
+        self._optimizers.add(optimizer)
         self._follow_steps()
-
-    def _note(self, optimizer: Optimizer) -> None:
-        self._optimizers[optimizer] = None
-        wrap_method(optimizer, "load_state_dict", self._load)
-
-    def _load(self, original: Original, optimizer: Optimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        """Until it is taken over, an optimizer drops our part of a checkpoint. It loads it again then."""
-        from lightning_demo.sync.checkpoint import KEY
-        from lightning_demo.sync.engine import has_engine
-
-        result = original(optimizer, state_dict, *args, **kwargs)
-        self._optimizers[optimizer] = dict(state_dict) if KEY in state_dict and not has_engine(optimizer) else None
-        if self._optimizers[optimizer] is not None:
-            wrap_method(optimizer, "state_dict", self._save_what_was_loaded)
-        return result
-
-    def _save_what_was_loaded(self, original: Original, optimizer: Optimizer) -> Any:
-        return self._loaded_by(optimizer) or original(optimizer)
-
-    def _loaded_by(self, optimizer: Optimizer) -> dict[str, Any] | None:
-        """With the script's changes since, such as a new learning rate."""
-        loaded = self._optimizers.get(optimizer)
-        if loaded is None or "param_groups" not in loaded:  # a wrapper may have a format of its own
-            return loaded
-        return {**loaded, "param_groups": type(optimizer).state_dict(optimizer)["param_groups"]}
 
     def _build_wrapper(self, original: Original, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
         """It stays DDP, with all its arguments and ``no_sync``, but among the ranks of one worker."""
@@ -219,20 +233,19 @@ class _FrontEnd:
 
     def _follow_steps(self) -> None:
         """Early, since a script may keep a reference to ``step``, or run its first pass in a closure."""
-        for optimizer in list(self._optimizers):
+        for optimizer in self._optimizers.all():
             if self.job is not None and self.job.trains(optimizer):
                 wrap_method(optimizer, "step", self._step)
 
     def _take_over_new_optimizers(self, is_at_step: bool) -> None:
         job = self.job
         assert job is not None
-        if job.to_take_over(list(self._optimizers)):
+        if job.to_take_over(self._optimizers.all()):
             gc.collect()  # so that no rank takes over one that the script has dropped
-            new = job.to_take_over(list(self._optimizers))
+            new = job.to_take_over(self._optimizers.all())
             # A forward pass may be one rank's own, as for a summary of the model.
             for optimizer in new if new and (is_at_step or job.all_arrive_eventually("a new optimizer")) else ():
-                loaded, self._optimizers[optimizer] = self._loaded_by(optimizer), None
-                job.take_over_and_load(optimizer, loaded)
+                job.take_over_and_load(optimizer, self._optimizers.pop_loaded(optimizer))
                 self._follow_saves(optimizer)
         self._follow_steps()  # a change of class drops the wrapper
 

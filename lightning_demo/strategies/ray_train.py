@@ -18,7 +18,7 @@ def extend_prepare_trainer(module: Any) -> None:
     @wraps(original)
     def prepare_trainer(trainer: Any) -> Any:
         strategy = trainer.strategy
-        if isinstance(strategy, RayHooks):
+        if isinstance(trainer.strategy, RayHooks):
             module.RayDDPStrategy.register(type(strategy))
             if not strategy.is_under_ray:
                 strategy.cluster_environment = module.RayLightningEnvironment()

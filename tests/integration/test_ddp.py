@@ -264,11 +264,13 @@ def test_a_trainer_that_keeps_its_ddp_is_refused(ranks):
     ranks(2).run(wrap_under_a_trainers_own_strategy)
 
 
-def test_example_with_the_environment_variable():
-    """In fresh interpreters, as the start-up hook acts when torch is imported."""
-    job = {"LIGHTNING_DEMO": "demo", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    commands = (["env", f"RANK={each}", sys.executable, EXAMPLES / "train_ddp.py", "--steps=40"] for each in range(2))
-    (status, output), (other_status, other_output) = run_together(*commands, env=job)
+def test_example_with_the_environment_variable(warm_python):
+    """Rank 0 is a fresh interpreter, as the start-up hook acts when torch is imported. Rank 1 says the same in code."""
+    in_code = "import lightning_demo, train_ddp; lightning_demo.ddp.enable(); train_ddp.main()"
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    first = "env", "RANK=0", "LIGHTNING_DEMO=demo", sys.executable, "train_ddp.py", "--steps=40"
+    second = "env", "RANK=1", warm_python, "-c", in_code, "--steps=40"
+    (status, output), (other_status, other_output) = run_together(first, second, cwd=EXAMPLES, env=job)
     assert (status, other_status, other_output) == (0, 0, ""), output
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
     assert output.count("DeMo takes over AdamW") == output.count("40 steps, 2 workers") == 1
