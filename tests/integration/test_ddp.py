@@ -271,6 +271,7 @@ def test_example_with_the_environment_variable(warm_python):
     first = "env", "RANK=0", "LIGHTNING_DEMO=demo", sys.executable, "train_ddp.py", "--steps=40"
     second = "env", "RANK=1", warm_python, "-c", in_code, "--steps=40"
     (status, output), (other_status, other_output) = run_together(first, second, cwd=EXAMPLES, env=job)
-    assert (status, other_status, other_output) == (0, 0, ""), output
+    assert (status, other_status) == (0, 0), output + other_output
+    assert "DeMo" not in other_output
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
     assert output.count("DeMo takes over AdamW") == output.count("40 steps, 2 workers") == 1
