@@ -94,7 +94,7 @@ def _steps_to_judge(run: Run) -> int:
             "The command ended with status 0 after 0 optimizer steps. It must train with Lightning, Accelerate or"
             " DistributedDataParallel, in this environment."
         )
-    is_scored = run.recent_metrics() or run.held_loss() is not None
+    is_scored = run.recent_metrics() or run.held_losses()
     steps = run.steps if is_scored else run.steps_taken - HELD_STEPS
     if steps < _LEAST_STEPS:
         raise RunFailed(

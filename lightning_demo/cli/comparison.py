@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning_demo.compare.runs import Run
 from lightning_demo.compare.verdict import judge, time_steps
-from lightning_demo.options.trial import HELD_STEPS, PREFETCHED_STEPS, Trial
+from lightning_demo.options.trial import Trial
 from lightning_demo.report import pages
 from lightning_demo.units import show_bytes, show_seconds
 
@@ -121,9 +121,9 @@ class Comparison:
         if scores.metric is not None:
             better = "higher" if scores.is_maximized else "lower"
             return f"{model}, by the script's own {scores.metric}, for which {better} is better."
-        other_data = " The seed also draws this script's data, so the noise is taken from the training loss."
+        other_data = " The seed also draws this script's data, so the third run is scored on its own batches."
         return (
-            f"{model}, by its loss on the training batches of {HELD_STEPS - PREFETCHED_STEPS} further steps, which are"
+            f"{model}, by its loss on further training batches, which are"
             " the same for all runs. The script logged no validation metric near the end."
             + other_data
             * self._verdict.seed_draws_data

@@ -90,10 +90,10 @@ class Run:
         """Each step's, as the mean over the ranks."""
         return self._mean_losses(0, self.steps)
 
-    def held_loss(self) -> float | None:
-        """Of the agreed model on the common batches, if the run got through them."""
+    def held_losses(self) -> list[float]:
+        """Of the agreed model on the common batches. Empty unless the run got through half of them."""
         losses = self._mean_losses(self._asked_for + PREFETCHED_STEPS, self.steps_taken)
-        return fmean(losses) if len(losses) == HELD_STEPS - PREFETCHED_STEPS else None
+        return losses if 2 * len(losses) >= HELD_STEPS - PREFETCHED_STEPS else []
 
     def metrics(self) -> dict[int, Metric]:
         """By step. A rank may have logged the figure of its own part of the data, so these are means."""

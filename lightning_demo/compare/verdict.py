@@ -30,7 +30,7 @@ class Verdict(NamedTuple):
     gap: float  # of the method's score from DDP's, as a share of that
     noise: float
     reason: str = ""  # for too early and unknown
-    seed_draws_data: bool = False  # so the noise is that of the training loss
+    seed_draws_data: bool = False  # so the third score and the noise come from the training loss
 
 
 class Timing(NamedTuple):
@@ -45,19 +45,22 @@ def judge(ours: Run, ddp: Run, other_seed: Run) -> Verdict:
     if not (reference and isfinite(reference) and isfinite(other)):
         return Verdict("unknown", scores, nan, nan, "DDP's own score is zero, missing or not finite")
     gap, noise = (own - reference) / abs(reference), abs(other - reference) / abs(reference)
+    curve, other_curve = ([loss for loss in run.losses() if isfinite(loss)] for run in (ddp, other_seed))
+    if min(len(curve), len(other_curve)) < 2:
+        return Verdict("unknown", scores, nan, nan, "DDP's own training loss is not finite")
     # A script that makes up its data from the seed has trained its third model for another task than the first run's.
-    first, second = (_last_part(run.losses()) for run in (ddp, other_seed))
-    apart = abs(fmean(first) - fmean(second))
-    error = _spread(first) * sqrt(2 / len(first)) + _LEAST_TOLERANCE * abs(reference)
+    end, other_end = _last_part(curve), _last_part(other_curve)
+    apart = abs(fmean(end) - fmean(other_end))
+    error = _spread(end) * sqrt(2 / len(end)) + _LEAST_TOLERANCE * abs(reference)
     seed_draws_data = scores.metric is None and other - reference > apart + _STANDARD_ERRORS * error
     if seed_draws_data:
-        noise = apart / abs(reference)
+        scores, noise = scores._replace(values=[own, reference, fmean(other_end)]), apart / abs(reference)
 
     loss = -gap if scores.is_maximized else gap
     name = "same" if abs(gap) <= max(noise, _LEAST_TOLERANCE) else "better" if loss < 0 else "worse"
     reason = _warm_up(ddp) if isfinite(gap) else ""
     if not reason and (name != "worse" or loss <= _LEAST_FALL):
-        reason = _lack_of_progress(ddp.losses())
+        reason = _lack_of_progress(curve)
     return Verdict("too early" if reason else name, scores, gap, noise, reason, seed_draws_data)
 
 
@@ -77,8 +80,8 @@ def _scores(runs: Sequence[Run]) -> Scores:
         name, _, is_maximized = metrics[0][step]
         if all(step in each and each[step].name == name for each in metrics):
             return Scores([each[step].value for each in metrics], step, name, is_maximized)
-    losses = [run.held_loss() for run in runs]
-    return Scores([nan if None in losses else loss or 0.0 for loss in losses], runs[0].steps)
+    common = min(len(run.held_losses()) for run in runs)
+    return Scores([fmean(run.held_losses()[:common] or [nan]) for run in runs], runs[0].steps)
 
 
 def _warm_up(run: Run) -> str:

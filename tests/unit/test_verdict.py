@@ -64,6 +64,12 @@ def test_a_recent_validation_decides(metric, verdict, judged_on):
 def test_a_seed_that_draws_another_task_is_not_taken_for_noise():
     found = judge(run_of(3), run_of(2), run_of(9))
     assert (found.name, found.seed_draws_data) == ("worse", True)
+    assert found.scores.values[2] == pytest.approx(2.07, abs=0.01)
+
+
+def test_a_batch_that_overflowed_does_not_hide_what_was_learnt():
+    runs = (run_of(2, curve=lambda step: math.nan if step in (0, 45) else 2 + 3 / step) for _ in range(3))
+    assert judge(*runs).name == "same"
 
 
 @pytest.mark.parametrize(
