@@ -81,6 +81,8 @@ def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Under DDP any optimizer keeps the replicas equal. Here one that we never saw could let them drift apart."""
     if has_engine(optimizer) or not _replicas or Communicator().size == 1:
         return
+    if any(isinstance(each, Optimizer) and has_engine(each) for each in vars(optimizer).values()):
+        return  # a wrapper, such as Lookahead, around one that we follow
     params = set(tensors_of(optimizer.param_groups))
     for module, reference in list(_replicas.items()):
         stepped = params.intersection(param for _, param in shared(module, module.named_parameters()))

@@ -253,6 +253,7 @@ def test_patches_and_private_names_stand_in_one_file_for_each_framework():
         "lightning_demo/compare/patches.py",
         "lightning_demo/torch_patches.py",
         "lightning_demo/lightning_patches.py",
+        "lightning_demo/ddp_patches.py",
         "accelerate_plugin/patches.py",
     }
 
