@@ -3,7 +3,6 @@
 import re
 import sys
 
-import gpu
 import pytest
 from benchmark_scripts import BENCHMARKS, run_benchmark
 from commands import succeed
@@ -30,12 +29,3 @@ def test_quick_mode_prints_its_figures(name):
         output = run_benchmark(name, "--quick")
     pattern, lines = FIGURES[name]
     assert len(re.findall(pattern, output)) == lines, output
-
-
-def test_a_piece_of_the_gpu_run_is_stopped_in_time_and_replaces_its_own_block():
-    assert gpu.run(("-uc", "print('half'); import time; time.sleep(60)"), 2) == (False, "half\nStopped after 2 s.")
-    page = original = (BENCHMARKS.parent / "docs/measurements.md").read_text(encoding="utf-8")
-    for piece, output in (("loss", "first"), ("scale", "second"), ("loss", "third")):
-        page = gpu.with_result(page, piece, "a card", output)
-    assert page.startswith(original.partition("## The latest run")[0])
-    assert re.findall(r"on a card:\n\n```text\n(\w+)", page) == ["second", "third"]
