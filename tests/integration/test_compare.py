@@ -83,6 +83,15 @@ def test_workers_that_fit_their_own_data_are_judged_by_the_model_that_they_agree
     assert results["verdict"] != "better"
 
 
+def test_a_plain_ddp_script_with_a_loss_scaler(tmp_path, torchrun):
+    options = ("--steps", 60, "--workers", 2, "--method", "mtdao", "--option", "sync_every=1000")
+    _, results = compare(tmp_path, *UNCONFINED, *options, "--", *torchrun(), SCRIPTS / "compared_ddp.py")
+    ours, ddp, _ = results["runs"]
+    assert 4.5 < ours["losses"][0] == ddp["losses"][0] < 5.5
+    assert max(ours["losses"][-5:]) < 0.5
+    assert all(0.99 < run["loss"] < 1.5 for run in results["runs"])
+
+
 def test_a_loop_that_logs_a_validation_is_judged_by_it(tmp_path, torchrun):
     command = (*torchrun(), SCRIPTS / "compared_accelerate.py", 20, "validates")
     output, results = compare(tmp_path, *UNCONFINED, "--steps", 30, "--workers", 3, "--", *command)
