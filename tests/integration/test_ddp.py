@@ -268,10 +268,10 @@ def test_example_with_the_environment_variable(warm_python):
     """Rank 0 is a fresh interpreter, as the start-up hook acts when torch is imported. Rank 1 says the same in code."""
     in_code = "import lightning_demo, train_ddp; lightning_demo.ddp.enable(); train_ddp.main()"
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    first = "env", "RANK=0", "LIGHTNING_DEMO=demo", sys.executable, "train_ddp.py", "--steps=40"
-    second = "env", "RANK=1", warm_python, "-c", in_code, "--steps=40"
+    first = "env", "RANK=0", "LIGHTNING_DEMO=demo", sys.executable, "train_ddp.py", "--steps=25"
+    second = "env", "RANK=1", warm_python, "-c", in_code, "--steps=25"
     (status, output), (other_status, other_output) = run_together(first, second, cwd=EXAMPLES, env=job)
     assert (status, other_status) == (0, 0), output + other_output
     assert "DeMo" not in other_output
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
-    assert output.count("DeMo takes over AdamW") == output.count("40 steps, 2 workers") == 1
+    assert output.count("DeMo takes over AdamW") == output.count("25 steps, 2 workers") == 1

@@ -172,6 +172,15 @@ def test_bare_srun(warm_python, one_node):
     assert weights_in("".join(outputs)) == weights_in(one_node)
 
 
+def test_plugin_in_code_under_bare_srun(warm_python):
+    step = "SLURM_NTASKS=2", "SLURM_NODELIST=127.0.0.1", f"MASTER_PORT={free_port()}"
+    places = ((f"SLURM_PROCID={rank}", f"SLURM_LOCALID={rank}") for rank in range(2))
+    tasks = (("env", *step, *place, warm_python, SCRIPT, "--in-code") for place in places)
+    statuses, outputs = zip(*run_together(*tasks), strict=True)
+    assert statuses == (0, 0), outputs
+    assert "4 steps, 2 workers" in outputs[0]
+
+
 def test_the_patches_come_off_with_the_last_accelerator(python_with_frameworks):
     python(
         "import gc, accelerate, accelerate_plugin\n"
