@@ -105,6 +105,35 @@ def test_gradients_are_averaged_within_a_node_only(ranks):
     assert not identical(gradients[0], gradients[2])
 
 
+class PassesOn(torch.optim.Optimizer):
+    """Like many a Lookahead, it runs torch's step hooks but never calls ``Optimizer.__init__``."""
+
+    def __init__(self, inner):
+        self.inner = inner
+        self.__setstate__({"param_groups": inner.param_groups, "state": {}, "defaults": inner.defaults})
+
+    def step(self):
+        self.inner.step()
+
+
+def train_through(wrap):
+    with enabled("demo"):
+        model = DistributedDataParallel(network())
+        optimizer = wrap(adamw(model.parameters()))
+        for batch in own_batches(2):
+            loss_of(model, batch).backward()
+            optimizer.step()
+    return snapshot(model.parameters())
+
+
+def with_and_without_a_wrapper():
+    return identical(train_through(PassesOn), train_through(lambda optimizer: optimizer))
+
+
+def test_a_wrapper_that_torch_never_sees_being_built(ranks):
+    assert all(ranks(2).run(with_and_without_a_wrapper))
+
+
 class Trained(NamedTuple):
     weights: list
     steps: int
