@@ -13,9 +13,10 @@ _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; max-width: 760px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em } h1, p, td { overflow-wrap: anywhere }
 table { border-collapse: collapse; width: 100% } td, th { padding: .3em .5em; border-bottom: 1px solid #dde1e6 }
-th { text-align: left } td + td, th + th { text-align: right; white-space: nowrap }
+td { white-space: pre-wrap } th { text-align: left } td + td, th + th { text-align: right; white-space: nowrap }
 .lead { font-size: 1.3em; line-height: 1.4 }
-svg { width: 100%; font-size: 13px; overflow: visible } .key { margin-right: 1.5em; white-space: nowrap }
+svg { width: 100%; margin-top: 1em; font-size: 13px; overflow: visible }
+.key { margin-right: 1.5em; white-space: nowrap }
 .key i { display: inline-block; width: .8em; height: .8em; margin-right: .4em }
 """
 

@@ -22,7 +22,7 @@ _FSDP_BLOCKS = 32  # as in a transformer of 7B parameters
 _FIRST_PROBE_BYTES, MOST_PROBE_BYTES = 1 << 14, 1 << 24  # for each rank
 _SAMPLES = 3
 # A probe is long enough once it takes this many seconds and round trips. Under the second pair, its result is rough.
-_ENOUGH, _TOO_SHORT = (0.1, 6), (0.01, 2)
+_ENOUGH, _TOO_SHORT = (0.2, 6), (0.01, 2)
 
 
 class Link(NamedTuple):
