@@ -25,7 +25,8 @@ class Exchange(NamedTuple):
 
 
 def demo(params: Sequence[Tensor], nodes: int, ranks: int, options: DeMoOptions) -> Exchange:
-    layout = PacketLayout(ParamSet([{"params": params}]), rule := DeMoRule(options), ranks)
+    rule = DeMoRule(options)
+    layout = PacketLayout(ParamSet([{"params": params}]), rule, ranks)
     reducer = TwoHops if rule.takes_two_hops(nodes) else AllGather
     return Exchange(*reducer.cost(layout.worker_bytes, nodes, layout.header_bytes))
 

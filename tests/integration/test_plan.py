@@ -11,6 +11,7 @@ import torch
 import yaml
 from commands import python, run_together
 from fronts import Run, on_nodes
+from marks import needs_fsdp2
 from torch import nn
 
 from accelerate_plugin.config import parse_block
@@ -251,7 +252,9 @@ class Wide(Run):
         return nn.Sequential(nn.Linear(20, 512), nn.Linear(512, 512), nn.Linear(512, 20))
 
 
-@pytest.mark.parametrize(("method", "shard"), [("demo", False), ("mtdao", False), ("demo", True)])
+@pytest.mark.parametrize(
+    ("method", "shard"), [("demo", False), ("mtdao", False), pytest.param("demo", True, marks=needs_fsdp2)]
+)
 def test_a_real_checkpoint_has_the_predicted_size(ranks, tmp_path, method, shard):
     options = {"rank_files": True, "shard": shard}
     run = Wide("trainer", method, options, steps=4, path=tmp_path / "last.ckpt", save_after=(4,), keeps_history=False)
