@@ -31,7 +31,7 @@ def _hidden_in(model: nn.Module) -> set[Tensor]:
     """A matrix is hidden unless it is an embedding, a learnt table, the head, or a first layer that reads the input."""
     modules = list(model.modules())
     kinds = Counter(map(type, modules))
-    outer = {param for each in modules if isinstance(each, _EMBEDDINGS) for param in each.parameters()}
+    outer: set[Tensor] = {param for each in modules if isinstance(each, _EMBEDDINGS) for param in each.parameters()}
     # A table of positions is a bare parameter of the model. Layers name theirs weights, or repeat, as experts do.
     weights: list[Tensor] = [
         param
