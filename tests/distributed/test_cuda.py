@@ -77,7 +77,8 @@ def train_with_kernels(function, *args):
 
 
 def test_two_gloo_ranks_on_one_gpu_match_the_equations(ranks):
-    histories = ranks(2).run(train_with_kernels, train, settings := {**SETTINGS, "gain": 1.5}, "cuda")
+    settings = {**SETTINGS, "gain": 1.5}
+    histories = ranks(2).run(train_with_kernels, train, settings, "cuda")
     for after_step in zip(*histories, strict=True):
         assert identical(*after_step)
     assert_matches_reference(histories[0][-1], settings, workers=2)
@@ -207,12 +208,18 @@ def test_a_local_step_past_two_to_the_31():
 
 
 def move_to_nccl(port):
-    """NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk through sockets."""
-    place = {"rank": rank(), "world_size": dist.get_world_size()}
-    os.environ.update(NCCL_HOSTID=f"host{rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    torch.cuda.init()  # or a device mesh would give each rank a GPU of its own
+    """The ranks pass for two hosts, which talk through sockets. With too few GPUs to go round, each passes for a host
+    of its own, as NCCL refuses two ranks of one host on one GPU.
+    """
+    size, gpus = dist.get_world_size(), torch.cuda.device_count()
+    place = {"rank": rank(), "world_size": size, "device_id": torch.device("cuda", rank() % gpus)}
+    host = 2 * rank() // size if gpus >= size else rank()
+    os.environ.update(NCCL_HOSTID=f"host{host}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.init()  # or a device mesh would choose the GPU
+    torch.cuda.set_device(place["device_id"])
+    topology_of.cache_clear()
     dist.destroy_process_group()
-    dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", device_id=torch.device("cuda", 0), **place)
+    dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", **place)
     dist.barrier()
 
 
@@ -269,6 +276,12 @@ def test_two_hops_on_nccl_match_the_equations_across_a_checkpoint(on_nccl, worke
     weights = on_nccl(workers * each, train_on_nodes, each, **options)
     assert identical(*weights)
     assert_matches_reference(weights[0], {**SETTINGS, **options}, workers)
+
+
+def test_a_second_default_group_on_nccl_trains_like_the_first(on_nccl):
+    first = on_nccl(4, train_on_nodes, 2, gain=1.5)
+    on_nccl(4, move_to_nccl, free_port())
+    assert identical(*first, *on_nccl(4, train_on_nodes, 2, gain=1.5))
 
 
 @pytest.mark.parametrize("name", ["adam", "overlap"])

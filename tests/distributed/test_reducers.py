@@ -19,7 +19,8 @@ from lightning_demo.sync.reducers import AllGather, AllReduce
 
 
 def reduce(cls):
-    reducer = cls(topology_of(2), traffic := Traffic())
+    traffic = Traffic()
+    reducer = cls(topology_of(2), traffic)
     own, shares, workers, _ = reducer.wait(reducer.start(torch.tensor([1.0, 10.0]) * rank(), worker_bytes=16, shared=1))
     return own.tolist(), shares.tolist(), list(workers), traffic.take()["sent_bytes"]
 
@@ -145,7 +146,8 @@ def test_what_an_averaging_failed_to_send_goes_with_the_next(ranks, overlap):
 
 def regroup():
     job = Job(1)
-    job.engine.set_topology(topology := Topology.form(1))
+    topology = Topology.form(1)
+    job.engine.set_topology(topology)
     job.run(2)
     groups = [topology.world.group, topology.replicate.group]
     assert topology.rebuild(1) is topology

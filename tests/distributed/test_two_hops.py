@@ -104,7 +104,8 @@ def with_collectives_in_between(overlap_is_slow):
         weight.grad = noise(40, 40, seed=10 * step + rank())
         time.sleep(0.02 * (overlap_is_slow and rank() == step % 3))
         optimizer.step()
-        dist.all_reduce(total := torch.ones(1))
+        total = torch.ones(1)
+        dist.all_reduce(total)
         assert total == 3
     engine_of(optimizer).finish()
     return [weight.detach()]
@@ -117,7 +118,8 @@ def test_a_scripts_collectives_may_overtake_an_exchange(ranks):
 
 
 def start(cls, weights, **options):
-    optimizer = cls([weight := torch.nn.Parameter(weights.clone())], lr=0.1, weight_decay=0)
+    weight = torch.nn.Parameter(weights.clone())
+    optimizer = cls([weight], lr=0.1, weight_decay=0)
     take_over(optimizer, DeMoOptions(chunk=8, value_bits=32, **options), topology_of(1))
     return weight, optimizer
 

@@ -27,6 +27,7 @@ from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.torch_patches import is_dtensor
 
 _ALLOCATIONS = {"empty_like", "new_empty", "new_empty_strided", "new_zeros", "zeros_like", "ones_like"}
+_READS_ON_THE_HOST = "cpu", "numpy", "tolist", "data_ptr", "__reduce_ex__"  # which the dispatcher does not see
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded}
 
 
@@ -164,7 +165,7 @@ def queued_collectives():
     def start_exchanges(communicator, exchanges, device):
         return OnSideStream(exchanges, communicator.group or dist.group.WORLD, device).result
 
-    reads = {name: after_waiting(getattr(torch.Tensor, name)) for name in ("cpu", "numpy", "tolist", "__reduce_ex__")}
+    reads = {name: after_waiting(getattr(torch.Tensor, name)) for name in _READS_ON_THE_HOST}
     with ExitStack() as stack:
         for patch in (
             mock.patch.multiple(torch.Tensor, **reads),

@@ -1,7 +1,8 @@
-"""The front ends on NCCL. Each rank passes for a host of its own, so that one GPU will do."""
+"""The front ends on NCCL. Each rank passes for a host of its own, so that one GPU will do. More are used."""
 
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -21,13 +22,16 @@ LAYOUTS = {
 
 @pytest.fixture(scope="module")
 def hosts():
-    can_fork = {"CUDA_VISIBLE_DEVICES": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))
+    can_fork = {"CUDA_VISIBLE_DEVICES": gpus, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     server = Processes(**can_fork, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     yield lambda *runs, size=2, folder=None: server.run(as_host, runs, folder, size=size, per_node=1)
     server.stop()
 
 
 def as_host(runs, folder):
+    gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(os.environ["RANK"]) % len(gpus)]
     place = dict(os.environ)
     os.environ["NCCL_HOSTID"] = f"host{place['RANK']}"
     for number, run in enumerate(runs):
@@ -53,6 +57,23 @@ def test_evaluates_saves_and_resumes_exactly(hosts, tmp_path, layout, front, met
     whole = Run(front, method, evaluate_every=3, save_after=(5,), **common)
     resumed = Run(front, method, resume_after=5, **common)
     assert_one_model(hosts, tmp_path, whole, resumed, size=2 if layout == "ranks" else 4)
+
+
+class SavingLate(Run):
+    """Rank 1 reads no loss, so its host would run ahead of rank 0's save."""
+
+    def _loss(self, model, batch, step):
+        return self.loss(model, batch, step)
+
+    def _stepped(self, step, save):
+        super()._stepped(step, lambda: (time.sleep(2), save()))
+
+
+@both
+def test_rank_0_saves_shards_alone(hosts, tmp_path, method):
+    common = {"options": LAYOUTS["shards"], "path": tmp_path / "saved", "keeps_history": False}
+    whole = SavingLate("fabric", method, save_after=(5,), saving_ranks=(0,), **common)
+    assert_one_model(hosts, tmp_path, whole, Run("fabric", method, resume_after=5, **common))
 
 
 @both

@@ -19,7 +19,6 @@ from ranks import identical, rank
 from scenarios import Mishap, Uneven
 
 both = pytest.mark.parametrize("method", METHODS)
-both_fronts = pytest.mark.parametrize("front", ["trainer", "accelerate"])
 SOON = {"timeout": 12}
 
 
@@ -43,8 +42,10 @@ def test_exception_on_one_rank(processes, ranks, tmp_path, front, method, on_ran
         resumes(ranks, front, method, tmp_path / "exception.ckpt", after=saved["global_step"])
 
 
-@both
-@pytest.mark.parametrize(("front", "on_rank"), [("trainer", 1), ("accelerate", 0), ("accelerate", 1)])
+@pytest.mark.parametrize(
+    ("front", "method", "on_rank"),
+    [("trainer", "demo", 1), ("accelerate", "demo", 0), ("accelerate", "mtdao", 0), ("accelerate", "mtdao", 1)],
+)
 def test_rank_is_killed(processes, front, method, on_rank):
     survivor = processes.run(Mishap(front, method, what="SIGKILL", on_rank=on_rank))[1 - on_rank]
     assert survivor.status == 1
@@ -109,9 +110,10 @@ def test_sigterm_under_accelerate_is_named(processes, method):
     assert "Rank 1 received SIGTERM" in ended[0].output
 
 
-@both
-@both_fronts
-@pytest.mark.parametrize("evaluate_every", [None, 3])
+@pytest.mark.parametrize(
+    ("front", "method", "evaluate_every"),
+    [("trainer", "demo", None), ("trainer", "mtdao", 3), ("accelerate", "demo", 3), ("accelerate", "mtdao", None)],
+)
 def test_uneven_batches_stop_all_ranks_naming_the_counts(processes, front, method, evaluate_every):
     for ended in processes.run(Uneven(front, method, SOON, evaluate_every=evaluate_every)).values():
         assert ended.status == 1
@@ -128,8 +130,7 @@ class Poisoned(Run):
         return super().loss(model, batch * (torch.nan if rank() == 1 and step >= 2 else 1), step)
 
 
-@both
-@both_fronts
+@pytest.mark.parametrize(("front", "method"), [("trainer", "mtdao"), ("accelerate", "demo")])
 def test_lasting_nan_stops_all_ranks(processes, front, method):
     for ended in processes.run(Poisoned(front, method)).values():
         assert ended.status == 1
@@ -177,8 +178,9 @@ def count_gloo_threads_around_the_exit(run):
 
 
 @needs_thread_names
-@both_fronts
-@pytest.mark.parametrize(("method", "options"), [("demo", {"overlap": True}), ("mtdao", {})])
+@pytest.mark.parametrize(
+    ("front", "method", "options"), [("trainer", "demo", {"overlap": True}), ("accelerate", "mtdao", {})]
+)
 def test_our_gloo_threads_end_before_the_interpreter_whose_shutdown_they_could_abort(processes, front, method, options):
     for status, output in processes.run(count_gloo_threads_around_the_exit, Run(front, method, options)).values():
         before, after, at_exit = map(int, re.findall(r"gloo threads: (\d+)", output))

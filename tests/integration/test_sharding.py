@@ -75,7 +75,8 @@ def test_weights_convert_with_torch_alone(ranks, tmp_path):
 
 
 def on_own_disks(folder, run):
-    (disk := folder / f"node{rank() // 2}").mkdir(exist_ok=True)
+    disk = folder / f"node{rank() // 2}"
+    disk.mkdir(exist_ok=True)
     before = os.getcwd()
     os.chdir(disk)
     try:
@@ -169,7 +170,8 @@ def train_two_networks():
     become_nodes()
     with pytest.raises(ValueError, match="Under manual optimization.*call fully_shard"):
         trainer("mtdao", SHARD).fit(GAN())
-    trainer("mtdao", SHARD).fit(model := ShardedByHand())
+    model = ShardedByHand()
+    trainer("mtdao", SHARD).fit(model)
     return snapshot(model.state_dict().values())
 
 
@@ -192,7 +194,8 @@ def export(folder):
 def test_accelerate_clips_by_the_node_s_norm_and_exports_whole_weights(ranks, tmp_path):
     weights, norms = zip(*ranks(4).run(export, tmp_path), strict=True)
     assert norms[0] == norms[1] != norms[2] == norms[3]
-    (model := network()).load_state_dict(load_file(tmp_path / "model.safetensors"))
+    model = network()
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"))
     assert identical(snapshot(model.parameters()), *weights)
 
 
@@ -223,14 +226,16 @@ def refusals():
             host.prepare(model)
 
     refused("no module of that class. Did you mean 'Linear'", {"shard": "linear"}, network())
-    refused("prepare the model before its optimizer", SHARD, model := network(), adamw(model.parameters()))
+    model = network()
+    refused("prepare the model before its optimizer", SHARD, model, adamw(model.parameters()))
     refused("on the meta device", SHARD, network().to("meta"))
     mesh = dist.init_device_mesh("cpu", (2,))
     refused("Set shard=True", {}, dist.fsdp.fully_shard(network(), mesh=mesh))
     refused(
         "belong to different workers", {**SHARD, "ranks_per_worker": 1}, dist.fsdp.fully_shard(network(), mesh=mesh)
     )
-    dist.fsdp.fully_shard((model := network())[0], mesh=mesh)
+    model = network()
+    dist.fsdp.fully_shard(model[0], mesh=mesh)
     refused("2.weight is not, so nothing would average", SHARD, model)
 
 
@@ -254,7 +259,8 @@ def test_rank_0_saves_alone_and_one_node_resumes_exactly(ranks, tmp_path, cls, f
 def export_on_rank_0(method, path):
     become_nodes()
     host = accelerator(method, SHARD)
-    model, optimizer = host.prepare(net := network(), adamw(net.parameters()))
+    net = network()
+    model, optimizer = host.prepare(net, adamw(net.parameters()))
     for batch in own_batches(3):
         optimizer.zero_grad()
         host.backward(loss_of(model, batch))

@@ -35,5 +35,6 @@ def test_a_suspended_peer_is_alive_and_a_killed_one_has_ended(monkeypatch):
 
 
 def test_a_port_that_refuses_from_the_start_is_not_taken_for_a_killed_peer():
-    (probe := LivenessProbe()).watch(("127.0.0.1", free_port()))
+    probe = LivenessProbe()
+    probe.watch(("127.0.0.1", free_port()))
     assert not probe.peer_has_ended()

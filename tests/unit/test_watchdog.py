@@ -188,7 +188,8 @@ def test_a_failure_elsewhere_ends_the_wait_for_a_collective():
 
 @pytest.mark.parametrize(("peer_exits_at", "earliest", "latest"), [(1, 1, 1.5), (100, 4, 4.5)])
 def test_a_failed_rank_keeps_the_store_up_briefly_for_the_others(monkeypatch, peer_exits_at, earliest, latest):
-    monkeypatch.setattr(faulthandler, "dump_traceback_later", forced_exit := mock.Mock())
+    forced_exit = mock.Mock()
+    monkeypatch.setattr(faulthandler, "dump_traceback_later", forced_exit)
     job = SimulatedJob(2, timeout=40)
     job.ranks[0].report(KeyError())
     job.at(peer_exits_at, lambda: job.exit(1))
@@ -199,7 +200,8 @@ def test_a_failed_rank_keeps_the_store_up_briefly_for_the_others(monkeypatch, pe
 
 @pytest.mark.parametrize("blocked", ["in the script", "in the teardown, behind the GPU", ""])
 def test_the_thread_ends_a_process_that_does_not_act_on_a_failure(monkeypatch, blocked):
-    monkeypatch.setattr(os, "_exit", forced_exit := mock.Mock())
+    forced_exit = mock.Mock()
+    monkeypatch.setattr(os, "_exit", forced_exit)
     monkeypatch.setattr(watchdog, "_mark_device", lambda: lambda: "GPU" not in blocked)
     first, second = SimulatedJob(2, timeout=0.04).ranks
     second.report(KeyError())
