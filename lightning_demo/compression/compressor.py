@@ -1,6 +1,6 @@
 """The tile compressor in plain torch: from gradients to a packet, and from all workers' packets to new weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import groupby
@@ -23,6 +23,9 @@ from lightning_demo.compression.transforms import Basis, exact_matmul, signs
 from lightning_demo.ops import muon, reductions
 
 _WORKERS_AT_ONCE, _TILES_AT_ONCE = 4, 1024  # whichever is more; decoding takes scratch space for each
+ROUNDING = 1e-5  # a smaller relative change of a signature is no write
+
+Changes = Mapping[int, Sequence[Tensor]]  # by a slot's index: places in its flattened tensor, and what they lose
 
 
 class TileCompressor:
@@ -93,6 +96,21 @@ class TileCompressor:
                     torch.mv(tiles.flatten(0, 1), signs(bucket.width, tiles.device), out=sums)
         return result
 
+    def find_writes(
+        self, before: list[Tensor], after: list[Tensor], written_at: list[Tensor], step: int, since: int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """From two sets of signatures: each tile's squared change, and whether it is the first after step ``since``.
+
+        The lists have a tensor for each bucket. The tiles that have changed get ``step`` in ``written_at``.
+        """
+        changes, are_first = [], []
+        for then, now, last in zip(before, after, written_at, strict=True):
+            change = (now - then).square_().sum(dim=1).nan_to_num_(torch.inf)
+            changes.append(change.masked_fill_(change < ROUNDING**2 * now.square().sum(dim=1), 0))
+            are_first.append((change > 0) & (last <= since))
+            last.masked_fill_(change > 0, step)
+        return changes, are_first
+
     def drop_overwritten(self, buffers: Buffers, changes: list[Tensor], always: list[Tensor]) -> list[Tensor]:
         """Empty the tiles whose weights were changed by more than the buffer holds, or at all if ``always`` says so.
 
@@ -140,6 +158,24 @@ class TileCompressor:
                         rows, direction = slice(None), muon.orthogonalize_(matrix, self.layout.slab_size)
                     # X <- (1 - decay) X - step size * D
                     _descend_(piece.slot, rows, direction, *rates_of[piece.slot])
+
+    def changes(self, body: Tensor, factor: float) -> Changes:
+        """A packet that has no transform, times ``factor``. What lies in a tile's padding becomes a zero at place 0."""
+        buckets, changes = self.layout.buckets, {}
+        sections = body[: self.layout.body_bytes].split([each.tiles * each.codec.tile_bytes for each in buckets])
+        for bucket, data in zip(buckets, sections, strict=True):
+            counts = [slot.tiling.tiles for slot in bucket.slots]
+            positions, values = bucket.codec.decode(data.view(bucket.tiles, -1))
+            for slot, where, what in zip(bucket.slots, positions.split(counts), values.split(counts), strict=True):
+                tiling, tiles = slot.tiling, torch.arange(len(where), device=where.device).unsqueeze(1)
+                rows = tiles // tiling.tiles_per_band * tiling.height + where // tiling.width
+                cols = tiles % tiling.tiles_per_band * tiling.width + where % tiling.width
+                is_inside = (rows < tiling.rows) & (cols < tiling.cols)
+                changes[slot.index] = [
+                    ((rows * tiling.cols + cols) * is_inside).flatten(),
+                    (factor * what * is_inside).flatten(),
+                ]
+        return changes
 
     def put_back(self, body: Tensor, buffers: Buffers, step: int) -> None:
         """Return to the momentum what :meth:`compress` took out for a packet that did not arrive."""

@@ -53,6 +53,12 @@ class Slot:
     tiling: Tiling
     index: int = 0  # the parameter's
     is_orthogonalized: bool = False  # in place of being normalized
+    input_dtype: torch.dtype | None = None  # if it is not the tensor's, as with master weights
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        """Of the tensor, and of its inputs."""
+        return self.tensor.dtype, self.input_dtype or self.tensor.dtype
 
 
 @dataclass(frozen=True)

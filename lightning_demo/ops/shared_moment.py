@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_TINY = 1e-37
-_SPREAD_FOR_DISTANCE = 6.0  # the logarithm of a spread, for each unit of distance between the own and shared means
-_MOST_LOWER_SPREAD = 4  # times the workers. The mean of their moments is at least one part in W of any one's
+TINY = 1e-37
+SPREAD_FOR_DISTANCE = 6.0  # the logarithm of a spread, for each unit of distance between the own and shared means
+MOST_LOWER_SPREAD = 4  # times the workers. The mean of their moments is at least one part in W of any one's
 
 
 class SharedMoment(NamedTuple):
@@ -51,10 +51,10 @@ def rank_one(means: Tensor, cols: int) -> Tensor:
 
 def packed(own: Tensor, mean: Tensor, cols: int, workers: int) -> Tensor:
     """A :class:`SharedMoment` in one vector, from this worker's :func:`marginals` and the mean of all workers'."""
-    distances = (own - mean).abs() / (own + mean).clamp(min=_TINY)
-    spread = (_SPREAD_FOR_DISTANCE * (distances[:cols].mean() + distances[cols:].mean())).exp().view(1)
-    return torch.cat([1 / spread.clamp(max=_MOST_LOWER_SPREAD * workers), spread, _relative(mean[:cols]), mean[cols:]])
+    distances = (own - mean).abs() / (own + mean).clamp(min=TINY)
+    spread = (SPREAD_FOR_DISTANCE * (distances[:cols].mean() + distances[cols:].mean())).exp().view(1)
+    return torch.cat([1 / spread.clamp(max=MOST_LOWER_SPREAD * workers), spread, _relative(mean[:cols]), mean[cols:]])
 
 
 def _relative(means: Tensor) -> Tensor:
-    return means / means.mean().clamp(min=_TINY)
+    return means / means.mean().clamp(min=TINY)

@@ -138,9 +138,10 @@ def _clip_by_norm_(
         return original(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
     reported = _reported(norms, gradients, error_if_nonfinite)
     factor = (float(max_norm) / (norms.mean + _EPSILON)).clamp(max=1)
-    for device in {gradient.device for gradient in gradients}:
-        held = [shards.local(each) for each in gradients if each.device == device]
-        torch_patches.foreach.mul_(held, factor.to(device))
+    for device, dtype in {(gradient.device, gradient.dtype) for gradient in gradients}:
+        held = [shards.local(each) for each in gradients if (each.device, each.dtype) == (device, dtype)]
+        # A GPU rounds the factor to the gradients' dtype anyway, and takes them together only if it has been rounded.
+        torch_patches.foreach.mul_(held, factor.to(device, factor.dtype if device.type == "cpu" else dtype))
     for engine in norms.engines:
         engine.clipping.factor = factor if engine.clipping.factor is None else engine.clipping.factor * factor
     return reported

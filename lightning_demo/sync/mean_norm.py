@@ -1,6 +1,7 @@
 """The norm of the workers' mean gradient, which no worker holds."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -31,10 +32,11 @@ def sketch_width(elements: int) -> int:
 
 def measure(sketch: Tensor, own_norm: Tensor, is_wanted: bool, topology: Topology, traffic: Traffic) -> Measurement:
     """Collective. The sketches give only the shrinkage, so the result is exact where the workers agree."""
-    is_finite = own_norm.isfinite() & sketch.square().sum().isfinite()
-    terms = torch.cat([sketch, sketch.square().sum().view(1), own_norm.float().square().view(1)]).where(is_finite, 0)
-    flags = torch.stack([~is_finite, torch.full_like(is_finite, is_wanted)])
-    means = small_means.mean(torch.cat([terms, flags]), topology, traffic)
+    squares = torch.stack([sketch.square().sum(), own_norm.float().square()])
+    is_not_finite = ~(squares.max() < inf)  # a NaN too
+    terms = torch.cat([sketch, squares]).masked_fill_(is_not_finite, 0)
+    flags = [is_not_finite.float().view(1), terms.new_full((1,), is_wanted)]
+    means = small_means.mean(torch.cat([terms, *flags]), topology, traffic)
     sketch_square, own_square, not_finite, wanted = means[-4:]
     shrinkage = (means[:-4].square().sum() / sketch_square.clamp(min=_TINY)).sqrt().clamp(max=1)
     return Measurement(shrinkage * own_square.sqrt(), shrinkage, not_finite == 0, wanted > 0)
@@ -53,7 +55,7 @@ class Estimator:
     def observe(self, own_norm: Tensor, measurement: Measurement | None) -> None:
         own, usual = own_norm.float(), self._usual.to(own_norm.device)
         followed = usual.lerp(own.minimum(_MOST_GROWTH * usual), 1 - _SMOOTHING).where(usual > 0, own)
-        self._usual = followed.where(own.isfinite(), usual)
+        self._usual = followed.where(own < inf, usual)
         if measurement is not None:
             self._shrinkage = measurement.shrinkage.where(measurement.norm > 0, self._shrinkage)
 

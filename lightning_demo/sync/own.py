@@ -12,10 +12,12 @@ from torch import Tensor
 
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.ops import reductions
+from lightning_demo.ops.batches import grouped
 from lightning_demo.ops.shards import local
 from lightning_demo.options import Options
 from lightning_demo.sync.params import Group, Param, ParamSet, State, tensors_of
 from lightning_demo.sync.traits import CommunicatingOptimizerError, Traits, traits_of
+from lightning_demo.torch_patches import foreach
 
 
 class Holder(Protocol):
@@ -104,14 +106,15 @@ class OwnOptimizer(ABC):
     @contextmanager
     def moving_weight_copies(self) -> Iterator[None]:
         """Move them as far as the block moves the weights, or the optimizer's next step would undo that."""
-        copies = list(self._weight_copies())
-        for param, copy in copies:
-            copy.sub_(param.weights)
+        pairs = ((copy, param.weights) for param, copy in self._weight_copies())
+        alike = [list(zip(*each, strict=True)) for each in grouped(pairs, lambda pair: (pair[0].dtype, pair[1].dtype))]
+        for copies, weights in alike:
+            foreach.sub_(copies, weights)
         try:
             yield
         finally:
-            for param, copy in copies:
-                copy.add_(param.weights)
+            for copies, weights in alike:
+                foreach.add_(copies, weights)
 
     @abstractmethod
     def _before_step(self) -> None:
@@ -121,11 +124,15 @@ class OwnOptimizer(ABC):
         """The optimizer is about to compute its gradients."""
 
     def _check_gradients(self, params: ParamSet, overflowed: bool) -> bool:
-        """Whether the worker's whole gradient is finite. Collective within a worker that has shards."""
+        """Whether the optimizer may see the gradients. Collective within a worker that has shards."""
+        return bool(self._are_finite(params, overflowed))
+
+    def _are_finite(self, params: ParamSet, overflowed: bool) -> Tensor:
+        """Whether the worker's whole gradient is, on the device."""
         gradients = [each for each in map(Param.dense_gradient, params.trainable) if each is not None]
         norm = reductions.norm(gradients, params.device) + (torch.inf if overflowed else 0)
         is_sharded = any(param.is_sharded for param in params.trainable)
-        return bool((self._engine.topology.intra_node.sum_(norm) if is_sharded else norm).isfinite())
+        return (self._engine.topology.intra_node.sum_(norm) if is_sharded else norm) < torch.inf
 
     def _settings_during_step(self, group: Group, traits: Traits) -> Mapping[str, Any]:
         """The group's settings that are replaced while the optimizer steps."""

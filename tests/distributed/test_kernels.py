@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import mtdao_runs
@@ -9,13 +10,14 @@ import pytest
 import torch
 from mtdao_runs import VARIANTS
 from ranks import Ranks, identical, rank
-from toys import take_steps
+from toys import noise, take_steps
 
 from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import local
+from lightning_demo.ops.sketch import sketch_in_kernel
 from lightning_demo.optim import MTDAO
 from lightning_demo.options import DeMoOptions
 from lightning_demo.sync import wires
@@ -28,6 +30,8 @@ from kernel_cases import CASES, TROUBLES, choose, in_trouble, inputs_for, layout
 
 from lightning_demo.compression.kernels import check  # noqa: E402
 from lightning_demo.compression.kernels.compressor import FusedCompressor  # noqa: E402
+from lightning_demo.methods.demo.kernels.check import results_of  # noqa: E402
+from lightning_demo.methods.demo.kernels.launch import FusedOps  # noqa: E402
 from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels, step_in_kernels  # noqa: E402
 
 
@@ -84,6 +88,39 @@ def test_an_owner_sums_and_compresses_with_the_kernels(interpreters):
     torch.testing.assert_close(first, expected)
 
 
+def train_with_own_steps(fused, build, dtype, **options):
+    """Rank 1's last gradient is not finite. Returns the weights at which each gradient was taken, and the state."""
+    weight = torch.nn.Parameter(noise(8, 6, seed=0).to(dtype))
+    optimizer, history = build([weight]), []
+    take_over(optimizer, DeMoOptions(chunk=8, topk=9, fused=fused, update="own", **options))
+    for step in range(4):
+        engine_of(optimizer).restore_local()
+        history.append(weight.detach().clone())
+        weight.grad = (1 + rank()) * noise(8, 6, seed=10 * step + rank() + 1).to(dtype)
+        if (step, rank()) == (3, 1):
+            weight.grad[0, 0] = torch.nan
+        optimizer.step()
+    engine_of(optimizer).finish()
+    assert all(each.isfinite().all() for each in optimizer.state[weight].values())
+    entry = optimizer.state_dict()["demo"]["workers"][rank()][0]
+    return [*history, weight.detach()], entry["step"], entry["tiles"]
+
+
+@pytest.mark.parametrize(
+    ("build", "dtype", "options"),
+    [
+        (partial(torch.optim.RMSprop, lr=0.01, eps=0.1), torch.bfloat16, {}),
+        (partial(torch.optim.AdamW, lr=0.1, eps=0.3, weight_decay=0.5), torch.float32, {"overlap": True}),
+    ],
+    ids=["RMSprop", "AdamW"],
+)
+def test_an_optimizers_own_steps_are_the_same_with_the_kernels(interpreters, build, dtype, options):
+    expected, actual = (interpreters(train_with_own_steps, fused, build, dtype, **options) for fused in (False, True))
+    torch.testing.assert_close(actual, expected)
+    assert [steps for _, steps, _ in actual] == [4, 3]
+    assert torch.equal(actual[0][0][-1], actual[1][0][-1])
+
+
 @pytest.mark.parametrize(("trouble", "reason"), TROUBLES)
 def test_all_ranks_fall_back_with_a_warning(interpreters, trouble, reason):
     for name, (message,) in interpreters(choose, trouble):
@@ -133,6 +170,9 @@ def test_what_is_not_covered_takes_the_torch_path_quietly(interpreters):
     assert interpreters(choose_for_what_is_not_covered) == [[("TileCompressor", [])] * 5] * 2
 
 
+ON_FEW_BYTES = ("encode_kernel", "writes_kernel", "changes_kernel")
+
+
 @contextmanager
 def compiling(capability):
     """In place of a launch, compile the kernel for its arguments. Yields the results by name."""
@@ -179,11 +219,23 @@ def test_compiles(capability, tensor_cores, options):
         compressor.take_in(inputs, torch.tensor(True))
         compressor.signatures()
         compressor.drop_overwritten(layout.new_buffers(), [torch.ones(1)], [torch.tensor([True])])
+        compressor.find_writes(*[compressor.signatures()] * 2, [torch.zeros(1, dtype=torch.int64)], step=1, since=0)
+        compressor.changes(body, 0.5)
         step_in_kernels(engine_of(alone).rule, items, torch.ones(()), torch.tensor(True))
         norm_in_kernels([weight], weight.device)
-    assert len(compiled) == 9
+    assert len(compiled) == 11
     for name, kernel in compiled.items():
         assert kernel.asm["cubin"]
         assert "atom." not in kernel.asm["ptx"]
         assert (tensor_cores in kernel.asm["ptx"]) == (name in multiplying)
-        assert re.search(r"ld\.global[.\w:]*\.v4", kernel.asm["ptx"]) or name == "encode_kernel"
+        assert re.search(r"ld\.global[.\w:]*\.v4", kernel.asm["ptx"]) or name in ON_FEW_BYTES
+
+
+def test_the_kernels_on_whole_parameters_compile():
+    weights = [torch.zeros(8, 8), torch.zeros(8, 8, dtype=torch.bfloat16)]
+    with compiling(90) as compiled:
+        list(results_of(FusedOps(weights)))
+        sketch_in_kernel(weights, 1021, 0, weights[0].device)
+    assert len(compiled) == 8
+    assert not any("atom." in kernel.asm["ptx"] for kernel in compiled.values())
+    assert re.search(r"ld\.global[.\w:]*\.v4", compiled["undo_kernel"].asm["ptx"])

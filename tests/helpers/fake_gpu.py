@@ -272,6 +272,7 @@ def _launches(name, args):
     is_fast = all(len(each) == 1 for each in (dtypes if name == "_foreach_copy_" else [set().union(*dtypes)]))
     if name.startswith("_foreach"):
         is_fast &= all(len(set(map(_layout, each))) == 1 and _is_dense(each[0]) for each in zip(*lists, strict=True))
+        is_fast &= all(each.dtype in dtypes[0] for each in args if _is_on_gpu(each))
     return 1 if is_fast else len(lists[0])
 
 

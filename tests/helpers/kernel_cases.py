@@ -22,12 +22,16 @@ from lightning_demo.compression.kernels.compressor import FusedCompressor
 from lightning_demo.compression.layout import Layout
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.job.takeover import take_over
+from lightning_demo.methods.demo.kernels.check import compare_ops
+from lightning_demo.methods.demo.kernels.launch import FusedOps
+from lightning_demo.methods.demo.parameter_ops import Undoing
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import dispatch, local
 from lightning_demo.methods.mtdao.kernels import launch as local_kernels
 from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels
 from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.ops import shared_moment
+from lightning_demo.ops.sketch import sketch_in_kernel, sketch_in_torch
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.sync.params import Param
@@ -264,7 +268,40 @@ def norms(device):
         assert not norm_in_kernels(tensors, flat.device).isfinite()
 
 
+def operations_on_parameters(device):
+    def new_weights():
+        torch.manual_seed(0)
+        shapes = [(33, 65), (34, 68), (130,), (), (6, 4, 3, 3), (2, 9, 20)]
+        weights = [torch.randn(shape, device=device) for shape in shapes]
+        weights[4] = weights[4].contiguous(memory_format=torch.channels_last).bfloat16()
+        return [*weights[:5], weights[5].half()[..., :18]]
+
+    compare_ops(new_weights)
+
+
+def steps_that_must_be_zero(device):
+    """Of weights that have only decayed, beside an empty shard and a parameter that had no gradient."""
+    before = [torch.randn(shape, device=device) for shape in ((0, 4), (9, 8), (9, 8), (5,))]
+    before[2] = before[2].bfloat16()
+    weights, copies = [each * (1 - 0.0123) for each in before], [each.clone() for each in before]
+    FusedOps(weights).undo_steps(copies, [*[Undoing(0.0123, True, None)] * 3, None])
+    assert identical(weights, before)
+    assert not any(each.any() for each in copies[:3])
+
+
+def sketches(device):
+    """The long tensor takes two programs, and the short ones wrap around a row."""
+    flat = torch.randn(140000, device=device)
+    tensors = [flat[1:], flat[:0], flat[:3000].bfloat16(), flat[:900].half(), flat[:2400].view(40, 60).T, flat[5]]
+    for width, some in ((17, tensors[1:]), (1021, tensors)):
+        actual, expected = (each(some, width, 3, flat.device) for each in (sketch_in_kernel, sketch_in_torch))
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
 CASES = {
+    "operations on parameters": operations_on_parameters,
+    "steps that must be zero": steps_that_must_be_zero,
+    "sketches": sketches,
     "local_muon": shapes_case([(64, 64), (40, 9), (8, 200)], update="local_muon"),
     "defaults": shapes_case([(127, 64), (64,), (64, 64)], packets=3),
     "adam with the DCT": shapes_case([(70, 64), (64,)], transform="dct"),

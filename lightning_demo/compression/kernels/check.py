@@ -10,7 +10,8 @@ from torch import Tensor
 from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.compression.inputs import Conditioning, GradInput, GradInputs, Moments, moment_dtype
 from lightning_demo.compression.kernels.compressor import FusedCompressor
-from lightning_demo.compression.layout import Buffers, Compression, Layout
+from lightning_demo.compression.layout import Buffers, Compression, Layout, Slot
+from lightning_demo.compression.tiling import Tiling
 from lightning_demo.ops.shared_moment import SharedMoment
 from lightning_demo.ops.triton_support import require_close
 
@@ -20,7 +21,7 @@ _AFTER_NEWTON_SCHULZ = 3e-2  # the kernel multiplies in fp16, and five rounds ma
 
 def check_layout(layout: Layout) -> None:
     for bucket in layout.buckets:
-        dtypes = frozenset(slot.tensor.dtype for slot in bucket.slots)
+        dtypes = frozenset(slot.dtypes for slot in bucket.slots)
         check_tile(bucket.height, bucket.width, dtypes, layout.settings, layout.device, bucket.is_orthogonalized)
 
 
@@ -28,24 +29,28 @@ def check_layout(layout: Layout) -> None:
 def check_tile(
     height: int,
     width: int,
-    dtypes: frozenset[torch.dtype],
+    dtypes: frozenset[tuple[torch.dtype, torch.dtype]],
     settings: Compression,
     device: torch.device,
     is_orthogonalized: bool,
 ) -> None:
-    """Compile and run every kernel for one shape of tile. Raises if a result is wrong."""
+    """Compile and run every kernel for one shape of tile. Raises if a result is wrong.
+
+    ``dtypes`` are those of ``Slot.dtypes``.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
-    def samples() -> list[Tensor]:
+    def samples(of_inputs: bool = True) -> list[Tensor]:
         """In each dtype, a contiguous tile and one that is not."""
-        return [
-            random(height, width, stride).to(dtype)[:, :, 0] for dtype in sorted(dtypes, key=str) for stride in (1, 2)
-        ]
+        pairs = sorted(dtypes, key=str)
+        return [random(height, width, stride).to(pair[of_inputs])[:, :, 0] for pair in pairs for stride in (1, 2)]
 
-    layout = Layout.of(samples(), settings, orthogonalized=is_orthogonalized)
+    tiling = Tiling.of((height, width), settings.chunk)
+    with_inputs = enumerate(zip(samples(of_inputs=False), samples(), strict=True))
+    layout = Layout((Slot(x, tiling, index, is_orthogonalized, u.dtype) for index, (x, u) in with_inputs), settings)
     buffers = layout.new_buffers()
 
     def an_input(gradient: Tensor, worker: int) -> GradInput:
@@ -69,6 +74,8 @@ def check_tile(
     if settings.normalizes:
         compare_take_in(layout, [an_input(each, 0) for each in samples()])
     compare_overwrites(layout, buffers)
+    if settings.transform == "identity":
+        compare_changes(layout, bodies[0])
     if settings.phi != "muon":
         rates = torch.tensor([[0.25, 0.125]] * len(layout.slots), dtype=torch.float32, device=device)
         compare_update(layout, torch.stack(bodies), rates)
@@ -126,9 +133,21 @@ def compare_overwrites(layout: Layout, buffers: Buffers) -> None:
             copies = {key: buffer.clone() for key, buffer in buffers.items()}
             dropped = compressor.drop_overwritten(copies, changes, [each % 2 == 0 for each in turns])
             result += [*copies.values(), *(each.float() for each in dropped)]
+            after = result[: len(turns)]
+            before = [now * (1 + turn.unsqueeze(1) // 2) for now, turn in zip(after, turns, strict=True)]
+            written_at = [turn % 2 for turn in turns]
+            changes, are_first = compressor.find_writes(before, after, written_at, step=5, since=0)
+            result += [each.float() for each in (*changes, *are_first, *written_at)]
         results.append(result)
     for expected, actual in zip(*results, strict=True):
         require_close("the check for overwritten weights", actual, expected, 1e-5)
+
+
+def compare_changes(layout: Layout, body: Tensor) -> None:
+    expected, actual = (each(layout).changes(body, 0.5) for each in (TileCompressor, FusedCompressor))
+    for index, (places, amounts) in expected.items():
+        require_close("a packet's values", actual[index][1], amounts, 0.0)
+        require_close("a packet's places", actual[index][0], places.where(amounts != 0, actual[index][0]), 0.0)
 
 
 def _tolerance_for(stored: Tensor) -> float:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_demo.compression.compressor import TileCompressor
+from lightning_demo.compression.compressor import Changes, TileCompressor
 from lightning_demo.compression.inputs import GradInput, GradInputs, moment_dtype
 from lightning_demo.compression.kernels.codec import encode_kernel
 from lightning_demo.compression.kernels.compress import compress_kernel, square_kernel
 from lightning_demo.compression.kernels.direction import FACTORS, take_in_kernel
-from lightning_demo.compression.kernels.overwrites import drop_kernel, signature_kernel
+from lightning_demo.compression.kernels.overwrites import drop_kernel, signature_kernel, writes_kernel
 from lightning_demo.compression.kernels.spec import TileSpec
 from lightning_demo.compression.kernels.tables import TensorTable, tile_places
 from lightning_demo.compression.kernels.transform import split_dct
-from lightning_demo.compression.kernels.update import update_kernel
+from lightning_demo.compression.kernels.update import changes_kernel, update_kernel
 from lightning_demo.compression.layout import Bucket, Buffers, Layout, Slot
 from lightning_demo.compression.transforms import signs
 from lightning_demo.ops.transfers import upload
@@ -32,8 +32,9 @@ class _BucketPlan:
 
     def __init__(self, bucket: Bucket, numbers: dict[Slot, int], transform: str, device: torch.device) -> None:
         self.bucket = bucket
-        dtypes = frozenset(slot.tensor.dtype for slot in bucket.slots)
-        self.spec = spec = TileSpec(bucket.height, bucket.width, bucket.codec, dtypes, bucket.is_orthogonalized)
+        dtypes, of_inputs = map(frozenset, zip(*(slot.dtypes for slot in bucket.slots), strict=True))
+        spec = TileSpec(bucket.height, bucket.width, bucket.codec, dtypes, bucket.is_orthogonalized, of_inputs)
+        self.spec = spec
         self.nbytes = bucket.tiles * bucket.codec.tile_bytes
         self.places = tile_places([numbers[s] for s in bucket.slots], [s.tiling for s in bucket.slots], device)
 
@@ -58,7 +59,8 @@ class FusedCompressor(TileCompressor):
         self._params = [slot.tensor for slot in layout.slots]
         dtypes = [each.dtype for each in self._params]
         of_moments = list(map(moment_dtype, dtypes))
-        self._gradients, self._weights = (TensorTable(dtypes, tilings, layout.device) for _ in range(2))
+        self._weights = TensorTable(dtypes, tilings, layout.device)
+        self._gradients = TensorTable([slot.dtypes[1] for slot in layout.slots], tilings, layout.device)
         self._firsts, self._seconds = (TensorTable(of_moments, tilings, layout.device) for _ in range(2))
         self._tabled: GradInputs = ()
 
@@ -126,8 +128,19 @@ class FusedCompressor(TileCompressor):
         return result
 
     @override
+    def find_writes(
+        self, before: list[Tensor], after: list[Tensor], written_at: list[Tensor], step: int, since: int
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        changes = [torch.empty_like(each, dtype=torch.float32) for each in written_at]
+        are_first = [torch.empty_like(each, dtype=torch.bool) for each in written_at]
+        with on_device(self.layout.device):
+            for plan, *tensors in zip(self._plans, changes, are_first, before, after, written_at, strict=True):
+                self._launch(writes_kernel, plan, *tensors, step, since, num_warps=1)
+        return changes, are_first
+
+    @override
     def drop_overwritten(self, buffers: Buffers, changes: list[Tensor], always: list[Tensor]) -> list[Tensor]:
-        result = [torch.zeros_like(each) for each in always]
+        result = [torch.empty_like(each) for each in always]
         with on_device(self.layout.device):
             for plan, dropped, *flags in zip(self._plans, result, changes, always, strict=True):
                 momentum = buffers[plan.bucket, "momentum"]
@@ -152,6 +165,20 @@ class FusedCompressor(TileCompressor):
                     maxnreg=plan.spec.registers(_UPDATING_AT_ONCE),
                 )
         mark_changed(self._params)
+
+    @override
+    def changes(self, body: Tensor, factor: float) -> Changes:
+        changes = {}
+        with on_device(self.layout.device):
+            for plan, data in zip(self._plans, self._sections(body), strict=True):
+                slots = plan.bucket.slots
+                counts = [slot.tiling.tiles * plan.bucket.codec.k for slot in slots]
+                places, amounts = (data.new_empty(sum(counts), dtype=each) for each in (torch.int64, torch.float32))
+                warps = min(max(plan.spec.block_k // 32, 1), 16)  # decoding is long, so a thread has one value or two
+                self._launch(changes_kernel, plan, places, amounts, data, *plan.places, factor, num_warps=warps)
+                for slot, *parts in zip(slots, places.split(counts), amounts.split(counts), strict=True):
+                    changes[slot.index] = parts
+        return changes
 
     def _moments(self, inputs: GradInputs) -> tuple[Tensor, Tensor]:
         moments = [each and each.moments for each in inputs]

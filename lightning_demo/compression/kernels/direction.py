@@ -57,18 +57,24 @@ def direction_of(
         direction = orthogonalize(first, gradient != 0, spec)
     else:
         if tl.load(shared) != 0:
-            top, left, rows, cols = place
-            limits = tl.load(shared).to(tl.pointer_type(tl.float32))
-            across = _line(tl.load(shared + 1), left, cols, spec.block_width)
-            down = _line(tl.load(shared + 2), top, rows, spec.block_height) * tl.load(factors + BIAS)
-            common = tl.reshape(down[:, None] * across[None, :], second.shape)
-            second = tl.minimum(tl.maximum(common, second * tl.load(limits)), second * tl.load(limits + 1))
+            second = in_place_of(second, shared, tl.load(factors + BIAS), place, spec)
         direction = first / (tl.sqrt(second) + tl.load(factors + EPS))
     return direction
 
 
 @triton.jit
-def _line(address: tl.tensor, first: tl.tensor, length: tl.tensor, block: tl.constexpr) -> tl.tensor:
+def in_place_of(own: tl.tensor, shared: tl.tensor, bias: tl.tensor, place: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+    """A tile of ``SharedMoment.in_place_of``."""
+    top, left, rows, cols = place
+    limits = tl.load(shared).to(tl.pointer_type(tl.float32))
+    across = load_line(tl.load(shared + 1), left, cols, spec.block_width)
+    down = load_line(tl.load(shared + 2), top, rows, spec.block_height) * bias
+    common = tl.reshape(down[:, None] * across[None, :], own.shape)
+    return tl.minimum(tl.maximum(common, own * tl.load(limits)), own * tl.load(limits + 1))
+
+
+@triton.jit
+def load_line(address: tl.tensor, first: tl.tensor, length: tl.tensor, block: tl.constexpr) -> tl.tensor:
     index = first + tl.arange(0, block)
     return tl.load(address.to(tl.pointer_type(tl.float32)) + index, index < length, other=0.0)
 

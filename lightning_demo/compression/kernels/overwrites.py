@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from lightning_demo.compression.compressor import ROUNDING
 from lightning_demo.compression.kernels.tiles import load_tile, locate, positions_in_tile
+
+_LEAST_CHANGE, _INFINITY = tl.constexpr(ROUNDING**2), tl.constexpr(float("inf"))
 
 
 @triton.jit
@@ -17,17 +20,40 @@ def signature_kernel(
     tl.store(out + tl.program_id(0).to(tl.int64) * spec.height + row, sums, row < spec.height)
 
 
+@triton.jit(do_not_specialize=["step", "since"])
+def writes_kernel(
+    changes: tl.tensor,
+    are_first: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
+    written_at: tl.tensor,
+    step: tl.int64,
+    since: tl.int64,
+    spec: tl.constexpr,
+) -> None:
+    tile, row = tl.program_id(0).to(tl.int64), tl.arange(0, spec.block_height)
+    then = tl.load(before + tile * spec.height + row, row < spec.height, other=0.0)
+    now = tl.load(after + tile * spec.height + row, row < spec.height, other=0.0)
+    change = tl.sum((now - then) * (now - then))
+    change = tl.where(change < _INFINITY, change, _INFINITY)
+    change = tl.where(change < tl.sum(now * now) * _LEAST_CHANGE, 0.0, change)
+    tl.store(changes + tile, change)
+    tl.store(are_first + tile, (change > 0) & (tl.load(written_at + tile) <= since))
+    tl.store(written_at + tile, step, change > 0)
+
+
 @triton.jit
 def drop_kernel(
     dropped: tl.tensor, momenta: tl.tensor, changes: tl.tensor, always: tl.tensor, spec: tl.constexpr
 ) -> None:
-    """``dropped`` starts as zeros."""
     tile = tl.program_id(0).to(tl.int64)
     change = tl.load(changes + tile)
-    if change > 0:
+    is_dropped = change > 0
+    if is_dropped:
         positions, inside = positions_in_tile(spec)
         pointers = momenta + tile * spec.codec.size + positions
         momentum = tl.load(pointers, inside, other=0.0)
-        if (tl.load(always + tile) != 0) | (change > tl.sum(momentum * momentum)):
+        is_dropped = (tl.load(always + tile) != 0) | (change > tl.sum(momentum * momentum))
+        if is_dropped:
             tl.store(pointers, 0.0, inside)
-            tl.store(dropped + tile, 1)
+    tl.store(dropped + tile, is_dropped)

@@ -23,11 +23,13 @@ class TileSpec:
     codec: TileCodec
     dtypes: frozenset[torch.dtype]  # of the weights
     is_orthogonalized: bool = False
+    input_dtypes: frozenset[torch.dtype] = frozenset()  # beside the weights' and fp32
 
     def __repr__(self) -> str:
         # Triton puts this in the names of compiled functions, and in the key of its cache.
         kind = "orthogonal" if self.is_orthogonalized else "tile"
-        return f"{kind}_{self.height}x{self.width}_top{self.codec.k}_{self.codec.value_bits}bit_{self.weight_kinds}"
+        kinds = f"{self.weight_kinds}_{self.gradient_kinds}"
+        return f"{kind}_{self.height}x{self.width}_top{self.codec.k}_{self.codec.value_bits}bit_{kinds}"
 
     @cached_property
     def weight_kinds(self) -> int:
@@ -36,7 +38,7 @@ class TileSpec:
 
     @cached_property
     def gradient_kinds(self) -> int:
-        return self._kinds(self.dtypes | {torch.float32})
+        return self._kinds(self.dtypes | self.input_dtypes | {torch.float32})
 
     @cached_property
     def moment_kinds(self) -> int:

@@ -1,6 +1,6 @@
 """Small tensors that tell a kernel where its work lies, so that one launch covers any number of parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 import torch
@@ -30,10 +30,18 @@ class TensorTable:
 
     The kind is the dtype's from ``STRIDED_KINDS``, plus one if every row of a tile starts on a multiple of four
     elements. Only a tensor that is not contiguous has offsets: each row's, and then each column's.
+
+    A tensor is copied to fp32 unless it has its slot's dtype, or one of ``any_slots``.
     """
 
-    def __init__(self, dtypes: Sequence[torch.dtype], tilings: Sequence[Tiling], device: torch.device) -> None:
-        self._device = device
+    def __init__(
+        self,
+        dtypes: Sequence[torch.dtype],
+        tilings: Sequence[Tiling],
+        device: torch.device,
+        any_slots: Collection[torch.dtype] = (),
+    ) -> None:
+        self._device, self._any_slots = device, any_slots
         self._slots = [
             (dtype, tiling.row_dims, tiling.cols % 4 == 0 and tiling.width % 4 == 0)
             for dtype, tiling in zip(dtypes, tilings, strict=True)
@@ -51,7 +59,8 @@ class TensorTable:
             if tensor is None:
                 rows += (0, ABSENT, 0)
                 continue
-            if tensor.dtype is not dtype or not is_addressable(tensor):  # a gradient need not be like its weight
+            is_readable = (tensor.dtype is dtype or tensor.dtype in self._any_slots) and is_addressable(tensor)
+            if not is_readable:  # a gradient need not be like its weight
                 tensor = torch.empty(tensor.shape, dtype=torch.float32, device=self._device).copy_(tensor)
                 self._in_use.append(tensor)
             address, kind = tensor.data_ptr(), STRIDED_KINDS[tensor.dtype]

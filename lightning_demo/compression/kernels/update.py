@@ -52,6 +52,30 @@ def update_kernel(
             tl.store(pointers, rounded(tl.fma(-step_size, direction, decayed), pointers.dtype.element_ty), inside)
 
 
+@triton.jit(do_not_specialize=["body"])
+def changes_kernel(
+    places: tl.tensor,
+    amounts: tl.tensor,
+    body: tl.tensor,
+    owners: tl.tensor,
+    slots: tl.tensor,
+    factor: float,
+    spec: tl.constexpr,
+) -> None:
+    """One packet's coefficients, with their places in the slot's matrix."""
+    codec: tl.constexpr = spec.codec
+    tile, index = tl.program_id(0).to(tl.int64), tl.arange(0, spec.block_k)
+    _, place = locate(owners, slots, spec)
+    top, left, rows, cols = place
+    records = body + tile * codec.tile_bytes + tl.zeros_like(index)
+    positions, values = decode(records, tl.minimum(index, codec.k - 1), codec)
+    positions = tl.where(values != 0, positions, 0)
+    row, col = top + positions // spec.width, left + positions % spec.width
+    inside = (row < rows) & (col < cols)
+    tl.store(places + tile * codec.k + index, tl.where(inside, row * cols + col, 0), index < codec.k)
+    tl.store(amounts + tile * codec.k + index, tl.where(inside, factor * values, 0.0), index < codec.k)
+
+
 @triton.jit
 def _sum(records: tl.tensor, stride: tl.tensor, workers: tl.tensor, ruler: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Add up the workers' coefficients, in rank order.

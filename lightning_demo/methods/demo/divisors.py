@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_demo.methods.demo import adam, second_moments
-from lightning_demo.ops import shared_moment
+from lightning_demo.methods.demo.parameter_ops import Rescaling, SecondMoment, view_of
 from lightning_demo.ops.shards import local
 from lightning_demo.sync.params import Entry, Group, Param
 from lightning_demo.sync.traits import Traits
@@ -22,41 +22,42 @@ class Divisor:
 
     It is read from ``theirs``, the optimizer's state, if that is Adam's. Otherwise a running mean is kept in ``entry``:
     for each element if the optimizer treats each by itself, and for each row and column if not.
+
+    Each tensor is handed on as a view of the size that it must have, since a kernel cannot check that.
     """
 
     def __init__(self, param: Param, group: Group, traits: Traits, entry: Entry, theirs: Mapping[str, Any]) -> None:
-        self._param, self._traits, self._entry, self._theirs = param, traits, entry, theirs
-        self._cols = second_moments.view_of(param).cols
-        self._beta = float(group["betas"][1]) if traits.is_adam else _BETA
+        self._weights, self._traits, self._entry, self._theirs = param.weights, traits, entry, theirs
+        self._view = view_of(param.weights.shape)
+        self.beta = float(group["betas"][1]) if traits.is_adam else _BETA
         self._eps = max(group["eps"], _TINY) if traits.is_adam and isinstance(group.get("eps"), float) else _TINY
 
-    def take_in_gradient(self) -> None:
-        """Before the optimizer's step. Whether Adam's state can be read shows only after its first."""
+    def count_gradient(self) -> SecondMoment | None:
+        """The running mean that must take in the gradient, before the optimizer's step.
+
+        Whether Adam's state can be read shows only after its first.
+        """
         if self._traits.is_adam and (not self._theirs or self._is_adams):
-            return
-        gradient = self._param.dense_gradient()
-        assert gradient is not None
-        squares = gradient.float().square().reshape(-1, self._cols)
-        if not self._traits.is_elementwise:
-            squares = shared_moment.marginals(squares)
+            return None
         if _SQUARES not in self._entry:
-            self._entry |= {_SQUARES: torch.zeros_like(squares), _COUNT: 0}
-        self._entry[_SQUARES] = self._entry[_SQUARES].to(squares.device).lerp_(squares, 1 - self._beta)
+            self._entry |= {_SQUARES: self._weights.new_zeros(self._shape_of_squares, dtype=torch.float32), _COUNT: 0}
         self._entry[_COUNT] += 1
+        return self._running_mean()
 
-    def marginals(self) -> Tensor | None:
-        own, bias = self._moment()
-        return None if own is None else second_moments.marginals_of(self._param, own, bias)
+    def moment(self, their_steps: int) -> SecondMoment | None:
+        """``their_steps`` is the optimizer's count for the parameter."""
+        if self._is_adams and their_steps:
+            values = local(self._theirs[adam.SECOND]).to(self._weights.device).reshape(self._weights.shape)
+            return SecondMoment(values, 1 - self.beta**their_steps)
+        return self._running_mean() if _SQUARES in self._entry else None
 
-    def as_if_shared(self, step: Tensor) -> Tensor:
+    def rescaling(self, their_steps: int) -> Rescaling | None:
+        """What gives the optimizer's step the common divisor."""
         if second_moments.SHARED not in self._entry:
-            return step
-        self._entry[second_moments.SHARED] = self._entry[second_moments.SHARED].to(step.device)
-        shared, (own, bias) = second_moments.shared_of(self._param, self._entry), self._moment()
-        if own is None or shared is None:
-            return step
-        eps = self._eps * bias**0.5
-        return step * own.sqrt().add_(eps).div_(shared.in_place_of(own, bias).sqrt_().add_(eps)).reshape(step.shape)
+            return None
+        shared = self._entry[second_moments.SHARED] = self._entry[second_moments.SHARED].to(self._weights.device)
+        own = self.moment(their_steps)
+        return own and Rescaling(own, shared.view(2 + self._view.rows + self._view.cols), self._eps * own.bias**0.5)
 
     @property
     def _is_adams(self) -> bool:
@@ -64,13 +65,12 @@ class Divisor:
         is_plain = isinstance(moment, Tensor) and type(local(moment)) is Tensor and moment.is_floating_point()
         return self._traits.is_adam and is_plain and "step" in self._theirs
 
-    def _moment(self) -> tuple[Tensor | None, float]:
-        """A matrix, and the factor by which it is too small."""
-        count = int(self._theirs["step"]) if self._is_adams else 0
-        if count:
-            return local(self._theirs[adam.SECOND]).float().reshape(-1, self._cols), 1 - self._beta**count
-        if _SQUARES not in self._entry:
-            return None, 1.0
-        squares = self._entry[_SQUARES]
-        own = squares if self._traits.is_elementwise else shared_moment.rank_one(squares, self._cols)
-        return own, 1 - self._beta ** self._entry[_COUNT]
+    @property
+    def _shape_of_squares(self) -> tuple[int, ...]:
+        rows, cols = self._view.rows, self._view.cols
+        return (rows, cols) if self._traits.is_elementwise else (rows + cols,)
+
+    def _running_mean(self) -> SecondMoment:
+        squares = self._entry[_SQUARES] = self._entry[_SQUARES].to(self._weights.device).contiguous()
+        bias = 1 - self.beta ** self._entry[_COUNT]
+        return SecondMoment(squares.view(self._shape_of_squares), bias, is_factored=not self._traits.is_elementwise)

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_demo import torch_patches
+from lightning_demo.compression.compressor import Changes
 from lightning_demo.compression.inputs import GradInput
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.methods.demo import adam, checkpoint, second_moments, stand_in, statistics
+from lightning_demo.methods.demo import adam, checkpoint, second_moments, statistics
 from lightning_demo.methods.demo.headers import ReceivedHeaders
 from lightning_demo.methods.demo.inputs import Gradients, Inputs
 from lightning_demo.methods.demo.moments import absorb_aliases, add_aliases
@@ -24,6 +26,7 @@ from lightning_demo.methods.demo.overwrites import Overwrites
 from lightning_demo.methods.demo.own import OwnSteps
 from lightning_demo.methods.demo.plan import Bodies, Plan
 from lightning_demo.methods.demo.rules import TOPKS, DeMoRule
+from lightning_demo.methods.demo.stand_in import StandIn
 from lightning_demo.methods.demo.state import FlatState
 from lightning_demo.methods.demo.statistics import Statistics
 from lightning_demo.methods.demo.two_hops import PacketTwoHops
@@ -57,7 +60,7 @@ class DeMoEngine(Engine):
     def __init__(self, optimizer: Optimizer, rule: DeMoRule, topology: Topology) -> None:
         self._connected_sizes = (1, 1)  # the workers, and the ranks in each
         super().__init__(optimizer, rule, topology)
-        self._stand_in = stand_in.StandIn()
+        self._stand_in = StandIn(rule.options.fused)
         self.own = OwnSteps(self, self._stand_in) if rule.is_own else None
         self._inputs: Inputs = self.own or Gradients(self)
         self._plan = self._new_plan(ParamSet([]), self.rule)
@@ -87,10 +90,11 @@ class DeMoEngine(Engine):
             # If any part of this worker's gradient is not finite, the whole worker sits the step out.
             # At a learning rate of zero, what waits in the buffer must not move the weights either.
             taken = {} if overflowed else self._inputs.take(plan, flat.entries, self._gain(known))
-            moving = {at: each for at, each in taken.items() if self._inputs.rates(plan.by_index[at].group_index)[0]}
-            inputs, packet = plan.inputs(moving), self._new_packet(moving, scaled)
+            rates = [self._inputs.rates(number) for number in range(len(self.groups))]
+            moving = {index: each for index, each in taken.items() if rates[plan.by_index[index].group_index][0]}
+            inputs, packet = plan.inputs(moving), self._new_packet(moving, rates, scaled)
             idle = {index: each for index, each in taken.items() if index not in moving}
-            own_finite = plan.all_finite(plan.inputs(taken) if idle else inputs) & (not overflowed)
+            own_finite = plan.all_finite(plan.inputs(taken) if idle else inputs) & self._is_usable(overflowed)
             finite, unsent = self._across_node(own_finite, flat)
 
             # U is the gain times the optimizer's step or, under the paper's rules, the gradient.
@@ -137,14 +141,13 @@ class DeMoEngine(Engine):
     def _prepare_stand_in(self, packet: Tensor, known: Statistics) -> None:
         if not self._has_stand_in:
             return
-        plan, factor = self._plan, 1 / self._stand_in_divisor(known)
-        shares = (
-            self.topology.intra_node.all_gather(packet[plan.format.size : plan.own_at]) if plan.shared.slots else None
-        )
-        of_shared = {} if shares is None else stand_in.decode(plan.shared, plan.shares.join(shares), factor)
-        self._offer_stand_in({**of_shared, **stand_in.decode(plan.own, packet[plan.own_at :], factor)})
+        plan = self._plan
+        shared, own = packet[plan.format.size : plan.own_at], packet[plan.own_at :]
+        if plan.shared.slots:
+            shared = plan.shares.join(self.topology.intra_node.all_gather(shared))
+        self._offer_stand_in(plan.changes(Bodies(shared, own), 1 / self._stand_in_divisor(known)))
 
-    def _offer_stand_in(self, changes: stand_in.Changes) -> None:
+    def _offer_stand_in(self, changes: Changes) -> None:
         self._stand_in.changes = changes
         if not self.is_managed:  # so no front end says when a training pass begins
             torch_patches.call_before_next_training_pass(weakref.WeakMethod(self.restore_local))
@@ -430,14 +433,14 @@ class DeMoEngine(Engine):
 
     def _share_second_moments(self, sent: _Sent) -> None:
         self._settle_counts()
-        marginals = self._inputs.second_moment_marginals(self._plan)
-        if not marginals:
+        moments = self._inputs.second_moments(self._plan)
+        if not moments:
             return
         self._wait_for_network(sent)
         # Ranks that are out of step would not all come. The check of the headers will say so.
         headers = sent.exchange.headers()[:, FINGERPRINT_AND_STEP]
         if (headers == headers[0]).all():
-            second_moments.share(self, marginals)
+            second_moments.share(self, moments, self.rule.options.fused)
 
     def _new_plan(self, params: ParamSet, rule: DeMoRule) -> Plan:
         return Plan(params, rule, self.topology, self._inputs.weights_of)
@@ -448,10 +451,14 @@ class DeMoEngine(Engine):
             self._flat = FlatState(self._plan, self.state, self.topology.intra_node)
         return self._flat
 
-    def _new_packet(self, gradients: Mapping[int, GradInput], scaled: bool) -> Tensor:
-        rates = [rate for number in range(len(self.groups)) for rate in self._inputs.rates(number)]
+    def _is_usable(self, overflowed: bool) -> Tensor | bool:
+        """The gradient, as far as the inputs do not show it."""
+        return not overflowed and (self.own is None or self.own.was_finite)
+
+    def _new_packet(self, gradients: Mapping[int, GradInput], rates: list[tuple[float, float]], scaled: bool) -> Tensor:
         has_gradient = [index in gradients for index in self._plan.by_index]
-        return self._plan.new_packet(Header(self._fingerprint, self.steps, rates, has_gradient, scaled=scaled))
+        header = Header(self._fingerprint, self.steps, list(chain(*rates)), has_gradient, scaled=scaled)
+        return self._plan.new_packet(header)
 
     def _complete_header(
         self, packet: Tensor, finite: Tensor, unsent: Tensor, gradients: Mapping[int, GradInput], flat: FlatState
@@ -482,10 +489,12 @@ class DeMoEngine(Engine):
 
     def _across_node(self, finite: Tensor, flat: FlatState | None) -> tuple[Tensor, Tensor]:
         """Whether the worker's whole gradient is finite, and at some steps its buffer's norm over its weights'."""
-        sums = torch.cat([(~finite).float().view(1), finite.new_zeros(2, dtype=torch.float32)])
+        sums, node = finite.new_zeros(3, dtype=torch.float32), self.topology.intra_node
         if flat is not None and self.rule.chooses_topk and self.steps % statistics.MEASURES_UNSENT_EVERY == 1:
             sums[1:] = self._plan.squared_norms(flat.buffers)
-        node = self.topology.intra_node
+        elif node.size == 1:
+            return finite, sums[1]
+        sums[0] = ~finite
         if node.size > 1:
             self.traffic.add(node_bytes=AllReduce.cost(sums.nbytes, node.size).sent_bytes)
             node.sum_(sums)

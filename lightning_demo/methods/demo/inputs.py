@@ -6,7 +6,8 @@ from weakref import proxy
 from torch import Tensor
 
 from lightning_demo.compression.inputs import GradInput
-from lightning_demo.methods.demo import adam, second_moments
+from lightning_demo.methods.demo import adam
+from lightning_demo.methods.demo.parameter_ops import SecondMoment
 from lightning_demo.methods.demo.plan import Plan, weights_in_model
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.demo.statistics import sketch_gradients
@@ -25,7 +26,7 @@ class Inputs(Protocol):
     def sketch(self, plan: Plan) -> Tensor | None:
         """Of this step's gradients."""
 
-    def second_moment_marginals(self, plan: Plan) -> dict[Param, Tensor | None]:
+    def second_moments(self, plan: Plan) -> dict[Param, SecondMoment | None]:
         """Of the same parameters on every worker."""
 
     def rates(self, group_index: int) -> tuple[float, float]:
@@ -59,18 +60,18 @@ class Gradients:
     def sketch(self, plan: Plan) -> Tensor | None:
         return sketch_gradients(plan.params.trainable, self._engine.steps)
 
-    def second_moment_marginals(self, plan: Plan) -> dict[Param, Tensor | None]:
+    def second_moments(self, plan: Plan) -> dict[Param, SecondMoment | None]:
         engine = self._engine
         if not engine.rule.compression.normalizes:
             return {}
-        marginals: dict[Param, Tensor | None] = {}
+        moments: dict[Param, SecondMoment | None] = {}
         for param in plan.params.trainable:
             if param.weights.numel() and param.index not in plan.orthogonalized:
                 entry = engine.state[param.tensor]
                 beta2 = engine.rule.conditioning(engine.groups[param.group_index]).beta2
                 bias = 1 - beta2 ** entry["step"] if adam.SECOND in entry else 0
-                marginals[param] = second_moments.marginals_of(param, entry[adam.SECOND], bias) if bias else None
-        return marginals
+                moments[param] = SecondMoment(entry[adam.SECOND], bias) if bias else None
+        return moments
 
     def rates(self, group_index: int) -> tuple[float, float]:
         return self._engine.rule.rates(self._engine.groups[group_index])

@@ -1,8 +1,8 @@
 """Master copies of 16-bit weights, in whose rounding one worker's part of a step would be lost."""
 
-import torch
 from torch import Tensor
 
+from lightning_demo.methods.demo.dispatch import choose_ops
 from lightning_demo.methods.demo.plan import weights_in_model
 from lightning_demo.ops.shards import local
 from lightning_demo.sync.params import Param
@@ -11,7 +11,8 @@ MASTER = "master_weights"  # in a parameter's entry of a checkpoint
 
 
 class MasterWeights:
-    def __init__(self) -> None:
+    def __init__(self, fused: bool) -> None:
+        self._fused = fused
         self.by_param: dict[Tensor, Tensor] = {}
 
     def of(self, param: Param) -> Tensor:
@@ -27,14 +28,13 @@ class MasterWeights:
 
     def read_model(self) -> None:
         """Take in whatever the script has written. A master counts where it rounds to the weights."""
-        for weights, master in self._pairs():
-            weights = weights.to(master.device)
-            torch.where(master.to(weights.dtype) == weights, master, weights, out=master)
+        weights, masters = self._pairs()
+        choose_ops(weights, self._fused).read_into_masters(masters)
 
     def write_model(self) -> None:
-        for weights, master in self._pairs():
-            weights.copy_(master)
+        weights, masters = self._pairs()
+        choose_ops(weights, self._fused).write_from_masters(masters)
 
-    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        pairs = ((local(tensor).detach(), master) for tensor, master in self.by_param.items())
-        return [(weights, master) for weights, master in pairs if weights.dtype != master.dtype]
+    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        tensors = [tensor for tensor, master in self.by_param.items() if tensor.dtype != master.dtype]
+        return [local(tensor).detach() for tensor in tensors], [self.by_param[tensor] for tensor in tensors]

@@ -10,7 +10,6 @@ from lightning_demo.methods.demo.plan import Plan
 from lightning_demo.ops.transfers import upload
 
 _QUIET_STEPS = 64
-_ROUNDING = 1e-5  # a smaller relative change is no write
 
 Saved = Mapping[str, list[Tensor]]
 
@@ -54,15 +53,14 @@ class Overwrites:
         """
         before, nothing = self._signatures, torch.zeros(0, dtype=torch.bool, device=self._plan.device)
         self.note_weights()
-        changes, are_first = [], []
-        for then, now, written_at in zip(before, self._signatures, self._written_at, strict=True):
-            change = (now - then).square_().sum(dim=1).nan_to_num_(torch.inf)
-            changes.append(change.masked_fill_(change < _ROUNDING**2 * now.square().sum(dim=1), 0))
-            are_first.append((change > 0) & (written_at <= step - _QUIET_STEPS))
-            written_at.masked_fill_(change > 0, step)
         dropped: list[Tensor] = []
+        are_first: list[Tensor] = []
         for compressor in self._plan.senders:
             its = slice(len(dropped), len(dropped) + len(compressor.layout.buckets))
-            dropped += compressor.drop_overwritten(buffers, changes[its], are_first[its])
+            changes, firsts = compressor.find_writes(
+                before[its], self._signatures[its], self._written_at[its], step, since=step - _QUIET_STEPS
+            )
+            dropped += compressor.drop_overwritten(buffers, changes, firsts)
+            are_first += firsts
         counts = torch.zeros(len(self._plan.by_index), dtype=torch.int32, device=self._plan.device)
         return torch.cat([nothing, *dropped]), counts.index_add_(0, self._rows, torch.cat([nothing, *are_first]).int())

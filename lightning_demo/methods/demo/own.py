@@ -4,7 +4,7 @@ The optimizer writes each step into the weights. That is read off and undone, so
 have agreed on.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -13,9 +13,11 @@ from typing_extensions import override
 
 from lightning_demo.compression.inputs import Conditioning, GradInput
 from lightning_demo.methods.demo import adam
+from lightning_demo.methods.demo.dispatch import choose_ops
 from lightning_demo.methods.demo.divisors import Divisor
 from lightning_demo.methods.demo.inputs import DeMoHolder
 from lightning_demo.methods.demo.masters import MASTER, MasterWeights
+from lightning_demo.methods.demo.parameter_ops import ParameterOps, SecondMoment, Squaring, Undoing
 from lightning_demo.methods.demo.plan import Plan, weights_in_model
 from lightning_demo.methods.demo.stand_in import StandIn
 from lightning_demo.methods.demo.statistics import sketch_gradients
@@ -34,13 +36,15 @@ class OwnSteps(OwnOptimizer):
 
     def __init__(self, engine: DeMoHolder, stand_in: StandIn) -> None:
         super().__init__(engine)
-        self.masters, self._stand_in = MasterWeights(), stand_in
+        self.masters, self._stand_in = MasterWeights(engine.rule.options.fused), stand_in
         self.copies_differ = False  # the optimizer's copies of the weights, between workers
         self._before: dict[Param, Tensor] = {}  # the weights, during the optimizer's step
         self._moves_before_closure: bool | None = None
         self._steps_taken: dict[int, Tensor] = {}
         self._with_gradient: set[int] = set()
         self._sketch: Tensor | None = None
+        self._their_steps: dict[int, int] = {}  # Adam's count for each parameter, after this step
+        self.was_finite: Tensor | bool = True  # this step's gradient, if only the device knows
 
     def take(self, plan: Plan, entries: list[Entry], gain: float) -> dict[int, GradInput]:
         engine, rule, inputs = self._engine, self._engine.rule, {}
@@ -54,8 +58,7 @@ class OwnSteps(OwnOptimizer):
                 how = how._replace(scale=rule.options.gain or 1.0, lead_limit=_LEAD_LIMIT_IF_LINEAR)
             elif traits.is_adam:
                 beta1, beta2 = map(float, engine.groups[param.group_index]["betas"])
-                count = int(engine.optimizer.state[param.tensor].get("step", 0))
-                scale = adam.gain_for(gain, beta2, count, engine.steps + 1)
+                scale = adam.gain_for(gain, beta2, self._their_steps[param.index], engine.steps + 1)
                 how = Conditioning(scale=scale, lead=rule.lead(beta1 / (1 - beta1)))
             inputs[param.index] = GradInput(self._steps_taken[param.index], how)
         return inputs
@@ -63,9 +66,9 @@ class OwnSteps(OwnOptimizer):
     def sketch(self, plan: Plan) -> Tensor | None:
         return self._sketch
 
-    def second_moment_marginals(self, plan: Plan) -> dict[Param, Tensor | None]:
+    def second_moments(self, plan: Plan) -> dict[Param, SecondMoment | None]:
         divisors = {param: self._divisor(param) for param in plan.params.trainable}
-        return {param: divisor.marginals() for param, divisor in divisors.items() if divisor is not None}
+        return {p: each.moment(self._their_steps.get(p.index, 0)) for p, each in divisors.items() if each is not None}
 
     def rates(self, group_index: int) -> tuple[float, float]:
         group, traits = self._engine.groups[group_index], self.traits[group_index]
@@ -114,13 +117,16 @@ class OwnSteps(OwnOptimizer):
         if not (self._moves_before_closure and self._before):
             self._before = {}  # before the new copy is made
             self._before, self._moves_before_closure = self._copy_of_weights(), bool(self._moves_before_closure)
-        is_finite = super()._check_gradients(params, overflowed)
-        stepped = [param for param in self._before if is_finite and param.tensor.grad is not None]
+        ops, finite = self._ops_for(self._before), self._are_finite(params, overflowed)
+        # Only the host can hide gradients from the optimizer. A GPU gives it zeros instead, and the step is not sent.
+        are_zeroed = not overflowed and ops.zero_unless([param.tensor.grad for param in self._before], finite)
+        self.was_finite = finite if are_zeroed else bool(finite)
+        may_step = are_zeroed or bool(self.was_finite)
+        stepped = [param for param in self._before if may_step and param.tensor.grad is not None]
         self._with_gradient = {param.index for param in stepped}
         self._sketch = sketch_gradients(list(self._before), self._engine.steps) if stepped else None
-        for divisor in filter(None, map(self._divisor, stepped)):
-            divisor.take_in_gradient()
-        return is_finite
+        ops.take_in_squares([self._squaring(param) for param in self._before])
+        return may_step
 
     @override
     @contextmanager
@@ -128,12 +134,7 @@ class OwnSteps(OwnOptimizer):
         before, self._before, self.copies_differ = self._before, {}, True
         with self.moving_weight_copies():
             try:
-                while before:
-                    param, weights = before.popitem()
-                    if param.index in self._with_gradient:
-                        self._steps_taken[param.index] = self._undo_step_(param, weights)
-                    else:
-                        param.weights.copy_(weights)
+                self._steps_taken = self._undo_steps(before)
                 self.masters.read_model()
                 yield
             finally:
@@ -141,17 +142,43 @@ class OwnSteps(OwnOptimizer):
                 self.masters.write_model()
 
     def _copy_of_weights(self) -> dict[Param, Tensor]:
-        return {param: param.weights.clone() for param in ParamSet(self._engine.groups, keep_empty=False).trainable}
+        params = ParamSet(self._engine.groups, keep_empty=False).trainable
+        return dict(zip(params, self._ops_for(params).copies(), strict=True))
 
-    def _undo_step_(self, param: Param, before: Tensor) -> Tensor:
-        """Returns the step without its weight decay, in the memory of ``before``."""
-        weights, decay = param.weights, self.rates(param.group_index)[1]
-        # The decay is rounded as the optimizer's was, so that a weight with no gradient is left with no step.
-        decayed = before if self.traits[param.group_index].rounds else before.to(param.working_dtype)
-        step = (decayed * (1 - decay) if decay else decayed).to(param.working_dtype) - weights
-        weights.copy_(before)
-        divisor = self._divisor(param)
-        return before.copy_(step if divisor is None else divisor.as_if_shared(step))
+    def _undo_steps(self, before: dict[Param, Tensor]) -> dict[int, Tensor]:
+        """Returns the steps without their weight decay, in the memory of ``before``, which is emptied."""
+        self._their_steps = self._read_their_steps()
+        decays = [self.rates(number)[1] for number in range(len(self._engine.groups))]
+
+        def undoing(param: Param) -> Undoing | None:
+            if param.index not in self._with_gradient:
+                return None
+            divisor = self._divisor(param)
+            rescaling = divisor.rescaling(self._their_steps.get(param.index, 0)) if divisor else None
+            return Undoing(decays[param.group_index], self.traits[param.group_index].rounds, rescaling)
+
+        self._ops_for(before).undo_steps(list(before.values()), list(map(undoing, before)))
+        steps = {param.index: step for param, step in before.items() if param.index in self._with_gradient}
+        before.clear()
+        return steps
+
+    def _read_their_steps(self) -> dict[int, int]:
+        """A fused Adam counts on the device, for which the host then waits once."""
+        state, traits, params = self._engine.optimizer.state, self.traits, ParamSet(self._engine.groups).all
+        counts = {p.index: state.get(p.tensor, {}).get("step", 0) for p in params if traits[p.group_index].is_adam}
+        on_device = {index: each for index, each in counts.items() if isinstance(each, Tensor) and not each.is_cpu}
+        if on_device:
+            values = torch.cat([each.view(1) for each in on_device.values()]).tolist()
+            counts.update(zip(on_device, values, strict=True))
+        return {index: int(each) for index, each in counts.items()}
+
+    def _squaring(self, param: Param) -> Squaring | None:
+        divisor = self._divisor(param) if param.index in self._with_gradient else None
+        moment = divisor and divisor.count_gradient()
+        return Squaring(param, moment, divisor.beta) if divisor and moment else None
+
+    def _ops_for(self, params: Iterable[Param]) -> ParameterOps:
+        return choose_ops([param.weights for param in params], self._engine.rule.options.fused)
 
     def _divisor(self, param: Param) -> Divisor | None:
         engine, traits = self._engine, self.traits[param.group_index]

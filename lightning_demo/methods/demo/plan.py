@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_demo.compression.compressor import TileCompressor
+from lightning_demo.compression.compressor import Changes, TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
 from lightning_demo.compression.inputs import GradInput, GradInputs
 from lightning_demo.compression.layout import Buffers, Layout, Slot
@@ -57,9 +59,8 @@ class PacketLayout:
         for param in params.trainable:
             tensor = weights_of(param)
             if tensor.numel():
-                slot = Slot(
-                    tensor, Tiling.of(tensor.shape, settings.chunk), param.index, param.index in self.orthogonalized
-                )
+                tiling, is_orthogonalized = Tiling.of(tensor.shape, settings.chunk), param.index in self.orthogonalized
+                slot = Slot(tensor, tiling, param.index, is_orthogonalized, input_dtype=param.tensor.dtype)
                 slots[ranks > 1 and not param.is_sharded].append(slot)
         self.own, self.shared = Layout(slots[False], settings), Layout(slots[True], settings)
 
@@ -180,10 +181,8 @@ class Plan(PacketLayout):
         return torch.stack([reductions.norm(each, self.device) for each in (list(buffers.values()), weights)]).square()
 
     def all_finite(self, inputs: Mapping[Layout, GradInputs]) -> Tensor:
-        finite = torch.ones((), dtype=torch.bool, device=self.device)
-        for layout, each in inputs.items():
-            finite &= self._compressors[layout].all_finite(each)
-        return finite
+        flags = [self._compressors[layout].all_finite(each) for layout, each in inputs.items()]
+        return reduce(and_, flags) if flags else torch.ones((), dtype=torch.bool, device=self.device)
 
     def bodies_in(self, packet: Tensor) -> list[tuple[TileCompressor, Tensor]]:
         return [(self._compressors[each], packet[at : at + each.body_bytes]) for each, at in self.sent if each.slots]
@@ -217,6 +216,14 @@ class Plan(PacketLayout):
                         [self.rule.muon_scale(*each) for each in of_slots], torch.float32, self.device
                     )
                 self._compressors[layout].update(data, slot_rates, step)
+
+    def changes(self, bodies: Bodies, factor: float) -> Changes:
+        """Of one worker's packet, under a rule that sends steps and has no transform."""
+        changes: dict[int, Sequence[Tensor]] = {}
+        for layout, body in ((self._updated, bodies.shared), (self.own, bodies.own)):
+            if layout.slots:
+                changes.update(self._compressors[layout].changes(body, factor))
+        return changes
 
     def sent_share(self, packet: Tensor, buffers: Buffers) -> float:
         """The packet's share of the squared norm that this rank's momentum had before it was taken out.

@@ -1,0 +1,1 @@
+"""``ParameterOps`` in Triton. One launch covers any number of parameters, and the host never waits."""
