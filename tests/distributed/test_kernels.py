@@ -15,6 +15,7 @@ from toys import noise, take_steps
 from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.job.takeover import take_over
+from lightning_demo.methods.demo import dispatch
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import local
 from lightning_demo.ops.sketch import sketch_in_kernel
@@ -101,6 +102,7 @@ def train_with_own_steps(fused, build, dtype, **options):
             weight.grad[0, 0] = torch.nan
         optimizer.step()
     engine_of(optimizer).finish()
+    assert isinstance(dispatch.choose_ops([weight], fused), FusedOps) == fused
     assert all(each.isfinite().all() for each in optimizer.state[weight].values())
     entry = optimizer.state_dict()["demo"]["workers"][rank()][0]
     return [*history, weight.detach()], entry["step"], entry["tiles"]
@@ -119,6 +121,17 @@ def test_an_optimizers_own_steps_are_the_same_with_the_kernels(interpreters, bui
     torch.testing.assert_close(actual, expected)
     assert [steps for _, steps, _ in actual] == [4, 3]
     assert torch.equal(actual[0][0][-1], actual[1][0][-1])
+
+
+def choose_ops_with_a_wrong_kernel():
+    wrong = mock.patch("lightning_demo.methods.demo.kernels.launch.MOST_LOWER_SPREAD", 1)
+    anew = mock.patch.object(dispatch, "_kernels_work", dispatch._kernels_work.__wrapped__)
+    with wrong, anew, pytest.warns(UserWarning, match="the shared moment differs from the torch path"):
+        assert not isinstance(dispatch.choose_ops([torch.zeros(3)], fused=True), FusedOps)
+
+
+def test_a_wrong_kernel_on_whole_parameters_is_not_used(interpreter):
+    interpreter(choose_ops_with_a_wrong_kernel)
 
 
 @pytest.mark.parametrize(("trouble", "reason"), TROUBLES)
@@ -170,9 +183,6 @@ def test_what_is_not_covered_takes_the_torch_path_quietly(interpreters):
     assert interpreters(choose_for_what_is_not_covered) == [[("TileCompressor", [])] * 5] * 2
 
 
-ON_FEW_BYTES = ("encode_kernel", "writes_kernel", "changes_kernel")
-
-
 @contextmanager
 def compiling(capability):
     """In place of a launch, compile the kernel for its arguments. Yields the results by name."""
@@ -219,23 +229,24 @@ def test_compiles(capability, tensor_cores, options):
         compressor.take_in(inputs, torch.tensor(True))
         compressor.signatures()
         compressor.drop_overwritten(layout.new_buffers(), [torch.ones(1)], [torch.tensor([True])])
-        compressor.find_writes(*[compressor.signatures()] * 2, [torch.zeros(1, dtype=torch.int64)], step=1, since=0)
-        compressor.changes(body, 0.5)
         step_in_kernels(engine_of(alone).rule, items, torch.ones(()), torch.tensor(True))
         norm_in_kernels([weight], weight.device)
-    assert len(compiled) == 11
+    assert len(compiled) == 9
     for name, kernel in compiled.items():
         assert kernel.asm["cubin"]
         assert "atom." not in kernel.asm["ptx"]
         assert (tensor_cores in kernel.asm["ptx"]) == (name in multiplying)
-        assert re.search(r"ld\.global[.\w:]*\.v4", kernel.asm["ptx"]) or name in ON_FEW_BYTES
+        assert re.search(r"ld\.global[.\w:]*\.v4", kernel.asm["ptx"]) or name == "encode_kernel"
 
 
-def test_the_kernels_on_whole_parameters_compile():
+def test_the_other_kernels_compile():
     weights = [torch.zeros(8, 8), torch.zeros(8, 8, dtype=torch.bfloat16)]
+    compressor = FusedCompressor(layout_of([torch.zeros(64, 64)], DeMoRule(DeMoOptions())))
     with compiling(90) as compiled:
+        compressor.find_writes([torch.zeros(1, 64)], [torch.zeros(1, 64)], [torch.tensor([0])], step=1, since=0)
+        compressor.changes(torch.zeros(compressor.layout.body_bytes, dtype=torch.uint8), 0.5)
         list(results_of(FusedOps(weights)))
         sketch_in_kernel(weights, 1021, 0, weights[0].device)
-    assert len(compiled) == 8
+    assert len(compiled) == 10
     assert not any("atom." in kernel.asm["ptx"] for kernel in compiled.values())
     assert re.search(r"ld\.global[.\w:]*\.v4", compiled["undo_kernel"].asm["ptx"])
