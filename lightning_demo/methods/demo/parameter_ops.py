@@ -76,19 +76,16 @@ class ParameterOps:
         return False
 
     def take_in_squares(self, squarings: Sequence[Squaring | None]) -> None:
-        for param, moment, beta in filter(None, squarings):
-            gradient = param.dense_gradient()
-            assert gradient is not None
-            squares = gradient.float().square().reshape(-1, view_of(gradient.shape).cols)
-            moment.values.lerp_(shared_moment.marginals(squares) if moment.is_factored else squares, 1 - beta)
+        for each in filter(None, squarings):
+            _take_in_(*each)
 
     def undo_steps(self, copies: Sequence[Tensor], undoings: Sequence[Undoing | None]) -> None:
         """Put the copies back into the weights. A copy that has an ``Undoing`` becomes the step without its decay."""
         for weights, before, how in zip(self.weights, copies, undoings, strict=True):
-            step = None if how is None else _step_between(before, weights, how)
-            weights.copy_(before)
-            if step is not None:
-                before.copy_(step)
+            if how is None:
+                weights.copy_(before)
+            else:
+                _undo_(weights, before, _step_between(before, weights, how))
 
     def read_into_masters(self, masters: Sequence[Tensor]) -> None:
         """A master's element stays where it rounds to the weight, and takes the weight's value elsewhere."""
@@ -134,6 +131,18 @@ class ParameterOps:
             weights, places = _places(tensor, flat)
             now = weights[places]
             weights.index_put_(places, before.to(weights).where(now == after.to(weights), now))
+
+
+def _take_in_(param: Param, moment: SecondMoment, beta: float) -> None:
+    gradient = param.dense_gradient()
+    assert gradient is not None
+    squares = gradient.float().square().reshape(-1, view_of(gradient.shape).cols)
+    moment.values.lerp_(shared_moment.marginals(squares) if moment.is_factored else squares, 1 - beta)
+
+
+def _undo_(weights: Tensor, before: Tensor, step: Tensor) -> None:
+    weights.copy_(before)
+    before.copy_(step)
 
 
 def _step_between(before: Tensor, after: Tensor, how: Undoing) -> Tensor:
