@@ -1,8 +1,9 @@
 """Summing parameter-shaped tensors over the workers, in a few large messages of plain numbers or compressed tiles."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
 from lightning_demo.compression.inputs import GradInput
-from lightning_demo.compression.layout import GPU_SLAB, Compression, Layout
+from lightning_demo.compression.layout import Compression, Layout
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.compression.transforms import Basis, exact_matmul
-from lightning_demo.ops import triton_support
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.ops import batches, triton_support
 from lightning_demo.ops.transfers import upload
 from lightning_demo.options import Exchange
 from lightning_demo.sync.engine import Engine
@@ -22,8 +24,10 @@ from lightning_demo.sync.params import Param
 from lightning_demo.sync.reducers import AllGather, AllReduce, Cost, PendingExchange, Reducer
 from lightning_demo.sync.shares import NodeShares
 from lightning_demo.sync.two_hops import TileRun, TwoHops, takes_two_hops
+from lightning_demo.torch_patches import foreach
 
 BUCKET_ELEMENTS = 1 << 24
+_ALL_ROWS = slice(None)
 
 
 class Segment(NamedTuple):
@@ -34,11 +38,19 @@ class Segment(NamedTuple):
     rows: slice
 
     def of(self, tensor: Tensor) -> Tensor:
-        return torch.atleast_1d(tensor)[self.rows]
+        return tensor if self.rows == _ALL_ROWS and tensor.ndim else torch.atleast_1d(tensor)[self.rows]
 
     @property
     def weights(self) -> Tensor:
         return self.of(self.param.weights)
+
+    def kind(self) -> Hashable:
+        """One ``foreach`` operation serves all segments of a kind."""
+        return self.name, self.param.weights.dtype, self.param.weights.is_contiguous()
+
+
+# What a worker adds to the sum, for a batch of segments of one kind. ``None`` stands for zeros.
+Terms = Callable[[Sequence[Segment]], Sequence[Tensor | None]]
 
 
 class Sum(NamedTuple):
@@ -52,7 +64,7 @@ class Transfer(NamedTuple):
     """A bucket on its way."""
 
     exchange: PendingExchange
-    sums: Callable[[], Iterator[Sum]]  # collective within the worker
+    sums: Callable[[], Iterator[list[Sum]]]  # in batches of one kind. Collective within the worker
 
 
 class Wire(ABC):
@@ -60,8 +72,8 @@ class Wire(ABC):
     def cost(self, shape: torch.Size, workers: int) -> Cost: ...
 
     @abstractmethod
-    def start(self, engine: Engine, segments: Sequence[Segment], terms: Iterable[Tensor]) -> Transfer:
-        """``terms`` are made one at a time, to save memory."""
+    def start(self, engine: Engine, segments: Sequence[Segment], terms: Terms) -> Transfer:
+        """``terms`` are asked for a batch at a time, to save memory."""
 
 
 @dataclass(frozen=True)
@@ -71,21 +83,16 @@ class DenseWire(Wire):
     def cost(self, shape: torch.Size, workers: int) -> Cost:
         return AllReduce.cost(shape.numel() * self.dtype.itemsize, workers)
 
-    def start(self, engine: Engine, segments: Sequence[Segment], terms: Iterable[Tensor]) -> Transfer:
-        shapes, ranks = [segment.weights.shape for segment in segments], _senders(engine, segments)
-        sizes = [shape.numel() for shape in shapes]
-
-        def views(bucket: Tensor) -> Iterator[Tensor]:
-            return map(Tensor.view, bucket[: sum(sizes)].split(sizes), shapes)
-
-        share = -(-sum(sizes) // ranks)
+    def start(self, engine: Engine, segments: Sequence[Segment], terms: Terms) -> Transfer:
+        elements, ranks = sum(map(_elements, segments)), _senders(engine, segments)
+        share = -(-elements // ranks)
         bucket = segments[0].weights.new_empty(ranks * share, dtype=self.dtype)
-        bucket[sum(sizes) :] = 0
-        for view, term in zip(views(bucket), terms, strict=True):
-            view.copy_(term)
+        bucket[elements:].zero_()
+        _fill(_views(bucket, segments), segments, terms)
 
-        def sums(total: Tensor, workers: Sequence[int]) -> Iterator[Sum]:
-            return (Sum(*each, None, len(workers)) for each in zip(segments, views(total), strict=True))
+        def sums(total: Tensor, workers: Sequence[int]) -> Iterator[list[Sum]]:
+            parts = zip(segments, _views(total, segments), strict=True)
+            return _by_kind([Sum(segment, part, None, len(workers)) for segment, part in parts])
 
         reducer = AllReduce(engine.topology, engine.traffic)
         return _send(engine, reducer, bucket, NodeShares([(ranks, share)], ranks), sums)
@@ -102,70 +109,111 @@ class CompressedWire(Wire):
         reducer = TwoHops if takes_two_hops(self._exchange, workers) else AllGather
         return reducer.cost(self._settings.nbytes(shape), workers)
 
-    def start(self, engine: Engine, segments: Sequence[Segment], terms: Iterable[Tensor]) -> Transfer:
-        tilings = [Tiling.of(segment.weights.shape, self._settings.chunk) for segment in segments]
+    def start(self, engine: Engine, segments: Sequence[Segment], terms: Terms) -> Transfer:
+        segments = sorted(segments, key=self._place)
+        tilings, device = list(map(self._tiling, segments)), segments[0].weights.device
         runs = [(tiling.tiles, self._settings.codec(tiling).tile_bytes) for tiling in tilings]
-        sizes, device = [tiles * nbytes for tiles, nbytes in runs], segments[0].weights.device
-        packet, proceed = torch.zeros(sum(sizes), dtype=torch.uint8, device=device), upload([True], torch.bool, device)
+        parts = list(batches.bounded(segments, _elements, batches.scratch_limit(device)))
+        sizes = [sum(self._settings.nbytes(segment.weights.shape) for segment in part) for part in parts]
+        packet = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
         with engine.traffic.timing("compress_seconds", device):
-            for segment, term, body in zip(segments, map(Tensor.float, terms), packet.split(sizes), strict=True):
-                compressor = self._compressor(engine, segment, term)
-                compressor.compress(body, compressor.layout.new_buffers(), [GradInput(term)], proceed, step=0)
-
-        def decode(segment: Segment, bodies: Tensor) -> Tensor:
-            with engine.traffic.timing("compress_seconds", device):
-                total = torch.zeros(segment.weights.shape, dtype=torch.float32, device=device)
-                self._compressor(engine, segment, total).update(
-                    bodies, upload([[-1, 0]], torch.float32, device), step=0
-                )
-                return total
+            for part, body in zip(parts, packet.split(sizes), strict=True):
+                self._compress(engine, part, terms, body)
 
         shares, reducer = NodeShares(runs, _senders(engine, segments)), engine.reducer
         held = _held_runs(segments, tilings, runs, shares, engine.topology.intra_node.rank % len(shares.sizes))
         if takes_two_hops(self._exchange, engine.topology.workers):
             reducer = TwoHops(engine.topology, engine.traffic, held, self._settings, device, 0, max(shares.sizes))
 
-        def sums(packets: Tensor, workers: Sequence[int]) -> Iterator[Sum]:
+        def sums(packets: Tensor, workers: Sequence[int]) -> Iterator[list[Sum]]:
             left_out = reducer.by_run(reducer.left_out()) if isinstance(reducer, TwoHops) else {}
-            for segment, run, bodies in zip(segments, held, packets.split(sizes, dim=1), strict=True):
-                total, own = decode(segment, bodies[reducer.terms]), decode(segment, bodies[reducer.sent_row, None])
+            remaining = iter(held)
+            for part, bodies in zip(parts, packets.split(sizes, dim=1), strict=True):
+                total, own = self._decode(engine, part, bodies[reducer.terms], bodies[reducer.sent_row, None])
                 if left_out:  # it counts as not sent by its owner, and so goes into that worker's error feedback
                     workers_a_row = len(workers) / len(bodies[reducer.terms])
-                    unsent = self._as_matrix(engine, run, left_out[run], len(shares.sizes) > 1)
-                    own.sub_(unsent.reshape(own.shape), alpha=workers_a_row)
+                    owned = [(run, left_out[run]) for run in islice(remaining, len(part))]
+                    self._subtract_(own, owned, workers_a_row, engine.topology, len(shares.sizes) > 1)
                     total *= workers_a_row
-                yield Sum(segment, total, own, len(workers))
+                views = zip(part, _views(total, part), _views(own, part), strict=True)
+                yield from _by_kind([Sum(*each, len(workers)) for each in views])
 
         return _send(engine, reducer, packet, shares, sums)
 
-    def _as_matrix(self, engine: Engine, run: TileRun, owned: Tensor, is_divided: bool) -> Tensor:
-        """From the coefficients of the tiles that this worker owns. The other tiles are zero."""
-        tiling, topology = run.tiling, engine.topology
-        tiles, at = owned.new_zeros(tiling.tiles, *owned.shape[1:]), run.owned(topology.worker, topology.workers)
-        tiles[at.start : at.stop : at.step] = owned
-        if is_divided:
-            topology.intra_node.sum_(tiles)
-        scratch = tiles.new_empty(tiles.numel())
-        with exact_matmul(tiles.device):
-            basis = Basis.of(self._settings.transform, tiling.height, tiling.width, 0, tiles.device)
-            return tiling.join(basis.inverse_(tiles, scratch), tiling.rows, scratch)
+    def _tiling(self, segment: Segment) -> Tiling:
+        return Tiling.of(segment.weights.shape, self._settings.chunk)
 
-    def _compressor(self, engine: Engine, segment: Segment, tensor: Tensor) -> TileCompressor:
-        layout = Layout.of([tensor], self._settings, GPU_SLAB)
-        if not triton_support.suits(tensor.device, tensor.dtype):
+    def _place(self, segment: Segment) -> tuple[int, ...]:
+        """A ``Layout`` puts tiles of one shape together, so in this order a packet is the same in any batches."""
+        tiling = self._tiling(segment)
+        return tiling.height, tiling.width, tiling.rows, tiling.cols
+
+    def _compress(self, engine: Engine, segments: Sequence[Segment], terms: Terms, body: Tensor) -> None:
+        views = _views(body.new_empty(sum(map(_elements, segments)), dtype=torch.float32), segments)
+        _fill(views, segments, terms)
+        compressor, proceed = self._compressor(engine, segments, views), upload([True], torch.bool, body.device)
+        compressor.compress(body, compressor.layout.new_buffers(), list(map(GradInput, views)), proceed, step=0)
+
+    def _decode(self, engine: Engine, segments: Sequence[Segment], rows: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of the packets in ``rows``, and this worker's ``own`` packet, each flat."""
+        with engine.traffic.timing("compress_seconds", rows.device):
+            flat = rows.new_zeros(sum(map(_elements, segments)), dtype=torch.float32)
+            compressor = self._compressor(engine, segments, _views(flat, segments))
+            rates = upload([[-1, 0]] * len(segments), torch.float32, rows.device)
+            compressor.update(rows, rates, step=0)
+            total = flat.clone()
+            flat.zero_()
+            compressor.update(own, rates, step=0)
+            return total, flat
+
+    def _subtract_(
+        self, flat: Tensor, owned: Sequence[tuple[TileRun, Tensor]], factor: float, topology: Topology, is_divided: bool
+    ) -> None:
+        """``owned`` has, for each segment in ``flat``, the coefficients of the tiles that this rank owns."""
+        stacks = [list(group) for _, group in groupby(owned, key=lambda each: each[0].tiling)]
+        tilings = [stack[0][0].tiling for stack in stacks]
+        sizes = [len(stack) * t.tiles * t.height * t.width for stack, t in zip(stacks, tilings, strict=True)]
+        coefficients, scratch = flat.new_zeros(sum(sizes)), flat.new_empty(max(sizes))
+        tiles = [part.view(-1, t.height, t.width) for part, t in zip(coefficients.split(sizes), tilings, strict=True)]
+        for stack, its_tiles in zip(stacks, tiles, strict=True):
+            runs, values = zip(*stack, strict=True)
+            places = [
+                number * run.tiling.tiles + tile
+                for number, run in enumerate(runs)
+                for tile in run.owned(topology.worker, topology.workers)
+            ]
+            its_tiles[upload(places, torch.int64, flat.device)] = torch.cat(values)
+        if is_divided:
+            topology.intra_node.sum_(coefficients)
+
+        # The matrices of one tiling lie one below the other, each padded to whole bands.
+        targets = flat.split([len(stack) * t.rows * t.cols for stack, t in zip(stacks, tilings, strict=True)])
+        with exact_matmul(flat.device):
+            for target, its_tiles, tiling in zip(targets, tiles, tilings, strict=True):
+                basis = Basis.of(self._settings.transform, tiling.height, tiling.width, 0, flat.device)
+                matrices = target.view(-1, tiling.rows, tiling.cols)
+                rows = len(matrices) * tiling.bands * tiling.height
+                padded = tiling.join(basis.inverse_(its_tiles, scratch), rows, scratch)
+                matrices.sub_(padded.unflatten(0, (len(matrices), -1))[:, : tiling.rows], alpha=factor)
+
+    def _compressor(self, engine: Engine, segments: Sequence[Segment], tensors: Sequence[Tensor]) -> TileCompressor:
+        layout, is_sharded = Layout.of(tensors, self._settings), segments[0].param.is_sharded
+        if not triton_support.suits(layout.device, torch.float32):
             return TileCompressor(layout)
         # Choosing is collective, among the ranks that must decode the same bits.
-        key = layout.buckets[0].height, layout.buckets[0].width, segment.param.is_sharded
+        key = is_sharded, *((bucket.height, bucket.width) for bucket in layout.buckets)
         if key not in self._classes:
-            self._classes[key] = choose_compressor(layout, engine.topology.replicas_of(key[-1]).all_gather_object)
+            self._classes[key] = choose_compressor(layout, engine.topology.replicas_of(is_sharded).all_gather_object)
         return self._classes[key](layout)
 
 
 def average_(params: Sequence[Param], engine: Engine) -> None:
     """Replace the weights by the workers' mean, summed in full precision. Collective."""
     for wire, segments in fill_buckets((("", each) for each in params), lambda _, each: DenseWire(each.working_dtype)):
-        for segment, total, _, workers in wire.start(engine, segments, (each.weights for each in segments)).sums():
-            segment.weights.copy_(total.div_(workers))
+        for sums in wire.start(engine, segments, lambda batch: [each.weights for each in batch]).sums():
+            totals = [each.total for each in sums]
+            foreach.div_(totals, sums[0].workers)
+            foreach.copy_([each.segment.weights for each in sums], totals)
 
 
 def fill_buckets(
@@ -177,15 +225,7 @@ def fill_buckets(
         segments = by_kind.setdefault((wire_of(name, param), param.is_sharded), [])
         segments += [Segment(name, param, rows) for rows in row_runs(param.weights, BUCKET_ELEMENTS)]
     for (wire, _), segments in by_kind.items():
-        bucket: list[Segment] = []
-        elements = 0
-        for segment in segments:
-            if bucket and elements + segment.weights.numel() > BUCKET_ELEMENTS:
-                yield wire, bucket
-                bucket, elements = [], 0
-            bucket.append(segment)
-            elements += segment.weights.numel()
-        if bucket:
+        for bucket in batches.bounded(segments, _elements, BUCKET_ELEMENTS):
             yield wire, bucket
 
 
@@ -197,9 +237,42 @@ def row_runs(weights: Tensor, size: int) -> list[slice]:
     """
     elements = weights.numel()
     if elements <= size:
-        return [slice(None)] if elements else []
+        return [_ALL_ROWS] if elements else []
     rows = max(size * len(weights) // elements, 1)
     return [slice(start, start + rows) for start in range(0, len(weights), rows)]
+
+
+def _elements(segment: Segment) -> int:
+    return segment.weights.numel()
+
+
+def _views(flat: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
+    shapes = [segment.weights.shape for segment in segments]
+    sizes = [shape.numel() for shape in shapes]
+    return list(map(Tensor.view, flat[: sum(sizes)].split(sizes), shapes))
+
+
+def _batches(segments: Sequence[Segment]) -> Iterator[list[int]]:
+    """The numbers of segments that are of one kind, and together need little scratch space."""
+    limit = batches.scratch_limit(segments[0].weights.device)
+    for alike in batches.grouped(range(len(segments)), lambda number: segments[number].kind()):
+        yield from batches.bounded(alike, lambda number: _elements(segments[number]), limit)
+
+
+def _by_kind(sums: Sequence[Sum]) -> Iterator[list[Sum]]:
+    return ([sums[number] for number in batch] for batch in _batches([each.segment for each in sums]))
+
+
+def _fill(views: Sequence[Tensor], segments: Sequence[Segment], terms: Terms) -> None:
+    def fill(batch: Sequence[int]) -> None:
+        values = dict(zip(batch, terms([segments[number] for number in batch]), strict=True))
+        given = {number: value for number, value in values.items() if value is not None}
+        batches.copy_([views[number] for number in given], given.values())
+        if len(given) < len(batch):
+            foreach.zero_([views[number] for number in batch if number not in given])
+
+    for batch in _batches(segments):
+        fill(batch)  # whose terms are freed before the next are made
 
 
 def _held_runs(
@@ -224,7 +297,7 @@ def _senders(engine: Engine, segments: Sequence[Segment]) -> int:
 
 
 def _send(
-    engine: Engine, reducer: Reducer, payload: Tensor, shares: NodeShares, sums: Callable[..., Iterator[Sum]]
+    engine: Engine, reducer: Reducer, payload: Tensor, shares: NodeShares, sums: Callable[..., Iterator[list[Sum]]]
 ) -> Transfer:
     node, is_divided = engine.topology.intra_node, len(shares.sizes) > 1
     share = shares.take(payload, node.rank if is_divided else 0)
@@ -232,7 +305,7 @@ def _send(
     engine.traffic.add(packet_bytes=worker_bytes)
     exchange = reducer.start(share, worker_bytes, shared=len(share) if is_divided else 0)
 
-    def wait() -> Iterator[Sum]:
+    def wait() -> Iterator[list[Sum]]:
         reduced = reducer.wait(exchange)
         return sums(shares.join(reduced.shares) if is_divided else reduced.own, reduced.workers)
 

@@ -7,9 +7,11 @@ from torch import Tensor
 from lightning_demo.methods.mtdao.diagnostics import Diagnostics
 from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, WEIGHTS, MTDAORule
 from lightning_demo.methods.mtdao.state import ANCHOR, APPLIED, ERROR, OUTER_MOMENTUM, SENT, buffer_of, entry_of
+from lightning_demo.ops import batches
 from lightning_demo.sync.engine import Engine
 from lightning_demo.sync.params import Entry, Param
 from lightning_demo.sync.wires import CompressedWire, Segment, Sum, Transfer, Wire, fill_buckets
+from lightning_demo.torch_patches import foreach
 
 Users = Mapping[tuple[str, Param], int]  # for a quantity of a parameter: how many workers changed it
 
@@ -48,10 +50,11 @@ class Averaging:
         self._is_late = True
         if not again:
             self._mark_as_sent()
-        for name, param in self.users:
-            entry = entry_of(param, self._engine.state)
-            if SENT + name not in entry:
-                entry[SENT + name] = buffer_of(param, entry, name).clone()
+        entries = ((name, param, entry_of(param, self._engine.state)) for name, param in self.users)
+        unsent = [(name, param, entry) for name, param, entry in entries if SENT + name not in entry]
+        copies = batches.clones([buffer_of(param, entry, name) for name, param, entry in unsent])
+        for (name, _, entry), copy in zip(unsent, copies, strict=True):
+            entry[SENT + name] = copy
         self._transfers = list(self._send())
 
     def wait(self) -> None:
@@ -73,18 +76,18 @@ class Averaging:
 
     def _send(self) -> Iterator[Transfer]:
         for wire, segments in fill_buckets(self.users, self._wire):
-            yield wire.start(self._engine, segments, map(self._term, segments))
+            yield wire.start(self._engine, segments, self._terms)
 
-    def _term(self, segment: Segment) -> Tensor:
+    def _terms(self, segments: Sequence[Segment]) -> Sequence[Tensor | None]:
         """What this worker sends: a moment, or x - anchor plus what the compressor has left out so far."""
-        entry = entry_of(segment.param, self._engine.state)
-        if segment.name != WEIGHTS:
-            moment = self._as_sent(segment, entry)
-            return moment if segment.name in entry.get("sending", ()) else moment.new_zeros(()).expand_as(moment)
-        change = self._change(segment, entry)
-        if isinstance(self._wire(WEIGHTS, segment.param), CompressedWire):
-            change += segment.of(buffer_of(segment.param, entry, ERROR))
-        return change
+        name, param, _ = segments[0]
+        if name != WEIGHTS:
+            moments = zip(segments, self._as_sent(segments), strict=True)
+            return [moment if name in self._entry(each).get("sending", ()) else None for each, moment in moments]
+        changes = self._changes(segments)
+        if isinstance(self._wire(WEIGHTS, param), CompressedWire):
+            foreach.add_(changes, self._buffers(segments, ERROR))
+        return changes
 
     def _receive_and_apply(
         self, transfers: Iterable[Transfer], params: Sequence[Param], overwritten: Collection[int] = ()
@@ -101,69 +104,105 @@ class Averaging:
             if self._diagnostics is not None:
                 self._diagnostics.observe_momenta(params, state)
             while buckets:
-                for each in buckets.pop(0):
-                    if each.segment.name != WEIGHTS:
-                        self._apply_to_moment(each)
-                    elif each.segment.param.index not in overwritten:
-                        self._apply_to_weights(each)
+                for sums in buckets.pop(0):
+                    if sums[0].segment.name != WEIGHTS:
+                        self._apply_to_moments(sums)
+                        continue
+                    kept = [each for each in sums if each.segment.param.index not in overwritten]
+                    if kept:
+                        self._apply_to_weights(kept)
         finally:
             for name, param in self.users:
                 for key in (SENT + name, "sending", "sent_step"):
                     state[param.tensor].pop(key, None)
 
-    def _apply_to_moment(self, received: Sum) -> None:
+    def _apply_to_moments(self, sums: Sequence[Sum]) -> None:
         """u <- mean(u), and so for v."""
-        segment, (name, param, _) = received.segment, received.segment
-        entry = entry_of(param, self._engine.state)
-        value = segment.of(buffer_of(param, entry, name))
-        mean = received.total.to(value.device, param.working_dtype).div_(self.users[name, param])
+        segments, name = [each.segment for each in sums], sums[0].segment.name
+        values, means = self._buffers(segments, name), _widened([each.total for each in sums], segments)
+        foreach.div_(means, [self.users[name, segment.param] for segment in segments])
         if not self._is_late:
-            value.copy_(mean)
+            foreach.copy_(values, means)
             return
         # The mean replaces what is left of the value that was sent.
-        count: int = entry["step"]
-        survival = self._rule.survival(name, param.group, entry.get("sent_step", count), count)
-        value.add_(mean.sub_(self._as_sent(segment, entry)), alpha=survival)
+        foreach.sub_(means, self._as_sent(segments))
+        survivals = list(map(self._survival, segments))
+        for alike in batches.grouped(range(len(segments)), survivals.__getitem__):
+            foreach.add_([values[at] for at in alike], [means[at] for at in alike], alpha=survivals[alike[0]])
         if name == SECOND_MOMENT:
-            value.clamp_(min=0)  # against rounding
+            foreach.clamp_min_(values, 0)  # against rounding
 
-    def _apply_to_weights(self, received: Sum) -> None:
-        segment, param = received.segment, received.segment.param
-        entry, weights = entry_of(param, self._engine.state), segment.weights
+    def _survival(self, segment: Segment) -> float:
+        entry = self._entry(segment)
+        count: int = entry["step"]
+        return self._rule.survival(segment.name, segment.param.group, entry.get("sent_step", count), count)
+
+    def _apply_to_weights(self, sums: Sequence[Sum]) -> None:
+        segments = [each.segment for each in sums]
         # d = mean(x - anchor)
-        change = received.total.to(weights.device, param.working_dtype).div_(received.workers)
+        changes = _widened([each.total for each in sums], segments)
+        foreach.div_(changes, sums[0].workers)
         if self._diagnostics is not None:
-            self._diagnostics.observe_change(segment, entry, self._change(segment, entry), change)
-        if received.own is not None:
-            segment.of(buffer_of(param, entry, ERROR)).copy_(self._term(segment) - received.own.to(change.device))
+            for segment, own, mean in zip(segments, self._changes(segments), changes, strict=True):
+                self._diagnostics.observe_change(segment, self._entry(segment), own, mean)
+        self._keep_errors(sums)
         if self._rule.has_outer_step and self._is_extra:
-            segment.of(buffer_of(param, entry, APPLIED)).add_(change)
+            foreach.add_(self._buffers(segments, APPLIED), changes)
         elif self._rule.has_outer_step:
-            change = self._outer_step(segment, entry, change)
+            self._outer_step_(segments, changes)
         # anchor <- anchor + d;  x <- anchor, plus the steps that were taken while d was under way
-        anchor = segment.of(entry[ANCHOR]).add_(change)
+        anchors, weights = self._buffers(segments, ANCHOR), [segment.weights for segment in segments]
+        wide_anchors = _widened(anchors, segments)
+        foreach.add_(wide_anchors, changes)
+        if wide_anchors is not anchors:
+            foreach.copy_(anchors, wide_anchors)
         if self._is_late:
-            weights.sub_(self._as_sent(segment, entry)).add_(anchor)
+            foreach.sub_(weights, self._as_sent(segments))
+            foreach.add_(weights, anchors)
         else:
-            weights.copy_(anchor)
+            foreach.copy_(weights, anchors)
 
-    def _outer_step(self, segment: Segment, entry: Entry, change: Tensor) -> Tensor:
+    def _keep_errors(self, sums: Sequence[Sum]) -> None:
+        """What the compressor has left out goes with the next averaging."""
+        sent = [each.own for each in sums if each.own is not None]
+        if sent:
+            segments = [each.segment for each in sums]
+            errors = self._buffers(segments, ERROR)
+            foreach.add_(errors, self._changes(segments))
+            foreach.sub_(errors, _widened(sent, segments))
+
+    def _outer_step_(self, segments: Sequence[Segment], changes: Sequence[Tensor]) -> None:
         """It acts on the whole period's change, of which extra averagings may have applied a part."""
         options = self._rule.options
-        applied = segment.of(entry[APPLIED]) if APPLIED in entry else change.new_zeros(())
-        change.add_(applied)
+        in_part = [at for at, segment in enumerate(segments) if APPLIED in self._entry(segment)]
+        applied, their_changes = (
+            self._buffers([segments[at] for at in in_part], APPLIED),
+            [changes[at] for at in in_part],
+        )
+        if applied:
+            foreach.add_(their_changes, applied)
         if options.outer == "nesterov":  # m <- mu m + d;  d <- d + mu m
-            momentum = segment.of(buffer_of(segment.param, entry, OUTER_MOMENTUM))
-            change.add_(momentum.mul_(options.outer_momentum).add_(change), alpha=options.outer_momentum)
-        change.mul_(self._rule.outer_lr).sub_(applied)
-        applied.zero_()
-        return change
+            momenta = self._buffers(segments, OUTER_MOMENTUM)
+            foreach.mul_(momenta, options.outer_momentum)
+            foreach.add_(momenta, changes)
+            foreach.add_(changes, momenta, alpha=options.outer_momentum)
+        foreach.mul_(changes, self._rule.outer_lr)
+        if applied:
+            foreach.sub_(their_changes, applied)
+            foreach.zero_(applied)
 
-    def _as_sent(self, segment: Segment, entry: Entry) -> Tensor:
-        return segment.of(buffer_of(segment.param, entry, SENT + segment.name if self._is_late else segment.name))
+    def _entry(self, segment: Segment) -> Entry:
+        return entry_of(segment.param, self._engine.state)
 
-    def _change(self, segment: Segment, entry: Entry) -> Tensor:
-        return self._as_sent(segment, entry).to(segment.param.working_dtype) - segment.of(entry[ANCHOR])
+    def _buffers(self, segments: Sequence[Segment], name: str) -> list[Tensor]:
+        return [segment.of(buffer_of(segment.param, self._entry(segment), name)) for segment in segments]
+
+    def _as_sent(self, segments: Sequence[Segment]) -> list[Tensor]:
+        return self._buffers(segments, SENT + segments[0].name if self._is_late else segments[0].name)
+
+    def _changes(self, segments: Sequence[Segment]) -> Sequence[Tensor]:
+        weights, anchors = self._as_sent(segments), self._buffers(segments, ANCHOR)
+        return foreach.sub(_widened(weights, segments), _widened(anchors, segments))
 
     def _mark_as_sent(self) -> None:
         for name, param in self.users:
@@ -172,3 +211,9 @@ class Averaging:
             if name in entry["unshared"]:
                 entry["sending"] = (*entry.get("sending", ()), name)
                 entry["unshared"] = tuple(other for other in entry["unshared"] if other != name)
+
+
+def _widened(tensors: Sequence[Tensor], segments: Sequence[Segment]) -> Sequence[Tensor]:
+    """In the working dtype, and where the weights are now."""
+    param = segments[0].param
+    return batches.converted(tensors, param.working_dtype, param.weights.device)

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_demo.methods.mtdao.local import LocalInput
+from lightning_demo.ops import batches
 from lightning_demo.ops.sketch import sketch
+from lightning_demo.ops.transfers import upload
 from lightning_demo.sync.params import Param
+from lightning_demo.torch_patches import foreach
 
 SKETCH_WIDTH = 127
 
@@ -50,9 +53,15 @@ class Gauge:
 
 def _stride(anchors: Mapping[Param, Tensor], device: torch.device) -> Tensor:
     """The mean over the tensors, each counted by its size, so that one with large values hides none of the others."""
-    total, elements = torch.zeros((), dtype=torch.float32, device=device), 0
-    for param, anchor in anchors.items():
-        weights = param.weights.float()
-        total += weights.numel() * (weights.dist(anchor.float()) / weights.norm()).nan_to_num_(0).clamp_(max=1)
-        elements += weights.numel()
-    return total / max(elements, 1)
+    total, limit = torch.zeros((), dtype=torch.float32, device=device), batches.scratch_limit(device)
+    for alike in batches.grouped(
+        (param for param in anchors if param.weights.numel()), lambda param: param.weights.dtype
+    ):
+        for params in batches.bounded(alike, lambda param: param.weights.numel(), limit):
+            weights = batches.converted([param.weights for param in params], torch.float32)
+            distances = foreach.norm(
+                foreach.sub(weights, batches.converted([anchors[p] for p in params], torch.float32))
+            )
+            shares = (torch.stack(distances) / torch.stack(foreach.norm(weights))).nan_to_num_(0).clamp_(max=1)
+            total += (shares * upload([each.numel() for each in weights], torch.float32, device)).sum()
+    return total / max(sum(param.weights.numel() for param in anchors), 1)

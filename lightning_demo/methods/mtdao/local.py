@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, MTDAORule
 from lightning_demo.methods.mtdao.state import buffer_of
-from lightning_demo.ops import muon
+from lightning_demo.ops import batches, muon
 from lightning_demo.sync.params import Entry, Param
 from lightning_demo.sync.wires import row_runs
 from lightning_demo.torch_patches import foreach
@@ -51,7 +51,7 @@ def _batches(inputs: Sequence[LocalInput], size: int, rule: MTDAORule) -> Iterat
         param, entry, gradient, _ = each
         tensors = {name: buffer_of(param, entry, name) for name in rule.moments(param.group)}
         tensors |= {"weights": param.weights, "gradient": gradient}
-        key = (id(param.group), entry["step"], param.fan_in, param.weights.dtype)
+        key = (id(param.group), entry["step"], param.fan_in, param.weights.dtype, gradient.dtype)
         runs = row_runs(param.weights, param.weights.numel() if rule.base == "muon" else size)
         for rows in runs:
             batch = filling.get(key) or filling.setdefault(key, _Batch(each))
@@ -97,8 +97,7 @@ class _Step:
                 update = foreach.mul(update, self._either(1, 0))
             foreach.add_(weights, update, alpha=-step_size)
         if weights[0] is not stored[0]:
-            for target, value in zip(stored, weights, strict=True):
-                target.copy_(value)
+            foreach.copy_(stored, weights)
 
     def _conditioned(self, weights: Tensors, scale: Tensor | None, l2: float) -> Tensors:
         gradient = self._widened(self._tensors["gradient"])
@@ -160,7 +159,7 @@ class _Step:
             foreach.add_(moment, gradient, alpha=1 - decay)
 
     def _widened(self, tensors: Tensors) -> Tensors:
-        return [tensor if tensor.dtype == self._dtype else tensor.to(self._dtype) for tensor in tensors]
+        return batches.converted(tensors, self._dtype)
 
     def _either(self, value: float, if_dropped: float) -> float | Tensor:
         proceed = self._proceed

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import sqrt
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 from typing_extensions import override
@@ -11,9 +11,12 @@ from lightning_demo.methods.mtdao.dispatch import clip_factor
 from lightning_demo.methods.mtdao.local import LocalInput
 from lightning_demo.methods.mtdao.pace import Pace
 from lightning_demo.methods.mtdao.rules import MTDAORule
+from lightning_demo.ops import batches
+from lightning_demo.ops.shards import local
 from lightning_demo.sync.own import Holder, OwnOptimizer
 from lightning_demo.sync.params import Group, Param, ParamSet
 from lightning_demo.sync.traits import Traits
+from lightning_demo.torch_patches import foreach
 
 
 class _Engine(Holder, Protocol):
@@ -53,8 +56,10 @@ class OwnLocalSteps(OwnOptimizer):
         is_finite = bool(norm.isfinite())
         scale = clip_factor(self._engine.rule, norm if loss_scale is None else norm / loss_scale)
         if is_finite and scale is not None:
-            for param in self.with_gradient:
-                param.tensor.grad.mul_(scale)  # type: ignore[union-attr]
+            gradients = [local(cast(Tensor, param.tensor.grad)) for param in self.with_gradient]
+            for alike in batches.grouped(gradients, lambda gradient: (gradient.dtype, gradient.layout)):
+                factor = scale if scale.is_cpu else scale.to(alike[0].dtype)  # or a GPU takes a tensor at a time
+                foreach.mul_(alike, factor.reshape(()))
         return is_finite
 
     @override
