@@ -1,8 +1,9 @@
-"""Running the local step and the gradient's norm in the Triton kernels where they work, and otherwise in torch."""
+"""Running what a local step needs in the Triton kernels where they work, and otherwise in torch."""
 
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.methods.mtdao import local
 from lightning_demo.methods.mtdao.local import LocalInput
 from lightning_demo.methods.mtdao.rules import MTDAORule
-from lightning_demo.ops import reductions, triton_support
+from lightning_demo.ops import batches, reductions, triton_support
+
+_Task = MTDAORule | Literal["norm", "bits"]  # a rule stands for its step
 
 
 def gradient_norm(
@@ -46,28 +49,56 @@ def take_step(rule: MTDAORule, inputs: Sequence[LocalInput], norm: Tensor, proce
     local.step_in_torch(rule, inputs, scale, proceed)
 
 
+def checksums(tensors: Sequence[Tensor]) -> Tensor:
+    """A vector on the first tensor's device."""
+    device = tensors[0].device
+    if not _kernels_serve(tensors, device, "bits"):
+        return torch.stack([reductions.checksum(tensor).to(device) for tensor in tensors])
+    from lightning_demo.methods.mtdao.kernels.launch import checksums_in_kernels
+
+    return checksums_in_kernels(tensors, device)
+
+
+def copy_where_(flags: Tensor, targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
+    """Copy where a flag is set, and both tensors are there with one shape. The kernel reads the flags on the device."""
+    pairs = {
+        place: (target, source)
+        for place, (target, source) in enumerate(zip(targets, sources, strict=True))
+        if target is not None and source is not None and target.shape == source.shape
+    }
+    if _kernels_serve([target for target, _ in pairs.values()], flags.device, "bits"):
+        from lightning_demo.methods.mtdao.kernels.launch import copy_where_in_kernels
+
+        pairs = copy_where_in_kernels(flags, pairs)
+    is_set = flags.tolist() if pairs else []
+    chosen = [pair for place, pair in pairs.items() if is_set[place]]
+    batches.copy_([target for target, _ in chosen], [source for _, source in chosen])
+
+
 def _norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    if not _kernels_serve(tensors, device):
+    if not _kernels_serve(tensors, device, "norm"):
         return reductions.norm(tensors, device)
     from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels
 
     return norm_in_kernels(tensors, device)
 
 
-def _kernels_serve(tensors: Sequence[Tensor], device: torch.device, rule: MTDAORule | None = None) -> bool:
-    """For the step under ``rule``, or without one for the norm."""
+def _kernels_serve(tensors: Sequence[Tensor], device: torch.device, task: _Task) -> bool:
     dtypes = [dtype for dtype in {tensor.dtype for tensor in tensors} if triton_support.suits(device, dtype)]
-    return bool(dtypes) and all(_kernel_works(dtype, device, rule) for dtype in dtypes)
+    return bool(dtypes) and all(_kernel_works(dtype, device, task) for dtype in dtypes)
 
 
 @cache
-def _kernel_works(dtype: torch.dtype, device: torch.device, rule: MTDAORule | None) -> bool:
+def _kernel_works(dtype: torch.dtype, device: torch.device, task: _Task) -> bool:
     """Each process decides alone, as a local step need not give the same bits on every rank."""
 
     def check() -> None:
         from lightning_demo.methods.mtdao.kernels import launch  # Triton may be missing, and loads slowly
 
-        return launch.check_norm(dtype, device) if rule is None else launch.check_step(rule, dtype, device)
+        if isinstance(task, MTDAORule):
+            launch.check_step(task, dtype, device)
+        else:
+            (launch.check_norm if task == "norm" else launch.check_bits)(dtype, device)
 
     failure = triton_support.failure_of(check, device)
     if failure:

@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,49 +14,31 @@ from typing_extensions import override
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.methods.mtdao import checkpoint, repairs
-from lightning_demo.methods.mtdao.agreed import AgreedWeights
 from lightning_demo.methods.mtdao.averaging import Averaging, Users
 from lightning_demo.methods.mtdao.diagnostics import Diagnostics
 from lightning_demo.methods.mtdao.dispatch import gradient_norm, take_step
 from lightning_demo.methods.mtdao.gauge import Gauge
+from lightning_demo.methods.mtdao.headers import Agreement, HeaderExchange, Heard, Report
 from lightning_demo.methods.mtdao.local import LocalInput
 from lightning_demo.methods.mtdao.own import OwnLocalSteps
 from lightning_demo.methods.mtdao.pace import LONGEST_PERIOD, Pace
 from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, TYPICAL_PERIOD, WEIGHTS, MTDAORule
+from lightning_demo.methods.mtdao.script import ScriptChanges
 from lightning_demo.methods.mtdao.sharing import share_gradients
-from lightning_demo.methods.mtdao.state import (
-    ANCHOR,
-    absorb_aliases,
-    adopt,
-    entry_of,
-    start_again_from_weights,
-    sync_state,
-)
+from lightning_demo.methods.mtdao.state import ANCHOR, adopt, anchors_of, entry_of
 from lightning_demo.methods.mtdao.writes import Writes
-from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.transfers import HostCopy
 from lightning_demo.sync import wires
 from lightning_demo.sync.checkpoint import choose_sources
 from lightning_demo.sync.engine import ENCLOSED_SHARE, LocalStepsEngine
-from lightning_demo.sync.header import Header, HeaderFormat, fingerprint
 from lightning_demo.sync.params import Entry, Param, ParamSet, State, describe, refuse_muon_on_shards, tensors_of
-from lightning_demo.sync.reducers import AllGather, AllReduce
+from lightning_demo.sync.reducers import AllReduce
 from lightning_demo.torch_patches import unseen_by_autograd
 from lightning_demo.units import show_bytes
 
 # Devices on which a gradient that is not finite is masked, so that the host need not wait to learn of it.
 MASKING_DEVICES = ("cuda",)
 _MOST_HALF_LIVES = 10  # in a period
-_WRITTEN = "written"  # a header's flag for a parameter, beside those of its quantities
-
-
-class _Heard(NamedTuple):
-    """What the ranks' headers said."""
-
-    headers: list[Header]
-    users: Users
-    written: list[Param]
-    readings: Tensor  # a row for each rank
 
 
 class _Uncounted(NamedTuple):
@@ -77,16 +58,12 @@ class MTDAOEngine(LocalStepsEngine):
         self.own = OwnLocalSteps(self) if rule.is_own else None
         self._observer = Diagnostics(rule) if rule.options.diagnostics else None
         self._connected_ranks = 1
-        self._fingerprint, self._format = 0, HeaderFormat(0, "d", 0)  # as the ranks last agreed on them
+        self._agreement = Agreement()
         self._uncounted: _Uncounted | None = None
         self._has_drifted = False  # the workers' own weights differ from the anchor
-        self._agreed = AgreedWeights()
-        self._written: set[int] = set()  # the parameters that the script has written to since the last header
+        self._script = ScriptChanges()
         self.pace, self._gauge, self._writes = Pace(), Gauge(), Writes()
         self._averagings, self._checks_all = 0, False
-        self._loaded: dict[int, checkpoint.LoadedWeights] = {}  # until the model has been loaded too
-        self._was_loaded = False
-        self._sync_state: dict[Tensor, Entry] = {}  # as of the last step, in case the script resets the state
         self._started_at: int | None = None  # the step after which a background averaging began
         self._background: Averaging | None = None  # missing after a load, and then sent again
 
@@ -114,7 +91,7 @@ class MTDAOEngine(LocalStepsEngine):
             self._average(due, step)
         if follows_write and WEIGHTS not in due:
             self._average_extra(step, only=self._writes.indices)
-        self._remember_sync_state()
+        self._script.remember(self.state)
 
     def _step_locally(self, params: ParamSet, overflowed: bool) -> tuple[list[Param], Tensor]:
         """Returns what had a gradient, and whether that was finite."""
@@ -207,7 +184,7 @@ class MTDAOEngine(LocalStepsEngine):
 
     def _readings(self, params: Sequence[Param]) -> Tensor:
         self._settle_counts()
-        return self._gauge.readings(self._anchors(params) if self.pace.period == 1 else {}, self._age())
+        return self._gauge.readings(anchors_of(params, self.state) if self.pace.period == 1 else {}, self._age())
 
     def _change_pace(self, pace: Pace) -> None:
         if pace.workers_differ and not self.pace.workers_differ and self.rule.measures_gain:
@@ -225,11 +202,11 @@ class MTDAOEngine(LocalStepsEngine):
         heard = self._exchange_headers(lambda param: marked(param) if only is None or param.index in only else ())
         self._reconcile(heard, step)
         Averaging(self, self.rule, heard.users, is_extra=True).run(self._params())
-        self._agreed.note_new_anchors()
+        self._script.agreed.note_new_anchors()
         self._averagings += 1
 
     def _after_averaging(self, has_weights: bool) -> None:
-        self._agreed.note_new_anchors()
+        self._script.agreed.note_new_anchors()
         if has_weights:
             self._gauge.begin_period()
         if has_weights and self._observer is not None:
@@ -306,7 +283,7 @@ class MTDAOEngine(LocalStepsEngine):
     @property
     @override
     def is_synchronized(self) -> bool:
-        holds_loaded_model = self._was_loaded and self.is_managed and not self._sync_state
+        holds_loaded_model = self._script.was_loaded and self.is_managed and not self._script.kept
         return holds_loaded_model or not self._has_drifted or self.topology.workers == 1
 
     @override
@@ -319,7 +296,7 @@ class MTDAOEngine(LocalStepsEngine):
             self._follow_script()
             self._average_in_mid_period()
         self._has_drifted = False
-        self._remember_sync_state()
+        self._script.remember(self.state)
 
     @contextmanager
     def _between_passes(self) -> Iterator[None]:
@@ -338,37 +315,30 @@ class MTDAOEngine(LocalStepsEngine):
     def show_agreed_weights(self) -> None:
         if self.own is not None and self.own.evaluates_at_other_weights:
             return  # its eval() works from this worker's state, and so needs this worker's weights
-        if self.topology.workers > 1 and not (self._agreed.are_shown or self._was_loaded):
+        script = self._script
+        if self.topology.workers > 1 and not (script.agreed.are_shown or script.was_loaded):
             with self._between_passes():
-                self._agreed.show(self._anchors(self._params()), self._has_drifted)
+                script.settle_writes(self.state)
+                script.agreed.show(anchors_of(self._params(), self.state), self._has_drifted)
 
     @override
     def hidden_agreed_weights(self, tensor: Tensor) -> Tensor | None:
-        return None if self.is_synchronized or self._agreed.are_shown else self.state.get(tensor, {}).get(ANCHOR)
+        is_hidden = not (self.is_synchronized or self._script.agreed.are_shown)
+        return self.state.get(tensor, {}).get(ANCHOR) if is_hidden else None
 
     @override
     def restore_local(self) -> None:
-        if not (self._agreed.are_shown or self._was_loaded):
+        script = self._script
+        if not (script.agreed.are_shown or script.was_loaded):
             return
         with self._between_passes():
-            was_loaded, params = self._was_loaded, self._params()
-            written = self._agreed.hide(params)
-            if was_loaded:
-                # Loading the model that belongs to the optimizer's state is no write. Loading another is.
-                others = {param.index for param in params if not self._holds_loaded_weights(param)}
-                written = written & others if self._sync_state else others
-                self._agreed.note_new_anchors()
-            if was_loaded or written:
-                self._follow_script()
-            for param in params:
-                loaded = self._loaded.get(param.index)
-                if loaded and loaded.are_replaced_by(param.weights):
-                    param.weights.copy_(loaded.own)
-                elif param.index in written and ANCHOR in self.state.get(param.tensor, ()):
-                    start_again_from_weights(param, entry_of(param, self.state))
-                    self._written.add(param.index)
-            self._loaded, self._was_loaded = {}, False
-            self._remember_sync_state()
+            if script.was_loaded:
+                self._settle_counts()
+                script.finish_load(self._params(), self.state, self.rule)
+                return
+            if script.has_reset(self.state):  # what it may also have written needs an anchor to go into
+                self._follow_state()
+            script.hide_agreed(self._params(), self.state)
 
     @override
     def finish(self) -> None:
@@ -380,24 +350,20 @@ class MTDAOEngine(LocalStepsEngine):
     @override
     def release_buffers(self) -> None:
         self._follow_script()
-        self._sync_state = {}
+        self._script.kept = {}
 
     @override
     def fields_to_copy(self) -> dict[str, Any]:
         self._settle_counts()
-        names = "steps _has_drifted _agreed _written pace _gauge _writes _averagings _loaded _was_loaded _started_at"
-        return {name: vars(self)[name] for name in names.split()}
+        self._script.settle_writes(self.state)
+        names = "steps _has_drifted pace _gauge _writes _averagings _started_at"
+        return {name: vars(self)[name] for name in names.split()} | {"_script": replace(self._script, kept={})}
 
     @override
     def save(self) -> dict[str, Any]:
         self._follow_script()
         params = self._params()
-        set_aside = self._agreed.set_aside(params)
-        for param in params:
-            loaded = self._loaded.get(param.index)
-            if loaded and loaded.are_replaced_by(param.weights):
-                set_aside[param.index] = loaded.own
-        own = checkpoint.save(params, self.state, set_aside, self._has_drifted)
+        own = checkpoint.save(params, self.state, self._script.set_aside(params), self._has_drifted)
         return {
             "shapes": {param.index: list(param.tensor.shape) for param in params if param.index in own},
             "has_drifted": self._has_drifted,
@@ -405,7 +371,7 @@ class MTDAOEngine(LocalStepsEngine):
             "averagings": self._averagings,
             "pace": asdict(self.pace),
             "writes": asdict(self._writes),
-            "written": sorted(self._written),
+            "written": sorted(self._script.written),
             "gauges": {self.topology.world.rank: self._gauge.state_dict()},
             "workers": {self.topology.worker: own},
         }
@@ -435,34 +401,29 @@ class MTDAOEngine(LocalStepsEngine):
     @override
     def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
         self._follow_script()
-        live, had_drifted = self._sync_state, self._has_drifted
+        live, had_drifted = self._script.kept, self._has_drifted
         super().install(state, saved)
         if self._background is not None:
             self._background.wait()
         self._background, self._observer = None, self._observer and Diagnostics(self.rule)
         self._has_drifted, self._started_at = (saved["has_drifted"], saved["started_at"]) if saved else (False, None)
         self._install_schedule(saved)
-        self._loaded = checkpoint.take_weights(self._params(), saved["workers"], self.state, not live) if saved else {}
-        for param in (param for param in self._params() if ANCHOR in self.state.get(param.tensor, ())):
-            entry_of(param, self.state)  # for its aliases
+        self._script.kept = live
+        self._script.note_load(self._params(), self.state, saved)
+        anchors_of(self._params(), self.state)  # which gives the entries their aliases
         # In mid-run the workers' weights may still differ, unless the script loads the model too.
-        self._sync_state, self._was_loaded = live, bool(saved or live)
         self._has_drifted |= had_drifted
-        # Without a front end, nothing does this before the next forward pass. It is done again if the model is loaded.
-        for param in () if self.is_managed else self._params():
-            loaded = self._loaded.get(param.index)
-            if loaded and loaded.are_replaced_by(param.weights):
-                param.weights.copy_(loaded.own)
-                self._loaded[param.index] = loaded._replace(stand_ins=loaded.stand_ins | {int(checksum(loaded.own))})
+        if not self.is_managed:
+            self._script.put_in_loaded_weights(self._params())
 
     def _install_schedule(self, saved: Mapping[str, Any] | None) -> None:
-        self.pace, self._gauge, self._writes, self._written = Pace(), Gauge(), Writes(), set()
+        self.pace, self._gauge, self._writes = Pace(), Gauge(), Writes()
         self._averagings, self._checks_all = 0, saved is not None
         if saved is None:
             return
         topology = self.topology
         self.pace, self._writes = Pace(**saved["pace"]), Writes(**saved["writes"])
-        self._written, self._averagings = set(saved["written"]), saved["averagings"]
+        self._averagings = saved["averagings"]
         if (saved["num_workers"], saved["num_ranks"]) == (topology.workers, topology.world.size):
             self._gauge = Gauge(saved["gauges"].get(topology.world.rank))
         elif not self.pace.workers_differ:
@@ -474,36 +435,18 @@ class MTDAOEngine(LocalStepsEngine):
 
     def catch_up(self) -> None:
         self.restore_local()
-        self._follow_script()
+        self._follow_state()
         if self._connected_ranks != self.topology.world.size:
             self.connect()
 
     @torch.no_grad()
-    def _follow_script(self) -> None:
-        """Take in what the script has done to the state. Its resets and loads must not part the workers."""
+    def _follow_state(self) -> None:
         self._settle_counts()
-        for param in ParamSet(self.groups).all:
-            entry = self.state.get(param.tensor, {})
-            if entry:
-                absorb_aliases(self.rule, param, entry)
-            is_lost = ANCHOR not in entry or (self._was_loaded and not self._holds_loaded_weights(param))
-            kept = self._sync_state.get(param.tensor)
-            if is_lost and kept:
-                unshared = tuple(dict.fromkeys((*entry.get("unshared", ()), WEIGHTS)))
-                self.state[param.tensor] = {"step": 0, **entry, **kept, "unshared": unshared}
-                entry_of(param, self.state)
+        self._script.follow_state(ParamSet(self.groups).all, self.state, self.rule)
 
-    def _holds_loaded_weights(self, param: Param) -> bool:
-        if param.index in self._loaded and self._loaded[param.index].are_replaced_by(param.weights):
-            return True
-        anchor = self.state.get(param.tensor, {}).get(ANCHOR)
-        return anchor is not None and torch.equal(param.weights, anchor.to(param.weights))
-
-    def _remember_sync_state(self) -> None:
-        self._sync_state = {tensor: sync_state(entry) for tensor, entry in self.state.items() if ANCHOR in entry}
-
-    def _anchors(self, params: Sequence[Param]) -> dict[Param, Tensor]:
-        return {p: entry_of(p, self.state)[ANCHOR] for p in params if ANCHOR in self.state.get(p.tensor, ())}
+    def _follow_script(self) -> None:
+        self._follow_state()
+        self._script.settle_writes(self.state)
 
     def _shard_holders(self, params: ParamSet) -> Communicator | None:
         sharded = next((param.tensor for param in params.trainable if param.is_sharded), None)
@@ -538,13 +481,14 @@ class MTDAOEngine(LocalStepsEngine):
 
     def _complete_background(self) -> None:
         self._settle_counts()
+        self._script.settle_writes(self.state)
         averaging = self._background
         if averaging is None:
             users = self._exchange_headers(self._marked(self.rule.periods, "sending")).users
             averaging = Averaging(self, self.rule, users, self._observer if _has_weights(users) else None)
             averaging.start(again=True)
         self._background = self._started_at = None
-        averaging.complete(self._params(), overwritten=self._written)
+        averaging.complete(self._params(), overwritten=self._script.written)
         self._after_averaging(_has_weights(averaging.users))
 
     def _check_supported(self) -> None:
@@ -553,49 +497,25 @@ class MTDAOEngine(LocalStepsEngine):
         refuse_muon_on_shards(params.all if self.rule.base == "muon" else (), "MT-DAO", "base")
 
     def _agree_on(self, description: Mapping[str, Any], params: Sequence[Param]) -> None:
-        """A header has each group's learning rate, and for each parameter a flag for each quantity and for a write."""
-        self._fingerprint = fingerprint(description)
-        self._format = HeaderFormat(len(self.groups), "d", flags=(len(self.rule.periods) + 1) * len(params))
+        self._agreement = Agreement.on(description, len(self.groups), list(self.rule.periods), len(params))
 
     def _marked(self, names: Collection[str], mark: str) -> Callable[[Param], list[str]]:
         return lambda param: [name for name in self.state.get(param.tensor, {}).get(mark, ()) if name in names]
 
-    def _exchange_headers(self, to_send: Callable[[Param], Collection[str]], readings: Tensor | None = None) -> _Heard:
+    def _exchange_headers(self, to_send: Callable[[Param], Collection[str]], readings: Tensor | None = None) -> Heard:
         """``to_send`` names the quantities of a parameter that this worker has changed. Collective."""
         self._settle_counts()
-        params, names, topology = self._params(), [*self.rule.periods, _WRITTEN], self.topology
-        description = self._describe(describe(params, topology))
-        measured = torch.zeros(0, dtype=torch.uint8, device="cpu") if readings is None else readings.view(torch.uint8)
-
-        def exchange(own: Header) -> tuple[list[Header], Tensor]:
-            enclosed = [self._enclosure.read().cpu()] if self._enclosure else []
-            payload = torch.cat([self._format.pack(own), measured, *enclosed])
-            with self.traffic.timing("wait_seconds", torch.device("cpu")):
-                received = topology.world.all_gather(payload)
-                headers = self._format.read(received)
-            start, stop = self._format.size, self._format.size + len(measured)
-            if self._enclosure:
-                self._enclosure.received = received[0, stop:].clone
-            moved = AllGather.cost(len(payload), len(headers)).sent_bytes * (topology.workers > 1)
-            self.traffic.add(sent_bytes=moved, received_bytes=moved, packet_bytes=stop)
-            self._lock_step.require_in_step(headers, description)
-            return headers, torch.from_numpy(received[:, start:stop].numpy().copy().view(np.float32))
-
-        if fingerprint(description) != self._fingerprint:
-            # Tell of the change in a header of the old size, which a rank that made none can pair with.
-            exchange(Header(fingerprint(description), self.steps))
+        self._script.settle_writes(self.state)
+        params = self._params()
+        description = self._describe(describe(params, self.topology))
+        exchange = HeaderExchange(self, description, self._lock_step, self._enclosure)
+        if exchange.fingerprint != self._agreement.fingerprint:
+            exchange.tell_of_change(self._agreement)
             self._check_supported()
             self._agree_on(description, params)
-        marked = [{*to_send(param), *[_WRITTEN] * (param.index in self._written)} for param in params]
-        flags = [name in each for name in names for each in marked]
-        own_sum = repairs.shared_checksum(self._checksummed(params), self.state) if topology.world.size > 1 else 0
-        rates = [float(group.get("lr") or 0) for group in self.groups]  # an optimizer may set its own rate
-        headers, all_readings = exchange(Header(self._fingerprint, self.steps, rates, flags, own_sum))
-        by_rank = np.stack([header.flags for header in headers])
-        by_worker = by_rank.reshape(topology.workers, topology.intra_node.size, len(names), len(params)).any(axis=1)
-        counts = by_worker.sum(axis=0)
-        users = {(names[row], params[at]): int(counts[row, at]) for row, at in np.argwhere(counts[:-1])}
-        return _Heard(headers, users, [params[at] for at in np.flatnonzero(counts[-1])], all_readings)
+        own_sum = repairs.shared_checksum(self._checksummed(params), self.state) if self.topology.world.size > 1 else 0
+        changed = {param: to_send(param) for param in params}
+        return exchange.run(self._agreement, Report(changed, self._script.written, own_sum, readings))
 
     def _checksummed(self, params: Sequence[Param]) -> Sequence[Param]:
         """They take turns. After a load all count, as a rank may have found only a part of the checkpoint."""
@@ -603,14 +523,14 @@ class MTDAOEngine(LocalStepsEngine):
             return [param for param in params if param.is_sharded] or params
         return [params[self._averagings % len(params)]] if params else []
 
-    def _reconcile(self, heard: _Heard, step: int) -> None:
+    def _reconcile(self, heard: Heard, step: int) -> None:
         """Before an averaging: take in the script's writes, and repair what should not differ between workers."""
         params, state, topology = self._params(), self.state, self.topology
         if self._lock_step.rates_differ(heard.headers, "learning rates"):
             repairs.copy_rates(self.groups, heard.headers[0].rates)
         longest = LONGEST_PERIOD if self.rule.measures_period else self.rule.weights_every
         self._writes.update(step, (param.index for param in heard.written), longest)
-        self._written = set()
+        self._script.written = set()
         if repairs.copy_writes(heard.written, state, topology):
             self._warn_once(
                 "writes",
@@ -622,6 +542,7 @@ class MTDAOEngine(LocalStepsEngine):
         if checked and self._lock_step.weights_differ(heard.headers, checked[0], step):
             with self.traffic.timing("wait_seconds", checked[0].tensor.device):
                 repairs.copy_anchors(params, state, topology)
+                self._script.agreed.note_new_anchors()
                 if self.rule.has_outer_step:
                     repairs.copy_outer_state([param for param in params if param.tensor.requires_grad], state, topology)
 

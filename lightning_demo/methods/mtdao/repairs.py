@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.methods.mtdao.dispatch import checksums
 from lightning_demo.methods.mtdao.state import ANCHOR, OUTER_STATE, buffer_of, entry_of, last_average
-from lightning_demo.ops.reductions import checksum
 from lightning_demo.sync.params import Param, State
 
 
@@ -17,7 +16,7 @@ def shared_checksum(params: Sequence[Param], state: State) -> int:
     shared = [last_average(param, state) for param in params]
     entries = [state.get(param.tensor, {}) for param in params]
     shared += [entry[name] for entry in entries for name in OUTER_STATE if name in entry]
-    return int(torch.stack(list(map(checksum, shared))).sum()) if shared else 0
+    return int(checksums(shared).sum()) if shared else 0
 
 
 def copy_rates(groups: Sequence[Any], rates: Sequence[float]) -> None:
@@ -48,7 +47,7 @@ def copy_writes(written: Sequence[Param], state: State, topology: Topology) -> b
         if not anchors:
             continue
         replicas = topology.replicas_of(is_sharded)
-        sums = replicas.all_gather(torch.stack(list(map(checksum, anchors.values()))))
+        sums = replicas.all_gather(checksums(list(anchors.values())))
         for (param, anchor), differs in zip(anchors.items(), (sums != sums[0]).any(dim=0).tolist(), strict=True):
             if differs:
                 param.weights.sub_(anchor)

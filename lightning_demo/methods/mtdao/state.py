@@ -12,7 +12,7 @@ An entry appears with the first gradient on any worker. Its tensors are shaped l
 averaged. ``sending`` and ``sent_step`` are the same two, as of the start of a background averaging.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -87,9 +87,12 @@ def new_buffer(param: Param, name: str) -> Tensor:
     return torch.zeros_like(param.weights, dtype=_dtype_of(param, name))
 
 
-def start_again_from_weights(param: Param, entry: Entry) -> None:
-    """The script has written them, so nothing that was still to arrive may be added to them."""
-    entry[ANCHOR].copy_(param.weights)
+def anchors_of(params: Sequence[Param], state: State) -> dict[Param, Tensor]:
+    return {param: entry_of(param, state)[ANCHOR] for param in params if ANCHOR in state.get(param.tensor, ())}
+
+
+def drop_pending(entry: Entry) -> None:
+    """The script has written the weights, so nothing that was still to arrive may be added to them."""
     for name in (*OUTER_STATE, ERROR):
         entry.pop(name, None)
 

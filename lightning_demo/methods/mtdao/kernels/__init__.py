@@ -1,1 +1,1 @@
-"""The local step in Triton."""
+"""The local step, and the hiding of the agreed weights before it, in Triton."""

@@ -1,13 +1,14 @@
-"""Launching MT-DAO's local step, and comparing it with the torch path."""
+"""Launching MT-DAO's kernels, and comparing them with the torch path."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from lightning_demo.methods.mtdao.kernels.bits import BITS_BLOCK, checksum_kernel, copy_where_kernel
 from lightning_demo.methods.mtdao.kernels.step import BLOCK, SQUARES_BLOCK, local_square_kernel, local_step_kernel
 from lightning_demo.methods.mtdao.local import LocalInput, step_in_torch
 from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, MTDAORule
@@ -19,6 +20,7 @@ from lightning_demo.sync.params import Group, Param
 from lightning_demo.torch_patches import is_addressable
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_WORDS = {torch.float32: tl.int32, torch.bfloat16: tl.int16, torch.float16: tl.int16}
 _FORMATS = (torch.channels_last, torch.channels_last_3d)
 
 
@@ -87,6 +89,45 @@ def step_in_kernels(
     return others
 
 
+def checksums_in_kernels(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Each tensor's ``reductions.checksum``, with a launch for each size of element."""
+    launches: dict[tl.dtype, _Launch] = defaultdict(_Launch)
+    sums = torch.zeros(len(tensors), dtype=torch.int64, device=device)
+    for place, tensor in enumerate(tensors):
+        if not _have_words([tensor], device):
+            sums[place] = reductions.checksum(tensor)
+        elif tensor.numel():
+            launches[_WORDS[tensor.dtype]].add(tensor, BITS_BLOCK.value, place, tensor.data_ptr())
+    with on_device(device):
+        for words, work in launches.items():
+            checksum_kernel[(work.blocks,)](sums, upload(work.table, torch.int64, device), len(work.tensors), words)
+    return sums
+
+
+def copy_where_in_kernels(
+    flags: Tensor, pairs: Mapping[int, tuple[Tensor, Tensor]]
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """``pairs`` has a (target, source) for places in ``flags``. Returns those that are not dense and alike."""
+    launches: dict[tl.dtype, _Launch] = defaultdict(_Launch)
+    others, device = {}, flags.device
+    for place, (target, source) in pairs.items():
+        if not _have_words([target, source], device):
+            others[place] = target, source
+        elif target.numel():
+            launches[_WORDS[target.dtype]].add(target, BITS_BLOCK.value, place, target.data_ptr(), source.data_ptr())
+    with on_device(device):
+        for words, work in launches.items():
+            copy_where_kernel[(work.blocks,)](flags, upload(work.table, torch.int64, device), len(work.tensors), words)
+            mark_changed(work.tensors)
+    return others
+
+
+def _have_words(tensors: Sequence[Tensor], device: torch.device) -> bool:
+    dtype = tensors[0].dtype
+    are_there = all(tensor.dtype is dtype and tensor.device == device for tensor in tensors)
+    return are_there and dtype in _WORDS and _are_dense_and_alike(tensors)
+
+
 def _are_dense_and_alike(tensors: Sequence[Tensor]) -> bool:
     if not all(map(is_addressable, tensors)):
         return False
@@ -120,6 +161,16 @@ def check_norm(dtype: torch.dtype, device: torch.device) -> None:
     """Compile the kernel, and compare it with torch. Raises if the result is wrong."""
     samples = list(_samples(SQUARES_BLOCK.value + 8, dtype, device))
     require_close("the norm", norm_in_kernels(samples, device), reductions.norm(samples, device), 1e-5)
+
+
+def check_bits(dtype: torch.dtype, device: torch.device) -> None:
+    """Compile the kernels, and compare them with torch. Raises if a result is wrong."""
+    before = _samples(BITS_BLOCK.value + 8, dtype, device)
+    after = before.clone()
+    copy_where_in_kernels(upload([False, True], torch.bool, device), {0: (after[0], after[2]), 1: (after[1], after[3])})
+    require_close("a copy", after, before[[0, 3, 2, 3]], 0)
+    expected = torch.stack(list(map(reductions.checksum, before)))
+    require_close("a checksum", checksums_in_kernels(list(before), device), expected, 0)
 
 
 def check_step(rule: MTDAORule, dtype: torch.dtype, device: torch.device) -> None:

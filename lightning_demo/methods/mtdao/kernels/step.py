@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from lightning_demo.methods.mtdao.kernels.table import locate, pointers
 from lightning_demo.ops.triton_floats import rounded
 
 BLOCK = tl.constexpr(1024)
@@ -13,7 +14,7 @@ _FIRST_ADDRESS = tl.constexpr(3)
 @triton.jit(do_not_specialize=["tensors"])
 def local_square_kernel(out: tl.tensor, table: tl.tensor, tensors: tl.int32, dtype: tl.constexpr) -> None:
     """Each block's sum of squares. ``table`` has a row for each tensor: its first block, elements and address."""
-    row, start, count = _locate(table, tensors, 3, SQUARES_BLOCK)
+    row, start, count = locate(table, tensors, 3, SQUARES_BLOCK)
     if (count >= SQUARES_BLOCK) & (tl.load(row + 2) % 16 == 0):
         total = _sum_of_squares(row + 2, start, None, dtype)
     else:
@@ -40,7 +41,7 @@ def local_step_kernel(
     if proceed is not None and tl.load(proceed) == 0:
         return
     columns: tl.constexpr = _FIRST_ADDRESS + 2 + momenta + (base != "sgdm")
-    row, start, count = _locate(table, tensors, columns, BLOCK)
+    row, start, count = locate(table, tensors, columns, BLOCK)
     addresses, factors = row + _FIRST_ADDRESS, factors + tl.load(row + 2)
     low_bits = tl.load(addresses)
     for column in tl.static_range(1, columns - _FIRST_ADDRESS):
@@ -52,21 +53,8 @@ def local_step_kernel(
 
 
 @triton.jit
-def _locate(table: tl.tensor, rows: tl.tensor, columns: tl.constexpr, block: tl.constexpr) -> tl.tuple:
-    """This program's row of the table, its first element, and how many the tensor has from there on."""
-    low, high = tl.full((), 0, tl.int32), rows
-    while high - low > 1:
-        middle = (low + high) // 2
-        is_past = tl.load(table + columns * middle) <= tl.program_id(0)
-        low, high = tl.where(is_past, middle, low), tl.where(is_past, high, middle)
-    row = table + columns * low
-    start = (tl.program_id(0) - tl.load(row)) * block
-    return row, start, tl.load(row + 1) - start
-
-
-@triton.jit
 def _sum_of_squares(address: tl.tensor, start: tl.tensor, inside: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    values = tl.load(_pointers(address, start, dtype, inside, SQUARES_BLOCK), inside).to(tl.float32)
+    values = tl.load(pointers(address, start, dtype, inside, SQUARES_BLOCK), inside).to(tl.float32)
     if inside is not None:
         values = tl.where(inside, values, 0.0)
     return tl.sum(values * values)
@@ -84,15 +72,15 @@ def _step(
     momenta: tl.constexpr,
 ) -> None:
     """``launch.py`` names the factors."""
-    at_weights = _pointers(addresses, start, dtype, inside)
+    at_weights = pointers(addresses, start, dtype, inside, BLOCK)
     weights = tl.load(at_weights, inside).to(tl.float32)
-    gradient = tl.load(_pointers(addresses + 1, start, dtype, inside), inside).to(tl.float32) * tl.load(factors)
+    gradient = tl.load(pointers(addresses + 1, start, dtype, inside, BLOCK), inside).to(tl.float32) * tl.load(factors)
     if scale is not None:
         gradient *= tl.load(scale)
     gradient = tl.fma(tl.load(factors + 1), weights, gradient)
 
     if base != "sgdm":
-        at_second = _pointers(addresses + 2 + momenta, start, tl.float32, inside)
+        at_second = pointers(addresses + 2 + momenta, start, tl.float32, inside, BLOCK)
         old = tl.load(at_second, inside)
         second_moment = tl.fma(tl.load(factors + 7), old, tl.load(factors + 8) * gradient * gradient)
         if base == "adopt":
@@ -100,7 +88,7 @@ def _step(
             gradient = tl.clamp(gradient / tl.maximum(tl.sqrt(old), tl.load(factors + 4)), -limit, limit)
     update = tl.load(factors + 6) * gradient
     for number in tl.static_range(momenta):
-        at, own = _pointers(addresses + 2 + number, start, tl.float32, inside), factors + 9 + 3 * number
+        at, own = pointers(addresses + 2 + number, start, tl.float32, inside, BLOCK), factors + 9 + 3 * number
         momentum = tl.fma(tl.load(own), tl.load(at, inside), tl.load(own + 1) * gradient)
         tl.store(at, momentum, inside)
         update = tl.fma(tl.load(own + 2), momentum, update)
@@ -109,14 +97,3 @@ def _step(
     if base == "adam":
         update /= tl.sqrt(second_moment) + tl.load(factors + 4)
     tl.store(at_weights, rounded(tl.fma(-tl.load(factors + 3), update, tl.load(factors + 2) * weights), dtype), inside)
-
-
-@triton.jit
-def _pointers(
-    address: tl.tensor, start: tl.tensor, dtype: tl.constexpr, inside: tl.tensor, block: tl.constexpr = BLOCK
-) -> tl.tensor:
-    """With no mask ``inside``, the block is whole and aligned."""
-    first = tl.load(address).to(tl.pointer_type(dtype)) + start
-    if inside is None:
-        first = tl.multiple_of(first, 16)
-    return first + tl.arange(0, block)
