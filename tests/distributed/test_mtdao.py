@@ -375,3 +375,24 @@ def long_periods():
 
 def test_a_period_that_is_too_long_is_warned_of(ranks):
     ranks(2).run(long_periods)
+
+
+def clip_under_a_loss_scaler():
+    results = []
+    for is_scaled, clip in ((True, 0.01), (False, 0.01), (False, None)):
+        model, scaler = network(), torch.amp.GradScaler("cpu", enabled=is_scaled)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0, fused=True)  # which unscales for itself
+        taken_over(optimizer, base="own", clip=clip, sync_every=2)
+        for batch in own_batches(4):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, batch)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        results.append(snapshot(model.parameters()))
+    scaled, clipped, unclipped = results
+    torch.testing.assert_close(scaled, clipped, atol=1e-6, rtol=0)
+    assert not torch.allclose(clipped[0], unclipped[0], atol=1e-4)
+
+
+def test_clip_acts_on_the_unscaled_gradient_under_the_scripts_own_fused_optimizer(ranks):
+    ranks(2).run(clip_under_a_loss_scaler)
