@@ -5,6 +5,7 @@ from functools import cache, partial
 from itertools import chain, groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
@@ -76,7 +77,7 @@ class TwoHops(Reducer):
         )
         self._sums: list[Tensor] = []  # scratch space, one for each shape of tile
         self._counts: list[dict[TileRun, int]] = []
-        slots, places, owners = [], [torch.arange(0, device="cpu")], [torch.arange(0, device="cpu")]
+        slots = []
         for (height, width), group in groupby(sorted(runs, key=_shape), key=_shape):
             counts = {run: len(run.owned(topology.worker, workers)) for run in group}
             self._counts.append(counts)
@@ -84,14 +85,7 @@ class TwoHops(Reducer):
             self._sums.append(sums)
             if len(sums):
                 slots.append(Slot(sums.view(-1, width), Tiling(len(sums) * height, width, height, width, row_dims=1)))
-            for run in counts:
-                nbytes = settings.codec(run.tiling).tile_bytes
-                tiles = torch.arange(run.tiles.start, run.tiles.stop, device="cpu")
-                places.append(torch.arange(run.start, run.start + len(tiles) * nbytes, device="cpu"))
-                owners.append(((tiles + run.param) % workers).repeat_interleave(nbytes))
-        by_owner, order = torch.cat(owners).sort(stable=True)
-        self._places = torch.cat(places)[order].to(device)  # of the payload's bytes, in the order of their owners
-        self._sizes: list[int] = by_owner.bincount(minlength=workers).tolist()
+        self._places, self._sizes = _by_owner(list(chain(*self._counts)), settings, workers, device)
 
         self._layout = layout = Layout(slots, settings)
         self._compressor = choose_compressor(layout, lambda verdict: [verdict])(layout)  # no other rank repeats it
@@ -163,6 +157,26 @@ class TwoHops(Reducer):
         """Set ``sums`` to ``ROWS`` times whatever is to be sent with this exchange's mean."""
         for each in sums:
             each.zero_()
+
+
+def _by_owner(
+    runs: Sequence[TileRun], settings: Compression, workers: int, device: torch.device
+) -> tuple[Tensor, list[int]]:
+    """The places of a payload's bytes in the order of their owners, and how many each owns.
+
+    The host sorts the tiles, and the device fills in their bytes.
+    """
+    tiles = [np.zeros((3, 0), dtype=np.int64)]
+    for run in runs:
+        numbers, nbytes = np.arange(len(run.tiles)), settings.codec(run.tiling).tile_bytes
+        owners = (run.tiles.start + run.param + numbers) % workers
+        tiles.append(np.stack([owners, run.start + nbytes * numbers, np.full_like(numbers, nbytes)]))
+    table = np.concatenate(tiles, axis=1)
+    owners, starts, sizes = table[:, table[0].argsort(kind="stable")]
+    shifts, repeats = upload([(starts - (sizes.cumsum() - sizes)).tolist(), sizes.tolist()], torch.int64, device)
+    total = int(sizes.sum())
+    places = shifts.repeat_interleave(repeats, output_size=total).add_(torch.arange(total, device=device))
+    return places, np.bincount(owners, sizes, minlength=workers).astype(np.int64).tolist()
 
 
 def _shape(run: TileRun) -> tuple[int, int]:

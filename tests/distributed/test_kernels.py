@@ -33,7 +33,12 @@ from lightning_demo.compression.kernels import check  # noqa: E402
 from lightning_demo.compression.kernels.compressor import FusedCompressor  # noqa: E402
 from lightning_demo.methods.demo.kernels.check import results_of  # noqa: E402
 from lightning_demo.methods.demo.kernels.launch import FusedOps  # noqa: E402
-from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels, step_in_kernels  # noqa: E402
+from lightning_demo.methods.mtdao.kernels.launch import (  # noqa: E402
+    checksums_in_kernels,
+    copy_where_in_kernels,
+    norm_in_kernels,
+    step_in_kernels,
+)
 
 
 @pytest.fixture(scope="module")
@@ -250,3 +255,12 @@ def test_the_other_kernels_compile():
     assert len(compiled) == 10
     assert not any("atom." in kernel.asm["ptx"] for kernel in compiled.values())
     assert re.search(r"ld\.global[.\w:]*\.v4", compiled["undo_kernel"].asm["ptx"])
+
+
+def test_the_kernels_that_hide_the_agreed_weights_compile():
+    weight = torch.zeros(8, dtype=torch.bfloat16)
+    with compiling(90) as compiled:
+        checksums_in_kernels([weight], weight.device)
+        copy_where_in_kernels(torch.tensor([True]), {0: (weight, weight.clone())})
+    assert len(compiled) == 2
+    assert all(re.search(r"ld\.global[.\w:]*\.v4", kernel.asm["ptx"]) for kernel in compiled.values())

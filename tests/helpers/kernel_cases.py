@@ -27,14 +27,17 @@ from lightning_demo.methods.demo.kernels.launch import FusedOps
 from lightning_demo.methods.demo.parameter_ops import Undoing
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import dispatch, local
+from lightning_demo.methods.mtdao.agreed import AgreedWeights
 from lightning_demo.methods.mtdao.kernels import launch as local_kernels
 from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels
 from lightning_demo.methods.mtdao.rules import MTDAORule
 from lightning_demo.ops import shared_moment
+from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.sketch import sketch_in_kernel, sketch_in_torch
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.sync.params import Param
+from lightning_demo.torch_patches import unseen_by_autograd
 
 PLAIN = Conditioning(maximize=False, l2=0.0, beta2=0.9, eps=1e-8, lead=3.0)
 
@@ -298,7 +301,42 @@ def sketches(device):
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
+def checksums_and_copies(device):
+    """Whole and ragged blocks, aligned or not, and tensors that the kernels leave to torch."""
+
+    def tensors():
+        flat = torch.randn(15000, device=device)
+        images = torch.randn(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+        narrow = [flat[:5000].bfloat16(), flat[:9].half(), flat[:9].double()]
+        return [flat[:9000], flat[9001:14000], flat[:0], flat[14000], images, *narrow, flat[14001::2]]
+
+    sources = tensors()
+    assert dispatch.checksums(sources).tolist() == [int(checksum(each)) for each in sources]
+    for parity in (0, 1):
+        targets, flags = tensors(), torch.arange(len(sources), device=device) % 2 == parity
+        expected = [(new if flag else old).clone() for flag, old, new in zip(flags, targets, sources, strict=True)]
+        dispatch.copy_where_(flags, targets, sources)
+        assert identical(targets, expected)
+    assert all(dispatch._kernels_serve([each], each.device, "bits") for each in sources[:7])
+
+
+def a_write_to_the_agreed_weights_stays(device):
+    own, before = torch.randn(2, 3, 50, device=device)
+    params = [Param(row.clone(), index, {}) for index, row in enumerate(own)]
+    anchors, agreed = dict(zip(params, before.clone(), strict=True)), AgreedWeights()
+    with unseen_by_autograd(param.tensor for param in params):
+        agreed.show(anchors, has_drifted=True)
+    assert identical([param.tensor for param in params], list(before))
+    params[1].tensor.data[7] = before[1, 7] = 3.0
+    agreed.hide(params, anchors)
+    assert identical([param.tensor for param in params], [own[0], before[1], own[2]])
+    assert identical(list(anchors.values()), list(before))
+    assert agreed.take_written() == [params[1]]
+
+
 CASES = {
+    "checksums and copies": checksums_and_copies,
+    "a write to the agreed weights": a_write_to_the_agreed_weights_stays,
     "operations on parameters": operations_on_parameters,
     "steps that must be zero": steps_that_must_be_zero,
     "sketches": sketches,
