@@ -82,7 +82,7 @@ def test_a_period_does_not_grow_with_the_tensors(name):
         assert step.waits.total() == (run.optimizer is not torch.optim.AdamW), step.waits
     assert averaging.operations.total() <= operations, averaging.operations
     assert averaging.collectives.total() == collectives, averaging.collectives
-    assert averaging.waits.total() <= 5, averaging.waits  # for what goes into the header
+    assert averaging.waits.total() <= 4, averaging.waits  # for what goes into the header
     for few, many in zip(smaller, run.period(blocks=2), strict=True):
         assert_no_more(few, many)
 
