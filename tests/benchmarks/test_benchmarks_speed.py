@@ -20,6 +20,7 @@ FIGURES = {
 
 
 @pytest.mark.parametrize("name", FIGURES)
+@pytest.mark.slow
 def test_quick_mode_prints_its_figures(name):
     if name == "memory" and sys.platform != "linux":
         pytest.skip("reads /proc")

@@ -3,6 +3,7 @@
 import re
 import sys
 
+import pytest
 from benchmark_scripts import BENCHMARKS, run_benchmark
 from commands import succeed
 
@@ -12,6 +13,7 @@ def test_the_stores_traffic_is_measured():
     assert len(re.findall(r": [\d.]+ s, (?!0\.00)[\d.]+ Mbit/s", output)) == 4
 
 
+@pytest.mark.slow
 def test_the_soak_test_finds_no_problem(namespaces):
     output = succeed(sys.executable, BENCHMARKS / "soak.py", "--faults", 2)
     assert "2 faults" in output

@@ -103,6 +103,7 @@ def test_a_rank_that_fails_ends_the_job_with_its_error(namespaces):
         list(pair.run([sys.executable, "-c", code]))
 
 
+@pytest.mark.slow
 def test_the_bytes_between_hosts_do_not_grow_with_their_ranks(forked_ranks, monkeypatch):
     def shorten(run):
         return replace(run, steps=10, options={"sync_every": 8} | run.options) if run.method == "mtdao" else run
@@ -145,6 +146,7 @@ def test_two_hops_send_less_than_an_all_gather_by_the_kernels_count(namespaces, 
     assert two_hops[1] < two_hops[0] < 0.7 * all_gather[0]
 
 
+@pytest.mark.slow
 def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, monkeypatch, tmp_path):
     shorten_runs(monkeypatch, lambda run: replace(run, warm_up=2, steps=12) if run.warm_up else replace(run, batch=1))
     benchmark = ["wall_clock", tmp_path / "results.jsonl", "--quick"]

@@ -9,6 +9,7 @@ from benchmark_scripts import BENCHMARKS, run_benchmark
 from losses import real, simulated, tasks
 from losses.runs import Results, Run, record
 from losses.tables import NOT_RUN, Cells, markdown
+from marks import mostly_slow
 from torch.nn.utils import parameters_to_vector
 
 SMALL = Run("shakespeare", steps=7, workers=2, batch=2, width=32, layers=1, lr=0.02)
@@ -68,7 +69,7 @@ def on_real_ranks_and_simulated(ranks, run):
     return ranks(run.workers).run(trained, real.train, run)[0], trained(simulated.train, run)
 
 
-@pytest.mark.parametrize("run", PAIRS, ids=str)
+@pytest.mark.parametrize("run", mostly_slow(PAIRS, every=3), ids=str)
 def test_two_simulated_workers_equal_real_ranks_bit_for_bit(ranks, run):
     (real_change, real_scores), (change, scores) = on_real_ranks_and_simulated(ranks, run)
     assert change.norm() > 0
@@ -111,6 +112,7 @@ def test_the_docs_show_the_kept_results():
     assert shown == {name: table for name, table in drawn.items() if table.count("\n") > 2}
 
 
+@pytest.mark.slow
 def test_quick_mode_fills_tables_from_real_and_simulated_runs():
     output = run_benchmark("loss", "--quick", "--cores", 4)
     assert re.findall(r"^\| ([\w-]+) \|.*\d% \|", output, re.MULTILINE) == [

@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 from conformance import assert_matches_reference, assert_matches_reference_in_bf16, initial_weights, train
+from marks import mostly_slow
 from ranks import identical, snapshot
 
 from lightning_demo.ops import muon
@@ -21,7 +22,7 @@ CASES = [(variant, 1 + (at + at // 4 + shift) % 3) for at, variant in enumerate(
 
 @pytest.mark.parametrize(
     ("variant", "workers"),
-    CASES,
+    mostly_slow(CASES, every=2),
     ids=lambda each: "-".join(map(str, each.values())) if isinstance(each, dict) else None,
 )
 def test_variant_matches_the_equations(ranks, workers, variant):

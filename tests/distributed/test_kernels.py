@@ -8,6 +8,7 @@ from unittest import mock
 import mtdao_runs
 import pytest
 import torch
+from marks import slow
 from mtdao_runs import VARIANTS
 from ranks import Ranks, identical, rank
 from toys import noise, take_steps
@@ -61,7 +62,10 @@ def test_matches_the_torch_path(interpreter, name):
     interpreter(run_case, name, "cpu")
 
 
-@pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith(("adam", "adopt", "sgdm"))])
+BASES = "adam", "adopt", "sgdm"
+
+
+@pytest.mark.parametrize("name", [name if name in BASES else slow(name) for name in VARIANTS if name.startswith(BASES)])
 def test_local_steps_match_the_equations(interpreters, name):
     mtdao_runs.assert_matches_reference(interpreters(train_locally, VARIANTS[name], "cpu"), VARIANTS[name])
 
@@ -215,8 +219,8 @@ def compiling(capability):
         (90, "wgmma.mma_async", {}),
         (90, "wgmma.mma_async", {"topk": 1024}),
         (90, "wgmma.mma_async", {"update": "local_muon"}),
-        (90, "wgmma.mma_async", {"transform": "dct"}),
-        (80, "mma.sync", {"transform": "dct"}),
+        slow((90, "wgmma.mma_async", {"transform": "dct"})),
+        slow((80, "mma.sync", {"transform": "dct"})),
     ],
     ids=str,
 )

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from marks import slow
 from mtdao_runs import VARIANTS, advance, as_on_a_large_gpu_model, assert_matches_reference, build, train
 from ranks import identical, snapshot
 from reference_mtdao import Settings
@@ -13,7 +14,7 @@ def train_both_ways(settings):
     return train(vars(settings)), masked
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [slow(1), slow(2), 3])
 @pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
 def test_variant_matches_the_equations(ranks, workers, settings):
     for histories in zip(*ranks(workers).run(train_both_ways, settings), strict=True):

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from marks import slow
 from ranks import collectives, identical, rank, snapshot
 from recording import recorded_warnings
 from torch import nn
@@ -48,7 +49,7 @@ def fit_odd_parameters(dtype, update):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("update", ["adam", "muon"])
+@pytest.mark.parametrize("update", ["adam", slow("muon")])
 def test_any_parameter_trains(ranks, dtype, update):
     (losses, weights), (_, others) = ranks(2).run(fit_odd_parameters, dtype, update)
     assert identical(weights, others)

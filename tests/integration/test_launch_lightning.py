@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from commands import EXAMPLES, SCRIPTS, python, succeed
+from marks import slow
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def test_unmodified_script(warm_python, tmp_path, package, strategy):
     )
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [slow(1), 2])
 def test_example(warm_python, tmp_path, devices):
     executable = sys.executable if devices == 2 else warm_python  # the README's command, in fresh interpreters
     output = succeed(executable, EXAMPLES / "train_lightning.py", "--steps=40", f"--devices={devices}", cwd=tmp_path)
