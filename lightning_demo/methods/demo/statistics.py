@@ -21,6 +21,8 @@ MEASURES_UNSENT_EVERY = 4  # steps
 
 _PARAMS_A_STEP, _MOST_ELEMENTS = 8, 1 << 18  # each parameter costs a kernel launch
 _SMOOTHING = 0.9
+# The gain corrects a second moment, so it must remember as long. The early gradients that fill one are not noise.
+_SQUARES_SMOOTHING = 0.99
 # For each level of topk but the last: a run leaves it above the first of each pair, and returns below the second.
 _UNSENT = ((0.2, 0.05), (0.25, 0.05))
 _PERSISTENCE = ((0.25, 0.1), (inf, inf))
@@ -72,8 +74,8 @@ class Statistics(NamedTuple):
         mean = sketches.mean(axis=0)
         deviations = (sketches - mean).flatten()
         updated = self._replace(
-            own_squares=_SMOOTHING * self.own_squares + float((sketches**2).sum()) / len(sketches),
-            mean_squares=_SMOOTHING * self.mean_squares + float((mean**2).sum()),
+            own_squares=_SQUARES_SMOOTHING * self.own_squares + float((sketches**2).sum()) / len(sketches),
+            mean_squares=_SQUARES_SMOOTHING * self.mean_squares + float((mean**2).sum()),
             unsent=sqrt(float((unsent**2).mean())) or self.unsent,
             deviations=() if step % 2 else tuple(deviations.tolist()),
         )
