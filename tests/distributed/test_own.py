@@ -266,6 +266,27 @@ def test_the_gain_is_what_the_mean_of_the_gradients_loses_in_size(ranks, shared)
     assert gain == pytest.approx((shared + (1 - shared) / 3) ** -0.5, rel=0.05)
 
 
+def gain_after_large_common_gradients():
+    """Beside the ratio of the second moments that this worker's gradients and the workers' mean would give."""
+    param = nn.Parameter(torch.zeros(64, 64))
+    optimizer = torch.optim.AdamW([param], betas=(0.9, 0.99))
+    take_over(optimizer, METHODS["demo"]())
+    own_moment = mean_moment = 0
+    for step in range(70):
+        common = 3 * noise(64, 64, seed=10 * step) * (step < 20)
+        gradients = torch.stack([common + noise(64, 64, seed=10 * step + each + 1) for each in range(3)])
+        own_moment = 0.99 * own_moment + gradients[rank()].square().mean()
+        mean_moment = 0.99 * mean_moment + gradients.mean(dim=0).square().mean()
+        param.grad = gradients[rank()]
+        optimizer.step()
+    return engine_of(optimizer)._headers.statistics().gain(workers=3), (own_moment / mean_moment).sqrt().item()
+
+
+def test_the_gain_remembers_as_long_as_the_second_moment(ranks):
+    for gain, expected in ranks(3).run(gain_after_large_common_gradients):
+        assert gain == pytest.approx(expected, rel=0.07)
+
+
 def resume_on_other_workers(saved, method):
     params = [nn.Parameter(each.clone()) for each in saved["weights"]]
     optimizer = as_itself(build("torch.optim.SGD", params), method)
