@@ -29,12 +29,16 @@ def derive(path: Path = RESULTS) -> dict[str, Any]:
     def median_over(method: str, among: list[Record]) -> float:
         return round(median(over(each, method) for each in among), 3)
 
+    def mean_shortfall(among: list[Record]) -> float:
+        """A lower loss on one task does not make up for a higher one on another."""
+        return round(fmean(max(over(each, "ddp"), 0) for each in among), 3)
+
     transformer = select(task="transformer", optimizer="adamw", width=64)
     short, long = (min(each["loss"] for each in select(transformer, method="ddp", steps=n)) for n in (500, 2000))
     defaults = {method: select(method=method, options={}) for method in ("demo", "mtdao")}
     return {
         "STEPS_FOR_LOSS": round(log(2000 / 500) / log(short / long), 1),
-        "LOSS_OVER_DDP": {method: median_over("ddp", select(runs, workers=16)) for method, runs in defaults.items()},
+        "LOSS_OVER_DDP": {method: mean_shortfall(select(runs, workers=16)) for method, runs in defaults.items()},
         "LOSS_OF_OVERLAP": median_over("demo", select(method="demo", options={"overlap": True})),
         "LOSS_OF_HALVING_TOPK": round(median_over("demo", select(transformer, options={"topk": 16})) / 2, 3),
         "GAIN_OF_TOPK": {k: -median_over("demo", select(method="demo", options={"topk": k})) for k in (256, 1024)},

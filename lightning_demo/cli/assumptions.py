@@ -1,6 +1,6 @@
 """What ``plan`` assumes of a run that it cannot see. ``benchmarks/plan_assumptions.py`` derives it from the loss suite.
 
-Losses are shares of the held-out loss, and medians over the tasks.
+Losses are shares of the held-out loss, and medians over the tasks unless a comment says otherwise.
 """
 
 from math import exp, log2
@@ -8,12 +8,12 @@ from math import exp, log2
 from lightning_demo.methods.demo.rules import TOPKS
 
 STEPS_FOR_LOSS = 8.6  # on the transformer under DDP, this many percent more steps lower the loss by one percent
-LOSS_OVER_DDP = {"demo": 0.011, "mtdao": 0.012}  # on 16 workers. On 4 it is less
-LOSS_OF_OVERLAP = 0.028  # under DeMo
-LOSS_OF_HALVING_TOPK = 0.02  # below the one that a run starts with, on the transformer
-GAIN_OF_TOPK = {256: 0.008, 1024: 0.022}  # over the default
+LOSS_OVER_DDP = {"demo": 0.02, "mtdao": 0.007}  # a mean on 16 workers, in which a lower loss counts as 0
+LOSS_OF_OVERLAP = 0.02  # under DeMo
+LOSS_OF_HALVING_TOPK = 0.018  # below the one that a run starts with, on the transformer
+GAIN_OF_TOPK = {256: 0.004, 1024: 0.007}  # over the default
 USUAL_TOPK = 256  # at which the runs ended
-USUAL_PERIOD = 2  # likewise, as a mean that is rounded down
+USUAL_PERIOD = 4  # likewise, as a mean that is rounded down
 
 # The suite has no fixed period. Release 0.2.0 measured these on the transformer with one of 32, on 4 and 16 workers.
 _FEW_WORKERS, _LOSS_OF_FIXED_PERIOD = 4, (0.012, 0.091)

@@ -53,8 +53,8 @@ def assumed(planner: Planner) -> Iterator[str]:
         )
     if not planner.mtdao.sync_every:
         yield (
-            f"MT-DAO measures its own period. This assumes {assumptions.USUAL_PERIOD}, as in measured runs of a few"
-            " hundred steps. In a longer run it can grow."
+            f"MT-DAO measures its own period. This assumes {assumptions.USUAL_PERIOD}, as in measured runs of up to"
+            " 2000 steps. In a longer run it can grow."
         )
 
 

@@ -15,4 +15,7 @@ def mostly_slow(cases, every):
 
 
 def slow(case):
+    """``case`` is a value, a tuple of them, or a ``pytest.param``."""
+    if hasattr(case, "marks"):
+        return pytest.param(*case.values, marks=[*case.marks, pytest.mark.slow])
     return pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow)

@@ -274,7 +274,7 @@ def test_a_save_takes_as_long_as_the_busiest_node_writes(capsys):
 @pytest.mark.parametrize("nodes", [2, 4])
 def test_mtdao_with_a_fixed_period_on_many_nodes_comes_with_a_caution(nodes, capsys):
     job = "--params=1M", "--latency=200ms", "--step-time=50ms", f"--nodes={nodes}"
-    assert "or MT-DAO with a fixed --sync-every" in plan(capsys, *job)
+    assert "or MT-DAO with a fixed --sync-every" in plan(capsys, *job, "--nodes=16")  # where DeMo is advised
     output = plan(capsys, *job, "--sync-every=32")
     assert "Use MT-DAO" in output
     assert ("can learn far worse" in output) == (nodes > 2)
