@@ -20,15 +20,15 @@ from lightning_demo.job.sources import layers_of
 from lightning_demo.job.takeover import OPTIMIZERS, sort_parameters, take_over
 from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
-from lightning_demo.ops.stash import Stash
 from lightning_demo.optim.hardware import require_same_rounding
 from lightning_demo.optim.job_parts import job_parts_of
 from lightning_demo.optim.rank_parameters import shares_nothing
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
-from lightning_demo.replicas import buffers, replicas, sharding
+from lightning_demo.replicas import replicas, sharding
 from lightning_demo.replicas.agreement import copy_rank_0s_weights, weights_differ
 from lightning_demo.replicas.buffer_stream import BufferStream
+from lightning_demo.replicas.buffers import SharedBuffers
 from lightning_demo.replicas.finite_buffers import FiniteBuffers
 from lightning_demo.replicas.unheld import UnheldParameters
 from lightning_demo.report.meter import Meter
@@ -72,7 +72,7 @@ class Job:
         self._with_buffers: list[Module] = []
         self._sharded_units: list[Any] = []
         self._lone_saves: LoneSaves | None = None
-        self._buffers, self.holds_average, self._shows_agreed = Stash[str](), True, False
+        self._buffers, self.holds_average, self._shows_agreed = SharedBuffers(), True, False
         self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
         self._skipped, self._is_stepping = SkippedSteps(), False
 
@@ -283,7 +283,7 @@ class Job:
         if weights_differ(engines, self.topology):
             copy_rank_0s_weights(engines, self.topology)
         if self._with_buffers and self.topology.world.size > 1:
-            buffers.swap_in_rank_0s(dict(self._named_buffers()), self._buffers, self.topology.world)
+            self._buffers.swap_in_rank_0s(dict(self._named_buffers()), self.topology.world)
         self.holds_average = True
         self.show_agreed_weights()
         return True
@@ -325,7 +325,7 @@ class Job:
         self._restore_local_weights()
         self._restore_extras()
         if self._buffers.own:
-            buffers.restore_local(dict(self._named_buffers()), self._buffers)
+            self._buffers.restore_local(dict(self._named_buffers()))
         if self.holds_average:  # the script may have loaded or moved the model since the last step
             self._finite_buffers.follow(self.models)
         self.holds_average = False
@@ -411,7 +411,7 @@ class Job:
         for parts in map(job_parts_of, self.engines):
             extras, parts.loaded_extras = parts.loaded_extras, None
             if extras is not None:
-                self._buffers = Stash(extras.get("buffers"))
+                self._buffers = SharedBuffers(extras.get("buffers"))
                 for name, part in self._parts_with_state().items():
                     if part is not None and extras.get(name):
                         part.load_state_dict(extras[name])

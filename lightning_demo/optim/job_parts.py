@@ -14,7 +14,9 @@ _of_optimizer: "WeakKeyDictionary[Optimizer, JobParts]" = WeakKeyDictionary()
 
 
 def job_parts_of(engine: Engine) -> "JobParts":
-    return _of_optimizer.setdefault(engine.optimizer, JobParts())
+    if engine.optimizer not in _of_optimizer:
+        _of_optimizer[engine.optimizer] = JobParts()
+    return _of_optimizer[engine.optimizer]
 
 
 class JobParts:

@@ -11,27 +11,35 @@ from torch import Tensor
 
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.ops.reductions import checksum
-from lightning_demo.ops.stash import Stash
 
 
-@torch.no_grad()
-def swap_in_rank_0s(buffers: Mapping[str, Tensor], stash: Stash[str], communicator: Communicator) -> None:
-    """Collective. It costs a checksum for each buffer that is already the same."""
-    sums = {name: int(checksum(buffer)) for name, buffer in buffers.items()}
-    first, *others = communicator.all_gather_object({name: (sums[name], list(buffers[name].shape)) for name in buffers})
-    for name, (first_sum, shape) in first.items():
-        # A cache that a model grows on demand is no statistic.
-        if any(name not in other or other[name][1] != shape for other in others):
-            continue
-        if any(other[name][0] != first_sum for other in others):
-            if sums[name] != first_sum:
-                stash.own.setdefault(name, buffers[name].to("cpu", copy=True))
-            communicator.broadcast([buffers[name].data])
-            stash.checksums[name] = checksum(buffers[name]).cpu()
+class SharedBuffers:
+    def __init__(self, own: Mapping[str, Tensor] | None = None) -> None:
+        self.own = dict(own or {})  # set aside, on the CPU
+        self._checksums: dict[str, Tensor] = {}  # of what was swapped in
 
+    @torch.no_grad()
+    def swap_in_rank_0s(self, buffers: Mapping[str, Tensor], communicator: Communicator) -> None:
+        """Collective. It costs a checksum for each buffer that is already the same."""
+        sums = {name: int(checksum(buffer)) for name, buffer in buffers.items()}
+        summary = {name: (sums[name], list(buffers[name].shape)) for name in buffers}
+        first, *others = communicator.all_gather_object(summary)
+        for name, (first_sum, shape) in first.items():
+            # A cache that a model grows on demand is no statistic.
+            if any(name not in other or other[name][1] != shape for other in others):
+                continue
+            if any(other[name][0] != first_sum for other in others):
+                if sums[name] != first_sum:
+                    self.own.setdefault(name, buffers[name].to("cpu", copy=True))
+                communicator.broadcast([buffers[name].data])
+                self._checksums[name] = checksum(buffers[name]).cpu()
 
-@torch.no_grad()
-def restore_local(buffers: Mapping[str, Tensor], stash: Stash[str]) -> None:
-    held = {name: buffers[name].data for name in stash.own if name in buffers}
-    stash.put_back(held, stash.overwritten(held))
-    stash.checksums = {}
+    @torch.no_grad()
+    def restore_local(self, buffers: Mapping[str, Tensor]) -> None:
+        """What the script has written in the meantime stays."""
+        for name, own in self.own.items():
+            if name in buffers and buffers[name].shape == own.shape:
+                was_written = name in self._checksums and checksum(buffers[name]).cpu() != self._checksums[name]
+                if not was_written:
+                    buffers[name].data.copy_(own)
+        self.own, self._checksums = {}, {}

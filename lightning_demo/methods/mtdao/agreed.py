@@ -29,9 +29,8 @@ class AgreedWeights:
         return bool(self._versions)
 
     def show(self, anchors: Mapping[Param, Tensor], has_drifted: bool) -> None:
-        self._versions = {
-            param.tensor: version_of(param.tensor) for param in anchors
-        }  # autograd will not see our write
+        # First, as autograd will not see our write.
+        self._versions = {param.tensor: version_of(param.tensor) for param in anchors}
         if has_drifted:
             weights = [param.weights for param in anchors]
             self._own = dict(zip(self._versions, batches.clones(weights), strict=True))
