@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from accelerate_plugin.session import Session
 from lightning_demo.optim.rank_parameters import shares_nothing
 from lightning_demo.replicas import unheld
+from lightning_demo.sync.driver import driver_of
 from lightning_demo.sync.engine import engine_of
 from lightning_demo.torch_patches import module_state
 
@@ -74,4 +75,4 @@ class PreparedOptimizer(AcceleratedOptimizer):
         """The weights move unless every rank overflowed. Schedulers follow this, so it is the same on all ranks."""
         if shares_nothing(self.optimizer):
             return bool(super().step_was_skipped)
-        return engine_of(self.optimizer).step_was_skipped
+        return driver_of(engine_of(self.optimizer)).outcome.was_skipped()

@@ -164,7 +164,7 @@ def _facts_of(optimizer: Optimizer) -> dict[str, Any]:
     if has_engine(optimizer):
         engine = engine_of(optimizer)
         facts |= {name: engine.traffic.total(name) for name in ("sent_bytes", "ddp_bytes")}
-        facts |= {"method": engine.options.title, "workers": engine.topology.workers, "engine": id(engine)}
+        facts |= {"method": engine.rule.options.title, "workers": engine.topology.workers, "engine": id(engine)}
     return facts
 
 

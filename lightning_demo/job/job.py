@@ -89,7 +89,7 @@ class Job:
 
     @property
     def weights_may_differ(self) -> bool:
-        return self.takes_local_steps or any(engine.weights_may_differ for engine in self.engines)
+        return self.takes_local_steps or any(engine.profile().weights_may_differ for engine in self.engines)
 
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         """Give every rank rank 0's weights. Collective."""
@@ -148,7 +148,7 @@ class Job:
         """Take over those that are new, and forget the others. Returns the start-up lines. Collective."""
 
         def is_known(each: Optimizer) -> bool:
-            return has_own_engine(each) and engine_of(each).is_managed and engine_of(each).topology is self.topology
+            return has_own_engine(each) and engine_of(each).topology is self.topology
 
         # With no optimizer configured, Lightning puts in one that has no groups.
         lines = [self.take_over(each) for each in optimizers if each.param_groups and not is_known(each)]

@@ -34,14 +34,13 @@ def take_over(
     name, topology = type(optimizer).__name__, topology or Topology.of_group()
     if has_engine(inner):
         engine = engine_of(inner)
-        if options not in (type(engine.options)(), engine.options):
+        if options not in (type(engine.rule.options)(), engine.rule.options):
             raise ValueError(
                 f"Options were given twice, to the {name} optimizer and to the {options.title} strategy or plugin, and"
                 " they differ. Use one method, and set its options in one place."
             )
-        engine.set_topology(topology)
         sort_parameters(inner, shared)
-        engine.connect(broadcast=False)
+        driver_of(engine).hand_over(topology)
     else:
         own = RankParameters(inner, steps_itself=bool(parts_of(inner)))
         own.sort(inner, shared)
@@ -50,7 +49,6 @@ def take_over(
         set_engine(each, engine)
     if wrappers:
         extend_state_dicts(optimizer, _load_under_saved_rule)
-    engine.is_managed = True
     if shares_nothing(inner):
         return f"{name} holds no parameter of a model that is set up so far, so each rank steps it alone, as under DDP."
     return _start_up_line(name, engine)
@@ -61,7 +59,6 @@ def sort_parameters(optimizer: Optimizer, shared: Shared) -> None:
     engine = engine_of(optimizer)
     own = rank_parameters_of(engine.optimizer)
     if own is not None and own.sort(engine.optimizer, shared):
-        engine.rule = replace(engine.rule)  # so that the engine looks at its parameters again
         driver_of(engine).detach()
         if not shares_nothing(optimizer):
             driver_of(engine).attach()
@@ -71,7 +68,7 @@ def _attach_engine(
     optimizer: Optimizer, options: Options, topology: Topology, own: RankParameters | None = None
 ) -> Engine:
     cls, name = OPTIMIZERS[options.method], type(optimizer).__name__
-    rule = cls._engine_class.rule_class.following(source_of(optimizer), options)
+    rule = cls._rule_class.following(source_of(optimizer), options)
     if not torch_patches.runs_step_hooks(optimizer):
         raise TypeError(
             f"{name} does not call torch.optim.Optimizer.__init__, so {options.title} cannot follow its steps. If it"
@@ -83,11 +80,11 @@ def _attach_engine(
         )
     _refuse_dropped_checkpoint(optimizer)
     engine = cls._engine_class(optimizer, rule, topology)
-    engine.connect(broadcast=False)
+    driver_of(engine).hand_over(topology)
     if rule.is_own:
         extend_state_dicts(optimizer, _load_under_saved_rule)
     else:
-        engine.install(engine.adopt(optimizer.state), None)
+        engine.load(None, optimizer.state).install()
         # Nothing can be refused from here on.
         optimizer.state.clear()
         torch_patches.change_class(optimizer, cls)
@@ -103,22 +100,21 @@ def _attach_engine(
 def _load_under_saved_rule(optimizer: Optimizer, state_dict: StateDict) -> bool:
     """A checkpoint of one of our rules has no state of the optimizer's own, so its run goes on under that rule."""
     old, saved = engine_of(optimizer), state_dict.get(checkpoint.KEY)
-    if saved is None or "optimizers" in saved or saved["method"] != old.options.method:
+    if saved is None or "optimizers" in saved or saved["method"] != old.rule.options.method:
         return False
-    inner, option = old.optimizer, old.options.rule_option
+    inner, option = old.optimizer, old.rule.options.rule_option
     if old.rule.is_own:
         rule: Any = {option: saved["settings"][option]}
         warnings.warn(
-            f"The {old.options.title} checkpoint was trained with {option}={rule[option]!r}, and has no state for"
+            f"The {old.rule.options.title} checkpoint was trained with {option}={rule[option]!r}, and has no state for"
             f" {type(inner).__name__}'s own step. The run goes on with that rule. To use the optimizer's own step,"
             " load the weights alone.",
             stacklevel=2,
         )
         old.optimizer.state.clear()
-        new = _attach_engine(inner, replace(old.options, **rule), old.topology)
+        new = _attach_engine(inner, replace(old.rule.options, **rule), old.topology)
         driver_of(old).detach()
-        new.is_managed = old.is_managed
-        for each in (*layers_of(optimizer, old.options.title), *parts_of(inner)):
+        for each in (*layers_of(optimizer, old.rule.options.title), *parts_of(inner)):
             set_engine(each, new)
     inner.load_state_dict(state_dict)
     return True
@@ -135,10 +131,11 @@ def _refuse_dropped_checkpoint(optimizer: Optimizer) -> None:
 
 def _start_up_line(source: str, engine: Engine) -> str:
     settings = ", ".join(f"{name}={value}" for name, value in engine.rule.settings().items() if value is not None)
-    workers, ranks, opening = engine.topology.workers, engine.topology.intra_node.size, engine.options.title
+    workers, ranks, opening = engine.topology.workers, engine.topology.intra_node.size, engine.rule.options.title
     opening += f" takes over {source} ({settings})."
     if workers == 1:
         return f"{opening} There is 1 worker, so nothing crosses a network and nothing is saved."
-    (ours, ddp), who = engine.expected_bytes(), f"{workers} workers" + f" ({ranks} ranks each)" * (ranks > 1)
+    profile, who = engine.profile(), f"{workers} workers" + f" ({ranks} ranks each)" * (ranks > 1)
+    ours, ddp = profile.sent_bytes, profile.ddp_bytes
     saving = f"Each of {who} sends {ours:,.0f} bytes a step: a saving of {ddp / max(ours, 1):.1f}x over DDP."
-    return " ".join(filter(None, (opening, engine.start_up_note(), saving)))
+    return " ".join(filter(None, (opening, profile.note, saving)))

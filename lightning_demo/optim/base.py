@@ -13,7 +13,7 @@ from lightning_demo.optim import state_dicts
 from lightning_demo.optim.hardware import require_same_rounding
 from lightning_demo.sync import checkpoint
 from lightning_demo.sync.driver import driver_of
-from lightning_demo.sync.engine import Engine, engine_of, has_engine
+from lightning_demo.sync.engine import Engine, Loaded, engine_of, has_engine
 from lightning_demo.sync.params import State
 from lightning_demo.sync.rule import Rule
 from lightning_demo.torch_patches import HookedOptimizer
@@ -26,6 +26,7 @@ class WorkerOptimizer(HookedOptimizer):
     """An optimizer that keeps the ranks together by itself, with no DDP between them."""
 
     _engine_class: ClassVar[type[Engine]]
+    _rule_class: ClassVar[type[Rule]]
 
     def __init__(self, params: Params, defaults: dict[str, Any], rule: Rule, process_group: Any) -> None:
         option = rule.options.rule_option
@@ -82,7 +83,7 @@ class WorkerOptimizer(HookedOptimizer):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        engine, loaded = engine_of(self), list[tuple[State, Any]]()
+        engine, loaded = engine_of(self), list[tuple[Loaded, Any]]()
         if state_dicts.is_inside_state_dict(engine):
             super().load_state_dict({**state_dict, "state": {}})
             return
@@ -92,17 +93,19 @@ class WorkerOptimizer(HookedOptimizer):
             adopted: State = {}
             saved = state_dict.get(checkpoint.KEY, {})
             if "optimizers" in saved:
-                is_own = saved["settings"].get(engine.options.rule_option) == "own"
+                is_own = saved["settings"].get(engine.rule.options.rule_option) == "own"
                 theirs = state_dicts.theirs_in(state_dict, engine)
-                adopted = checkpoint.load(theirs, engine) if is_own else {}  # as if it came from DDP
-                if is_own and not (adopted and self._goes_on_from_own_step()):
-                    loaded.append((adopted, None))
-                    return {"state": {}, "param_groups": theirs["param_groups"]}
+                if is_own:  # as if it came from DDP
+                    as_foreign = checkpoint.load(theirs, engine)
+                    adopted = as_foreign.state
+                    if not (adopted and self._goes_on_from_own_step()):
+                        loaded.append((as_foreign, None))
+                        return {"state": {}, "param_groups": theirs["param_groups"]}
                 state_dict = {**theirs, checkpoint.KEY: saved}
-            state = checkpoint.load(state_dict, engine)
+            ours = checkpoint.load(state_dict, engine)
             for param, entry in adopted.items():
-                state.setdefault(param, {}).update(entry)
-            loaded.append((state, state_dict.get(checkpoint.KEY)))
+                ours.state.setdefault(param, {}).update(entry)
+            loaded.append((ours, state_dict.get(checkpoint.KEY)))
             return {"state": {}, "param_groups": state_dict["param_groups"]}
 
         def install_ours(_: Optimizer) -> None:
@@ -119,7 +122,7 @@ class WorkerOptimizer(HookedOptimizer):
     @override
     def __getstate__(self) -> dict[str, Any]:
         engine = engine_of(self)
-        return {**super().__getstate__(), "engine": (replace(engine.rule), engine.fields_to_copy())}
+        return {**super().__getstate__(), "engine": (replace(engine.rule), engine._fields_to_copy())}
 
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -127,9 +130,10 @@ class WorkerOptimizer(HookedOptimizer):
         if "engine" in state:  # load_state_dict calls this too
             rule, fields = state["engine"]
             self._attach(rule, Topology.of_group())
-            vars(engine_of(self)).update(fields, state=state["state"])
+            self.state = state["state"]
+            engine_of(self)._take_copied(fields)
 
     @override
     def _steps_after_overflow(self) -> bool:
         # Or the others would wait. Lightning will not clip for such an optimizer, so front ends use `under_scaler`.
-        return engine_of(self).topology.world.size > 1 and not engine_of(self).is_managed
+        return engine_of(self).topology.world.size > 1 and not driver_of(engine_of(self)).is_managed

@@ -46,7 +46,7 @@ class DeMo(WorkerOptimizer):
     [0.75]
     """
 
-    _engine_class = DeMoEngine
+    _engine_class, _rule_class = DeMoEngine, DeMoRule
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ class Hardware(NamedTuple):
 
 def require_same_rounding(engine: Engine) -> None:
     """Collective."""
-    params, options, world = tensors_of(engine.groups), engine.options, engine.topology.world
+    params, options, world = tensors_of(engine.groups), engine.rule.options, engine.topology.world
     device = params[0].device if params else torch.device("meta")
     by_rank = world.all_gather_object(Hardware.of(device)) if world.size > 1 else []
     # Weights on the meta device have yet to be placed, and are checked again with their model.

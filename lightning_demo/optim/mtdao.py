@@ -48,7 +48,7 @@ class MTDAO(WorkerOptimizer):
     [0.75]
     """
 
-    _engine_class = MTDAOEngine
+    _engine_class, _rule_class = MTDAOEngine, MTDAORule
 
     def __init__(
         self,

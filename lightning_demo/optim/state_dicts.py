@@ -14,8 +14,8 @@ from lightning_demo.optim import rank_parameters
 from lightning_demo.optim.job_parts import job_parts_of
 from lightning_demo.optim.migrations import migrated
 from lightning_demo.sync import checkpoint
-from lightning_demo.sync.engine import Engine, engine_of
-from lightning_demo.sync.params import State, tensors_of
+from lightning_demo.sync.engine import Engine, Loaded, engine_of
+from lightning_demo.sync.params import tensors_of
 from lightning_demo.torch_patches import is_called_by_distributed_checkpoint, is_dtensor
 
 StateDict = dict[str, Any]
@@ -94,9 +94,9 @@ def completed(state_dict: StateDict, engine: Engine) -> StateDict:
     return state_dict
 
 
-def install(engine: Engine, state: State, saved: Mapping[str, Any] | None) -> None:
+def install(engine: Engine, loaded: Loaded, saved: Mapping[str, Any] | None) -> None:
     """The last part of a load, which cannot fail."""
-    engine.install(state, saved)
+    loaded.install()
     world = engine.topology.world
     is_same_size = saved is not None and saved["num_ranks"] == world.size
     job_parts_of(engine).after_load(saved["ranks"].get(world.rank) if saved and is_same_size else None)
@@ -140,11 +140,11 @@ def extend_state_dicts(optimizer: Optimizer, on_load: Callable[[Optimizer, State
         state_dict = completed(state_dict, engine)
         if not on_load(optimizer, state_dict):
             saved = state_dict.get(checkpoint.KEY)
-            state = checkpoint.load(state_dict, engine) if saved else {}
+            loaded = checkpoint.load(state_dict, engine) if saved else None
             with _inside_state_dict(engine, is_inside=saved is not None):
                 type(optimizer).load_state_dict(optimizer, theirs_in(state_dict, engine), *args, **kwargs)
-            if saved:
-                install(engine, state, saved)
+            if loaded is not None:
+                install(engine, loaded, saved)
             own = rank_parameters.rank_parameters_of(engine.optimizer)
             if own is not None:
                 own.install(engine.optimizer)

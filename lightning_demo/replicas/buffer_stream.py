@@ -10,10 +10,12 @@ from torch import Tensor
 from lightning_demo.distributed.communicator import Pending
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.ops.reductions import checksum
-from lightning_demo.sync.engine import Enclosure, Engine
+from lightning_demo.sync.driver import driver_of
+from lightning_demo.sync.engine import Engine
 
 _WORD = 8  # bytes. A window never cuts an element in two, and its first word says whether it is valid
 _LEAST_WINDOW = 64
+_SHARE = 1 / 32  # by which a window may lengthen an exchange
 _SURVEYS = frozenset(64 * 8**power for power in range(8))  # in exchanges
 
 
@@ -21,7 +23,8 @@ class BufferStream:
     """Each exchange between the workers carries the next *window* of rank 0's buffers, so this adds no round trip.
 
     A *survey* finds the buffers that differ between ranks, and copies them whole. There is one after the first step,
-    and then ever more rarely. ``buffers`` returns them all, and ``buffer`` one by name.
+    and then ever more rarely. ``buffers`` returns them all, and ``buffer`` one by name. The stream is the
+    steps' ``Enclosure``.
     """
 
     def __init__(
@@ -32,23 +35,26 @@ class BufferStream:
         self._window = self._start = 0
         self._has_begun = False
         self._in_flight: tuple[int, Pending] | None = None  # under overlap: a window's start, and its bytes
+        self._delivered: tuple[Pending, bool] | None = None  # in this step
 
     @contextmanager
     def during_step(self, engine: Engine) -> Iterator[None]:
         """Collective."""
         if not self._has_begun:
             self._begin()
-        exchanges_before, enclosure = engine.exchanges, Enclosure(lambda: self._read(engine))
-        with engine.enclosing(enclosure if self._sizes else None):
+        driver, steps, self._delivered = driver_of(engine), engine.steps, None
+        with driver.enclosing(self if self._sizes else None):
             yield
         arrived, self._in_flight = self._in_flight, None
-        if enclosure.received is not None and enclosure.is_late:
-            self._in_flight = self._start, enclosure.received
-        elif enclosure.received is not None:
-            arrived = self._start, enclosure.received
+        if self._delivered is not None:
+            (received, is_late), self._delivered = self._delivered, None
+            if is_late:
+                self._in_flight = self._start, received
+            else:
+                arrived = self._start, received
         if arrived is not None:
             self._write(arrived[0], arrived[1]())
-        if self._sizes is None or (engine.exchanges in _SURVEYS and engine.exchanges != exchanges_before):
+        if self._sizes is None or (engine.steps != steps and driver.outcome.exchanges in _SURVEYS):
             self._survey(engine)
 
     def _begin(self) -> None:
@@ -86,13 +92,14 @@ class BufferStream:
             moved = len(flat) * (self._topology.workers > 1)
             engine.traffic.add(sent_bytes=moved, received_bytes=moved)
         sizes = {name: first[name][0] for name in names}
-        window = min(sum(map(_padded, sizes.values())), _padded(max(engine.room_to_enclose(), _LEAST_WINDOW)))
+        room = max(int(_SHARE * engine.profile().message_bytes), _LEAST_WINDOW)
+        window = min(sum(map(_padded, sizes.values())), _padded(room))
         if (sizes, window) != (self._sizes, self._window):
             self._sizes, self._window, self._in_flight = sizes, window, None
 
-    def _read(self, engine: Engine) -> Tensor:
+    def read(self, exchange: int) -> Tensor:
         windows = -(-sum(map(_padded, (self._sizes or {}).values())) // self._window)
-        self._start = engine.exchanges % windows * self._window
+        self._start = exchange % windows * self._window
         parts = list(self._parts(self._start))
         device = next((part.device for part, _ in parts if part is not None), "cpu")
         window = torch.zeros(_WORD + self._window, dtype=torch.uint8, device=device)
@@ -101,6 +108,9 @@ class BufferStream:
             if part is not None:
                 window[at].copy_(part)
         return window
+
+    def deliver(self, received: Pending, is_late: bool = False) -> None:
+        self._delivered = received, is_late
 
     def _write(self, start: int, window: Tensor) -> None:
         window = window.clone()

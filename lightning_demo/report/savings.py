@@ -53,7 +53,7 @@ class Savings(Metric):
             if traffic.losses:
                 self._history.add(self.totals(), traffic.losses)
             self._facts, traffic.script_lines, traffic.losses = traffic.facts, {}, []
-            self._title, self._workers = engine.options.title, engine.topology.workers
+            self._title, self._workers = engine.rule.options.title, engine.topology.workers
             self._diagnostics |= engine.diagnostics | engine.traffic.stragglers
 
     def add_validation(self, metrics: Mapping[str, object]) -> None:

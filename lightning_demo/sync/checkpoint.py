@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_demo.sync.engine import Engine
-from lightning_demo.sync.params import State, tensors_of
+from lightning_demo.sync.engine import Engine, Loaded
+from lightning_demo.sync.params import tensors_of
 
 KEY = "demo"
 VERSION = 3
@@ -20,19 +20,15 @@ def mark_for(state: Iterable[Mapping[str, Any]]) -> int:
 
 def save(engine: Engine, extras: Mapping[str, Any]) -> dict[str, Any]:
     """The entry with this rank's state and ``extras`` alone. As in torch's state dicts, the tensors are not copies."""
-    of_method = engine.save()  # which waits for any exchange that the reducer's state depends on
-    rank, reducer = engine.topology.world.rank, engine.reducer.state_dict()
     return {
         "version": VERSION,
-        "method": engine.options.method,
+        "method": engine.rule.options.method,
         "step": engine.steps,
         "settings": engine.rule.settings(),
         "num_workers": engine.topology.workers,
         "num_ranks": engine.topology.world.size,
-        "ranks": {rank: dict(extras)},
-        "norm_estimates": {rank: engine.clipping.estimator.state_dict()},
-        **({"reducer": reducer} if reducer else {}),
-        **of_method,
+        "ranks": {engine.topology.world.rank: dict(extras)},
+        **engine.save(),
     }
 
 
@@ -49,21 +45,22 @@ def merge(entries: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
     return {key: merge(each) if isinstance(each[0], Mapping) else each[0] for key, each in values.items()}
 
 
-def load(state_dict: Mapping[str, Any], engine: Engine) -> State:
-    """This rank's state. It changes nothing, so a refusal leaves the engine whole."""
+def load(state_dict: Mapping[str, Any], engine: Engine) -> Loaded:
+    """It changes nothing, so a refusal leaves the engine whole."""
     params = tensors_of(engine.groups)
     saved = state_dict.get(KEY)
     if saved is None:
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        foreign = state_dict["state"]
-        return engine.adopt({param: foreign[key] for key, param in zip(keys, params, strict=False) if key in foreign})
+        theirs = state_dict["state"]
+        foreign = {param: theirs[key] for key, param in zip(keys, params, strict=False) if key in theirs}
+        return engine.load(None, foreign)
     check_compatible(saved, engine)
     return engine.load(saved)
 
 
 def choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int, Any]]:
     """The saved workers whose mean this worker starts from. If it is not among them, that is all of them."""
-    workers, topology, title = saved["workers"], engine.topology, engine.options.title
+    workers, topology, title = saved["workers"], engine.topology, engine.rule.options.title
     if saved["num_workers"] != topology.workers:
         warnings.warn(
             f"The {title} checkpoint comes from {saved['num_workers']} workers and this run has {topology.workers}."
@@ -78,8 +75,9 @@ def choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int
 
 
 def warn_of_partial(engine: Engine) -> None:
+    title, rank = engine.rule.options.title, engine.topology.world.rank
     warnings.warn(
-        f"The {engine.options.title} checkpoint is partial: it has no momentum for rank {engine.topology.world.rank}."
+        f"The {title} checkpoint is partial: it has no momentum for rank {rank}."
         " Training goes on, but not bit-exactly. To avoid this, save on every rank (with a plain optimizer, call"
         " consolidate_state_dict() on every rank before state_dict()).",
         stacklevel=2,
@@ -98,16 +96,16 @@ def require_same_settings(title: str, then: Mapping[str, Any], now: Mapping[str,
 
 
 def check_compatible(saved: Mapping[str, Any], engine: Engine) -> None:
-    title, params = engine.options.title, tensors_of(engine.groups)
+    title, params = engine.rule.options.title, tensors_of(engine.groups)
     if saved["version"] > VERSION:
         raise ValueError(
             f"The {title} checkpoint has format version {saved['version']}, and this release reads up to {VERSION}."
             " Upgrade lightning-demo."
         )
-    if saved["method"] != engine.options.method:
+    if saved["method"] != engine.rule.options.method:
         raise ValueError(
             f"The checkpoint's optimizer state is for the method {saved['method']!r}, and this run uses"
-            f" {engine.options.method!r}. Use the checkpoint's method, or load its weights alone."
+            f" {engine.rule.options.method!r}. Use the checkpoint's method, or load its weights alone."
         )
     for index, shape in saved["shapes"].items():
         found = list(params[index].shape) if index < len(params) else "absent"

@@ -25,7 +25,16 @@ _EPSILON = 1e-6  # torch's
 class ClipState:
     """What clipping keeps for one engine."""
 
-    def __init__(self, saved_estimates: Sequence[float] | None = None) -> None:
+    def __init__(self, exchanges_next: "weakref.WeakMethod[Callable[[], bool]]") -> None:
+        self._exchanges_next = exchanges_next
+        self.start_again(None)
+
+    @property
+    def exchanges_next(self) -> bool:
+        method = self._exchanges_next()
+        return method is not None and method()
+
+    def start_again(self, saved_estimates: Sequence[float] | None) -> None:
         self.estimator = mean_norm.Estimator() if saved_estimates is None else mean_norm.Estimator(saved_estimates)
         self.factor: Tensor | None = None  # that the script's clipping has put on this step's gradient
 
@@ -36,14 +45,11 @@ class Clipped(Protocol):
     topology: Topology
     traffic: Traffic
     steps: int
-    clipping: ClipState
 
     @property
     def optimizer(self) -> Any: ...
     @property
     def groups(self) -> Sequence[Group]: ...
-    @property
-    def exchanges_next(self) -> bool: ...
 
 
 class _Norms(NamedTuple):
@@ -91,24 +97,27 @@ class _Measurements:
 
     def _exchanging(self) -> Clipped | None:
         engine = self.engines[self._last]()
-        return engine if engine is not None and engine.optimizer is not None and engine.exchanges_next else None
+        if engine is None or engine.optimizer is None:
+            return None
+        return engine if _states[engine].exchanges_next else None
 
 
 _jobs: "weakref.WeakKeyDictionary[Communicator, _Measurements]" = weakref.WeakKeyDictionary()
 _engines: "weakref.WeakValueDictionary[int, Clipped]" = weakref.WeakValueDictionary()  # the newest come last
+_states: "weakref.WeakKeyDictionary[Clipped, ClipState]" = weakref.WeakKeyDictionary()
 _patches = ExitStack()
 
 
-def follow(engine: Clipped) -> None:
+def follow(engine: Clipped, state: ClipState) -> None:
     """Clip this engine's gradients as the workers' mean, for as long as it lives. Call it on every rank."""
     if not _engines:
         _patches.close()
         _patches.enter_context(torch_patches.replacing_clipping(_clip_by_norm_, _clip_by_value_, _total_norm))
     _engines.pop(id(engine), None)
-    _engines[id(engine)] = engine
+    _engines[id(engine)], _states[engine] = engine, state
     weakref.finalize(engine, _remove_patches_if_unused)
     job = _jobs.setdefault(engine.topology.replicate, _Measurements())
-    job.engines.append(weakref.ref(engine))
+    job.engines = [*(each for each in job.engines if each() is not engine), weakref.ref(engine)]
     job.start_again()
 
 
@@ -142,8 +151,8 @@ def _clip_by_norm_(
         held = [shards.local(each) for each in gradients if (each.device, each.dtype) == (device, dtype)]
         # A GPU rounds the factor to the gradients' dtype anyway, and takes them together only if it has been rounded.
         torch_patches.foreach.mul_(held, factor.to(device, factor.dtype if device.type == "cpu" else dtype))
-    for engine in norms.engines:
-        engine.clipping.factor = factor if engine.clipping.factor is None else engine.clipping.factor * factor
+    for state in (_states[engine] for engine in norms.engines):
+        state.factor = factor if state.factor is None else state.factor * factor
     return reported
 
 
@@ -199,8 +208,8 @@ def _norms(tensors: Sequence[Tensor], order: float) -> _Norms | None:
         return holders.sum_(sketch(counted, width, first.steps * holders.size + holders.rank, device))
 
     measurement = _jobs[first.topology.replicate].measure(gradient_sketch, own)
-    first.clipping.estimator.observe(own, measurement)
-    mean = first.clipping.estimator.estimate(own, first.topology.workers) if measurement is None else measurement.norm
+    _states[first].estimator.observe(own, measurement)
+    mean = _states[first].estimator.estimate(own, first.topology.workers) if measurement is None else measurement.norm
     if others:  # a rank's own parameters, or those whose gradients are averaged already
         rest = _norm([shards.local(each).to_dense() for each in others.values()], order, device)
         own, mean = (_norm_of_norms(torch.stack([each, rest]), order) for each in (own, mean))

@@ -9,8 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_demo import torch_patches
-from lightning_demo.sync import clipping
-from lightning_demo.sync.engine import Engine, set_engine
+from lightning_demo.distributed.topology import Topology
+from lightning_demo.sync.enclosure import Enclosure
+from lightning_demo.sync.engine import Engine, Outcome, set_engine
 from lightning_demo.sync.params import tensors_of
 
 _drivers: "WeakKeyDictionary[Engine, Driver]" = WeakKeyDictionary()
@@ -27,10 +28,18 @@ class Driver:
         self._reference = ref(engine)
         self._hooks = ExitStack()
         self._is_open = False
+        self._enclosure: Enclosure | None = None
+        self.outcome = Outcome()  # of the last step
+        self.is_managed = False  # by a front end, which wraps each step in :meth:`under_scaler`
 
     @property
     def _engine(self) -> Engine:
         return cast(Engine, self._reference())
+
+    def hand_over(self, topology: Topology) -> None:
+        """To a front end. Collective."""
+        self._engine.connect(topology)
+        self.is_managed = True
 
     def attach(self) -> None:
         """From now on, each step of the optimizer ends with one of the engine."""
@@ -46,17 +55,19 @@ class Driver:
     @torch.no_grad()
     def step(self, overflowed: bool = False, scaled: bool = False) -> None:
         """``scaled``: a loss scaler is in use. ``overflowed``: it found this rank's gradients unusable."""
-        engine = self._engine
         self._open_step()
         self._is_open = False
-        if engine.own is None:
-            engine.step(overflowed, scaled)
-        else:
-            engine.own.end_step(overflowed, lambda is_unusable: engine.step(is_unusable, scaled))
-        engine.steps += 1
-        engine.clipping.factor = None
-        engine.traffic.add(steps=1)
-        torch_patches.mark_stepped(engine.optimizer)
+        self.outcome = self._engine.step(overflowed, scaled)
+        torch_patches.mark_stepped(self._engine.optimizer)
+
+    @contextmanager
+    def enclosing(self, enclosure: Enclosure | None) -> Iterator[None]:
+        """Wrap a step."""
+        self._enclosure = enclosure
+        try:
+            yield
+        finally:
+            self._enclosure = None
 
     def sit_out(self) -> None:
         """Join the other workers in a step without a gradient. The script may be between a forward and a backward."""
@@ -82,7 +93,7 @@ class Driver:
         yield
         if self._engine.steps == steps:
             self.step(overflowed=True, scaled=True)
-        if self._engine.overflowed_elsewhere:
+        if self.outcome.overflowed_elsewhere():
             torch_patches.back_off(scaler, scale)
 
     def _open_step(self) -> None:
@@ -92,7 +103,7 @@ class Driver:
         watchdog = self._engine.topology.world.watchdog
         if watchdog is not None:
             watchdog.begin_step()
-        clipping.before_step(self._engine)
+        self._engine.begin_step(self._enclosure)
         self._is_open = True
 
     @torch.compiler.disable

@@ -1,29 +1,25 @@
 """The engine: one rank's side of a method, and all that the rest of the package knows of it."""
 
-import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_demo.distributed.communicator import Pending
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.sync import clipping
+from lightning_demo.sync.enclosure import CurrentStep, Enclosure
 from lightning_demo.sync.header import LockStep
 from lightning_demo.sync.own import OwnOptimizer
 from lightning_demo.sync.params import ENGINE_ATTRIBUTE, Group, State
-from lightning_demo.sync.reducers import AllGather, Reducer
 from lightning_demo.sync.rule import Rule
 
-ENCLOSED_SHARE = 1 / 32
+Foreign = Mapping[Tensor, Mapping[str, Any]]  # a torch optimizer's state
 
 
 def engine_of(optimizer: object) -> "Engine":
@@ -44,113 +40,115 @@ def has_own_engine(optimizer: object) -> bool:
     return ENGINE_ATTRIBUTE in vars(optimizer)
 
 
-@dataclass
-class Enclosure:
-    """Bytes that travel with a step's exchange, if it has one, and so cost no round trip of their own."""
+class Profile(NamedTuple):
+    """What to expect of an engine, with its present parameters and workers."""
 
-    read: Callable[[], Tensor]
-    received: Pending | None = None  # the first worker's
-    is_late: bool = False  # so ``received`` should only be called after the next step
+    sent_bytes: float  # by a worker in an average step
+    ddp_bytes: float  # what that worker would send under DDP
+    message_bytes: float  # from a rank to one other worker, in one exchange
+    weights_may_differ: bool = False  # between workers, while they train
+    note: str = ""  # for the start-up line
+
+
+class Outcome(NamedTuple):
+    """Of a step. The functions may wait for the device, so they are called only by those who need the answer."""
+
+    exchanges: int | None = None  # how many there have been, if this step has added one
+    was_skipped: Callable[[], bool] = lambda: False  # no weight has moved anywhere. All ranks agree, as schedulers must
+    overflowed_elsewhere: Callable[[], bool] = lambda: False  # so this rank's loss scaler should back off too
+
+
+class Loaded(NamedTuple):
+    """A checkpoint that an engine has accepted, but not yet taken on."""
+
+    state: State
+    install: Callable[[], None]  # it cannot fail
 
 
 class Engine(ABC):
-    """It owns the method's state and reads the optimizer's groups. A ``Driver`` calls :meth:`step`.
+    """It owns the method's state and reads the optimizer's groups. A ``Driver`` calls its steps.
+
+    Other layers read its attributes, and change it only through its methods. What is *collective* is called on every
+    rank at the same point.
 
     A new method implements the abstract methods. The defaults of the others suit one whose workers exchange something
-    in every step, and always hold the same weights. What is *collective* is called on every rank at the same point.
+    in every step, and always hold the same weights.
     """
-
-    rule_class: ClassVar[type[Rule]]
 
     def __init__(self, optimizer: Optimizer, rule: Rule, topology: Topology) -> None:
         self._optimizer = weakref.ref(optimizer)  # a cycle would keep the state after the script has dropped it
-        self.rule, self.options = rule, rule.options
+        self.rule = rule
         self.state: State = defaultdict(dict)
         self.steps = 0
-        self.is_managed = False  # by a front end, which says when a training pass begins and handles the loss scaler
         self.own: OwnOptimizer | None = None  # if the script's optimizer takes its own steps
-        self.clipping = clipping.ClipState()
         self.traffic = Traffic()
         self.diagnostics: dict[str, float] = {}  # the latest, to be logged
-        self._enclosure: Enclosure | None = None
-        self._warn_once = partial(_warn_once, set())
-        self.set_topology(topology)
+        self._is_managed = False  # by a front end, which says when a training pass begins
+        self._current, self._exchanges_before = CurrentStep(), 0
+        self._lock_step = LockStep(rule.options.title, topology)
+        self._clipping = clipping.ClipState(weakref.WeakMethod(self._exchanges_next))
+        self._set_topology(topology)
+
+    @property
+    def optimizer(self) -> Any:
+        return self._optimizer()
+
+    @property
+    def groups(self) -> Sequence[Group]:
+        return self.optimizer.param_groups
 
     @abstractmethod
-    def connect(self, broadcast: bool = True) -> None:
-        """Check that the ranks have the same parameters and settings, and copy rank 0's weights. Collective."""
+    def profile(self) -> Profile: ...
 
-    @abstractmethod
-    def step(self, overflowed: bool, scaled: bool) -> None:
+    def connect(self, topology: Topology | None = None) -> None:
+        """Check that the ranks have the same parameters and settings, and copy rank 0's weights. Collective.
+
+        A front end gives its ``topology``. It has made the weights equal, and will say when a training pass begins.
+        """
+        if topology is not None:
+            self._set_topology(topology)
+        self._connect(broadcast=topology is None)
+        self._is_managed |= topology is not None
+
+    def begin_step(self, enclosure: Enclosure | None) -> None:
+        """The gradients are there, and the optimizer has yet to use them. Collective."""
+        self._current.enclosure, self._exchanges_before = enclosure, self._exchanges()
+        clipping.before_step(self)
+
+    def step(self, overflowed: bool, scaled: bool) -> Outcome:
         """``scaled``: a loss scaler is in use. ``overflowed``: this rank's gradients are unusable. Collective."""
-
-    @abstractmethod
-    def expected_bytes(self) -> tuple[float, float]:
-        """What a worker will send in an average step, and what it would under DDP."""
-
-    @abstractmethod
-    def room_to_enclose(self) -> int:
-        """The bytes that each rank can enclose for an exchange to grow by ``ENCLOSED_SHARE``."""
-
-    @abstractmethod
-    def save(self) -> dict[str, Any]:
-        """``shapes``, this rank's part of ``workers``, and the method's own keys of a checkpoint entry. Local."""
-
-    @abstractmethod
-    def load(self, saved: Mapping[str, Any]) -> State:
-        """This rank's ``state``. Local, and changes nothing, so that a refusal leaves the engine whole."""
-
-    @abstractmethod
-    def adopt(self, foreign: Mapping[Tensor, Mapping[str, Any]]) -> State:
-        """This rank's ``state``, from what is of use in a torch optimizer's. Local, and changes nothing."""
-
-    def install(self, state: State, saved: Mapping[str, Any] | None) -> None:
-        """Carry on from the result of :meth:`load`, or of :meth:`adopt` with ``saved=None``."""
-        self.release_buffers()
-        self.state, self.steps = defaultdict(dict, state), saved["step"] if saved else 0
-        self._lock_step.dropped_in_a_row = {}
-        self.clipping = clipping.ClipState(saved["norm_estimates"].get(self.topology.world.rank) if saved else None)
-        is_same_size = saved is not None and saved["num_workers"] == self.topology.workers
-        self.reducer.load_state_dict(saved.get("reducer", {}) if saved and is_same_size else {})
+        try:
+            if self.own is None:
+                outcome = self._step(overflowed, scaled)
+            elif self.topology.workers == 1:
+                outcome = Outcome(was_skipped=lambda: overflowed)
+            else:
+                with self.own.ending_step(overflowed) as is_unusable:
+                    outcome = self._step(is_unusable, scaled)
+        finally:
+            self._current.enclosure = None
+        self.steps += 1
+        self._clipping.factor = None
+        self.traffic.add(steps=1)
+        return outcome if self._exchanges() == self._exchanges_before else outcome._replace(exchanges=self._exchanges())
 
     def finish(self) -> None:
         """Complete what is still under way when training ends. Collective, but starts nothing on the slow link."""
 
+    def save(self) -> dict[str, Any]:
+        """This rank's part of a checkpoint entry. Local."""
+        return {"norm_estimates": {self.topology.world.rank: self._clipping.estimator.state_dict()}, **self._save()}
+
+    def load(self, saved: Mapping[str, Any] | None, foreign: Foreign | None = None) -> Loaded:
+        """From a checkpoint entry or, without one, from what is of use in a torch optimizer's state.
+
+        Local, and changes nothing, so that a refusal leaves the engine whole.
+        """
+        state = self._adopt(foreign or {}) if saved is None else self._load(saved)
+        return Loaded(state, partial(self._install, state, saved))
+
     def release_buffers(self) -> None:
         """Leave ``state`` as the only owner of its tensors, before they are moved or replaced."""
-
-    def fields_to_copy(self) -> dict[str, Any]:
-        """The attributes that a copy needs besides ``state``. It is not connected, as groups cannot be pickled."""
-        return {"steps": self.steps}
-
-    def start_up_note(self) -> str:
-        """What the start-up line says beside the settings and the bytes."""
-        return ""
-
-    @property
-    def exchanges(self) -> int:
-        """How many there have been."""
-        return self.steps
-
-    @property
-    def exchanges_next(self) -> bool:
-        """Whether the coming step ends in an exchange. All ranks give the same answer."""
-        return True
-
-    @property
-    def overflowed_elsewhere(self) -> bool:
-        """Whether this rank's loss scaler should back off after the last step, whatever it saw itself."""
-        return False
-
-    @property
-    def step_was_skipped(self) -> bool:
-        """Whether the last step moved no weight anywhere. Schedulers follow this, so all ranks must agree."""
-        return self.own is not None and self.own.skipped_as_only_worker
-
-    @property
-    def weights_may_differ(self) -> bool:
-        """Between workers, while they train. Only then do the next three have anything to do."""
-        return False
 
     @property
     def is_synchronized(self) -> bool:
@@ -163,42 +161,53 @@ class Engine(ABC):
     def restore_local(self) -> None:
         """Put in the weights at which this worker takes its next gradient. Local."""
 
-    @property
-    def optimizer(self) -> Any:
-        return self._optimizer()
+    @abstractmethod
+    def _connect(self, broadcast: bool) -> None: ...
 
-    @property
-    def groups(self) -> Sequence[Group]:
-        return self.optimizer.param_groups
+    @abstractmethod
+    def _step(self, overflowed: bool, scaled: bool) -> Outcome:
+        """The method itself. :meth:`step` counts the steps and the exchanges."""
 
-    def set_topology(self, topology: Topology) -> None:
+    @abstractmethod
+    def _save(self) -> dict[str, Any]:
+        """``shapes``, this rank's part of ``workers``, and the method's own keys."""
+
+    @abstractmethod
+    def _load(self, saved: Mapping[str, Any]) -> State: ...
+
+    @abstractmethod
+    def _adopt(self, foreign: Foreign) -> State: ...
+
+    def _install(self, state: State, saved: Mapping[str, Any] | None) -> None:
+        self.release_buffers()
+        self.state, self.steps = defaultdict(dict, state), saved["step"] if saved else 0
+        self._lock_step.start_again(self.topology)
+        self._clipping.start_again(saved["norm_estimates"].get(self.topology.world.rank) if saved else None)
+
+    def _exchanges(self) -> int:
+        """How many there have been."""
+        return self.steps
+
+    def _exchanges_next(self) -> bool:
+        """Whether the coming step ends in an exchange. All ranks give the same answer."""
+        return True
+
+    def _fields_to_copy(self) -> dict[str, Any]:
+        """What a copy of the optimizer needs besides ``state``. It is not connected, as groups cannot be pickled."""
+        return {"steps": self.steps}
+
+    def _take_copied(self, fields: Mapping[str, Any]) -> None:
+        self.steps = fields["steps"]
+
+    def _set_topology(self, topology: Topology) -> None:
         self.topology = topology
-        self.reducer: Reducer = AllGather(topology, self.traffic)  # of compressed packets
-        self._lock_step = LockStep(self.options.title, topology, self._warn_once)
+        self._lock_step.start_again(topology)
         if topology.workers > 1:
-            clipping.follow(self)
-
-    @contextmanager
-    def enclosing(self, enclosure: Enclosure | None) -> Iterator[None]:
-        """Wrap a step."""
-        self._enclosure = enclosure
-        try:
-            yield
-        finally:
-            self._enclosure = None
-
-    def _describe(self, params: Mapping[str, str]) -> dict[str, Any]:
-        """What must be the same on every rank."""
-        of_optimizer = {"the optimizer family": self.rule.family, "the number of parameter groups": len(self.groups)}
-        return {**self.options.describe(), **self.rule.settings(), **of_optimizer, **params}
+            clipping.follow(self, self._clipping)
 
 
 class LocalStepsEngine(Engine):
     """Of a method whose workers step alone for a while. Most of its steps send nothing."""
-
-    @property
-    def weights_may_differ(self) -> bool:
-        return True
 
     @abstractmethod
     def show_agreed_weights(self) -> None:
@@ -211,9 +220,3 @@ class LocalStepsEngine(Engine):
     @abstractmethod
     def expect_steps(self, total: int) -> None:
         """Tell it the step at which the run will end."""
-
-
-def _warn_once(warned: set[str], topic: str, message: str) -> None:
-    if topic not in warned:
-        warned.add(topic)
-        warnings.warn(message, stacklevel=2)

@@ -3,7 +3,7 @@
 import struct
 import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lightning_demo.differences import describe_differences
 from lightning_demo.distributed.topology import Topology
-from lightning_demo.sync.params import Param
+from lightning_demo.sync.params import Group, Param
+from lightning_demo.sync.rule import Rule
 
 # Where the fields lie, so that a device can write and read them without waiting for the host.
 CHECKSUM, FINGERPRINT_AND_STEP, FINITE, RATES = slice(0, 8), slice(8, 16), 16, 20
@@ -61,6 +62,12 @@ class HeaderFormat:
         return Header(fingerprint, step, rates, bits.view(bool), checksum, finite, scaled)
 
 
+def description_of(rule: Rule, groups: Sequence[Group], params: Mapping[str, str]) -> dict[str, Any]:
+    """What must be the same on every rank."""
+    of_optimizer = {"the optimizer family": rule.family, "the number of parameter groups": len(groups)}
+    return {**rule.options.describe(), **rule.settings(), **of_optimizer, **params}
+
+
 def fingerprint(description: Mapping[str, Any]) -> int:
     return zlib.crc32(repr(description).encode())
 
@@ -68,9 +75,17 @@ def fingerprint(description: Mapping[str, Any]) -> int:
 class LockStep:
     """Every rank passes these checks the same headers, so all raise or repair together."""
 
-    def __init__(self, title: str, topology: Topology, warn_once: Callable[[str, str], None]) -> None:
-        self._title, self._topology, self._warn_once = title, topology, warn_once
-        self.dropped_in_a_row: dict[int, int] = {}
+    def __init__(self, title: str, topology: Topology) -> None:
+        self._title, self._warned = title, set[str]()
+        self.start_again(topology)
+
+    def start_again(self, topology: Topology) -> None:
+        self._topology, self._dropped_in_a_row = topology, dict[int, int]()
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=2)
 
     def require_same(self, description: Mapping[str, Any]) -> None:
         """Collective."""
@@ -94,7 +109,7 @@ class LockStep:
     def rates_differ(self, headers: Sequence[Header], what: str, used: str = "rank 0's") -> bool:
         differ = any(header.rates != headers[0].rates for header in headers)
         if differ:
-            self._warn_once(
+            self.warn_once(
                 "rates",
                 f"The ranks' {what} differ, so {self._title} uses {used} on all of them. If a scheduler follows a"
                 " metric, reduce that metric across ranks (sync_dist=True).",
@@ -106,7 +121,7 @@ class LockStep:
         shards = self._topology.intra_node.size if param.is_sharded else 1
         ranks = [rank for rank, header in enumerate(headers) if header.checksum != headers[rank % shards].checksum]
         if ranks:
-            self._warn_once(
+            self.warn_once(
                 "weights",
                 f"Parameter {param.index} differs between ranks {ranks[0] % shards} and {ranks[0]} at step {step}."
                 f" {self._title} copies the first one's whenever it finds this, which costs bandwidth. Something other"
@@ -116,8 +131,8 @@ class LockStep:
 
     def note_dropped(self, workers: Sequence[int], step: int, scaled: bool) -> None:
         """Call it for every step, with the workers that are known to have had a gradient that was not finite."""
-        self.dropped_in_a_row = {worker: self.dropped_in_a_row.get(worker, 0) + 1 for worker in workers}
-        for worker, count in self.dropped_in_a_row.items():
+        self._dropped_in_a_row = {worker: self._dropped_in_a_row.get(worker, 0) + 1 for worker in workers}
+        for worker, count in self._dropped_in_a_row.items():
             name = self._topology.name(worker)
             if count >= (_MOST_DROPPED_WHEN_SCALED if scaled else _MOST_DROPPED):
                 raise FloatingPointError(

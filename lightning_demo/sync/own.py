@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.ops import reductions
 from lightning_demo.ops.batches import grouped
 from lightning_demo.ops.shards import local
-from lightning_demo.options import Options
 from lightning_demo.sync.params import Group, Param, ParamSet, State, tensors_of
+from lightning_demo.sync.rule import Rule
 from lightning_demo.sync.traits import CommunicatingOptimizerError, Traits, traits_of
 from lightning_demo.torch_patches import foreach
 
@@ -23,11 +24,14 @@ from lightning_demo.torch_patches import foreach
 class Holder(Protocol):
     """What the parts of an engine may read of it."""
 
-    options: Options
     topology: Topology
+    traffic: Traffic
     state: State
     steps: int
+    diagnostics: dict[str, float]
 
+    @property
+    def rule(self) -> Rule: ...
     @property
     def optimizer(self) -> Any: ...
     @property
@@ -42,7 +46,6 @@ class OwnOptimizer(ABC):
         self._traits: list[Traits] = []
         self._undo = ExitStack()  # of what is changed in the optimizer during its step
         self._has_begun, self._is_finite = False, True
-        self.skipped_as_only_worker = False
 
     @property
     def traits(self) -> list[Traits]:
@@ -74,18 +77,16 @@ class OwnOptimizer(ABC):
         prepare()
         return None
 
-    def end_step(self, overflowed: bool, exchange: Callable[[bool], None]) -> None:
-        """``exchange`` is the engine's step, which is told whether the gradient was unusable."""
+    @contextmanager
+    def ending_step(self, overflowed: bool) -> Iterator[bool]:
+        """Wraps the engine's step, and yields whether the gradient was unusable."""
         self._undo.close()
         has_begun, self._has_begun = self._has_begun, False
-        self.skipped_as_only_worker = overflowed and self._engine.topology.workers == 1
-        if self._engine.topology.workers == 1:
-            return
         if not has_begun:  # a loss scaler or the script has skipped the optimizer's step
             self._before_step()
             self._is_finite = self._check_gradients(ParamSet(self._engine.groups), overflowed)
         with self._exchanging():
-            exchange(not self._is_finite)
+            yield not self._is_finite
 
     @property
     def evaluates_at_other_weights(self) -> bool:
@@ -180,16 +181,16 @@ class OwnOptimizer(ABC):
                 yield param, local(entry[name])
 
     def _try_out(self, groups: Any) -> list[Traits]:
-        engine = self._engine
+        engine, options = self._engine, self._engine.rule.options
         try:
             return traits_of(engine.optimizer, groups)
         except CommunicatingOptimizerError:
             raise
         except Exception as error:  # a class that we know nothing of can fail in any way
-            if cast(Any, engine.options).gain is not None:
+            if cast(Any, options).gain is not None:
                 return [Traits()] * len(groups)
             raise TypeError(
-                f"{engine.options.title} must know how {type(engine.optimizer).__name__} treats its gradients, but a"
+                f"{options.title} must know how {type(engine.optimizer).__name__} treats its gradients, but a"
                 f" copy of it could not take a step ({type(error).__name__}: {error}). If it divides by the size of its"
                 f" gradients, as Adam does, set the `gain` option to {engine.topology.workers**0.5:.1f}. If not, set it"
                 " to 1."

@@ -19,7 +19,7 @@ from lightning_demo.distributed.topology import Topology
 from lightning_demo.ops import batches, triton_support
 from lightning_demo.ops.transfers import upload
 from lightning_demo.options import Exchange
-from lightning_demo.sync.engine import Engine
+from lightning_demo.sync.own import Holder
 from lightning_demo.sync.params import Param
 from lightning_demo.sync.reducers import AllGather, AllReduce, Cost, PendingExchange, Reducer
 from lightning_demo.sync.shares import NodeShares
@@ -72,7 +72,7 @@ class Wire(ABC):
     def cost(self, shape: torch.Size, workers: int) -> Cost: ...
 
     @abstractmethod
-    def start(self, engine: Engine, segments: Sequence[Segment], terms: Terms) -> Transfer:
+    def start(self, engine: Holder, segments: Sequence[Segment], terms: Terms) -> Transfer:
         """``terms`` are asked for a batch at a time, to save memory."""
 
 
@@ -83,7 +83,7 @@ class DenseWire(Wire):
     def cost(self, shape: torch.Size, workers: int) -> Cost:
         return AllReduce.cost(shape.numel() * self.dtype.itemsize, workers)
 
-    def start(self, engine: Engine, segments: Sequence[Segment], terms: Terms) -> Transfer:
+    def start(self, engine: Holder, segments: Sequence[Segment], terms: Terms) -> Transfer:
         elements, ranks = sum(map(_elements, segments)), _senders(engine, segments)
         share = -(-elements // ranks)
         bucket = segments[0].weights.new_empty(ranks * share, dtype=self.dtype)
@@ -109,7 +109,7 @@ class CompressedWire(Wire):
         reducer = TwoHops if takes_two_hops(self._exchange, workers) else AllGather
         return reducer.cost(self._settings.nbytes(shape), workers)
 
-    def start(self, engine: Engine, segments: Sequence[Segment], terms: Terms) -> Transfer:
+    def start(self, engine: Holder, segments: Sequence[Segment], terms: Terms) -> Transfer:
         segments = sorted(segments, key=self._place)
         tilings, device = list(map(self._tiling, segments)), segments[0].weights.device
         runs = [(tiling.tiles, self._settings.codec(tiling).tile_bytes) for tiling in tilings]
@@ -120,7 +120,8 @@ class CompressedWire(Wire):
             for part, body in zip(parts, packet.split(sizes), strict=True):
                 self._compress(engine, part, terms, body)
 
-        shares, reducer = NodeShares(runs, _senders(engine, segments)), engine.reducer
+        shares = NodeShares(runs, _senders(engine, segments))
+        reducer: Reducer = AllGather(engine.topology, engine.traffic)
         held = _held_runs(segments, tilings, runs, shares, engine.topology.intra_node.rank % len(shares.sizes))
         if takes_two_hops(self._exchange, engine.topology.workers):
             reducer = TwoHops(engine.topology, engine.traffic, held, self._settings, device, 0, max(shares.sizes))
@@ -148,13 +149,13 @@ class CompressedWire(Wire):
         tiling = self._tiling(segment)
         return tiling.height, tiling.width, tiling.rows, tiling.cols
 
-    def _compress(self, engine: Engine, segments: Sequence[Segment], terms: Terms, body: Tensor) -> None:
+    def _compress(self, engine: Holder, segments: Sequence[Segment], terms: Terms, body: Tensor) -> None:
         views = _views(body.new_empty(sum(map(_elements, segments)), dtype=torch.float32), segments)
         _fill(views, segments, terms)
         compressor, proceed = self._compressor(engine, segments, views), upload([True], torch.bool, body.device)
         compressor.compress(body, compressor.layout.new_buffers(), list(map(GradInput, views)), proceed, step=0)
 
-    def _decode(self, engine: Engine, segments: Sequence[Segment], rows: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+    def _decode(self, engine: Holder, segments: Sequence[Segment], rows: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the packets in ``rows``, and this worker's ``own`` packet, each flat."""
         with engine.traffic.timing("compress_seconds", rows.device):
             flat = rows.new_zeros(sum(map(_elements, segments)), dtype=torch.float32)
@@ -196,7 +197,7 @@ class CompressedWire(Wire):
                 padded = tiling.join(basis.inverse_(its_tiles, scratch), rows, scratch)
                 matrices.sub_(padded.unflatten(0, (len(matrices), -1))[:, : tiling.rows], alpha=factor)
 
-    def _compressor(self, engine: Engine, segments: Sequence[Segment], tensors: Sequence[Tensor]) -> TileCompressor:
+    def _compressor(self, engine: Holder, segments: Sequence[Segment], tensors: Sequence[Tensor]) -> TileCompressor:
         layout, is_sharded = Layout.of(tensors, self._settings), segments[0].param.is_sharded
         if not triton_support.suits(layout.device, torch.float32):
             return TileCompressor(layout)
@@ -207,7 +208,7 @@ class CompressedWire(Wire):
         return self._classes[key](layout)
 
 
-def average_(params: Sequence[Param], engine: Engine) -> None:
+def average_(params: Sequence[Param], engine: Holder) -> None:
     """Replace the weights by the workers' mean, summed in full precision. Collective."""
     for wire, segments in fill_buckets((("", each) for each in params), lambda _, each: DenseWire(each.working_dtype)):
         for sums in wire.start(engine, segments, lambda batch: [each.weights for each in batch]).sums():
@@ -291,13 +292,13 @@ def _held_runs(
     return held
 
 
-def _senders(engine: Engine, segments: Sequence[Segment]) -> int:
+def _senders(engine: Holder, segments: Sequence[Segment]) -> int:
     """How many of the worker's ranks divide a bucket among them. Shards are divided already."""
     return 1 if segments[0].param.is_sharded or engine.topology.workers == 1 else engine.topology.intra_node.size
 
 
 def _send(
-    engine: Engine, reducer: Reducer, payload: Tensor, shares: NodeShares, sums: Callable[..., Iterator[list[Sum]]]
+    engine: Holder, reducer: Reducer, payload: Tensor, shares: NodeShares, sums: Callable[..., Iterator[list[Sum]]]
 ) -> Transfer:
     node, is_divided = engine.topology.intra_node, len(shares.sizes) > 1
     share = shares.take(payload, node.rank if is_divided else 0)

@@ -68,7 +68,7 @@ def test_a_resumed_run_keeps_its_choice_of_hidden_matrices():
     models = [torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(3))) for _ in range(2)]
     layers.note_model(models[1])
     earlier, resumed = (DeMo(model.parameters(), update="local_muon") for model in models)
-    assert [engine_of(each)._plan.orthogonalized for each in (earlier, resumed)] == [{0, 1, 2}, {1}]
+    assert [engine_of(each)._space.plan.orthogonalized for each in (earlier, resumed)] == [{0, 1, 2}, {1}]
     take_steps(earlier, 3)
     models[1].load_state_dict(models[0].state_dict())
     resumed.load_state_dict(through_a_file(earlier.state_dict()))
@@ -99,7 +99,7 @@ def muon(weights, **options):
 @needs_muon
 def test_every_matrix_of_torchs_muon_counts():
     engine = engine_of(muon([noise(24, 8, seed=0), noise(5, 24, seed=1)], update="local_muon"))
-    assert (engine.rule.update, engine._plan.orthogonalized) == ("local_muon", {0, 1})
+    assert (engine.rule.update, engine._space.plan.orthogonalized) == ("local_muon", {0, 1})
 
 
 @needs_muon

@@ -134,7 +134,7 @@ def collectives_and_bytes():
         model = network().append(nn.Linear(20, 20).requires_grad_(False))
         optimizer = MTDAO(model.parameters(), sync_every=32, **options)
         fit(model, optimizer, own_batches(32))
-        traffic, (ours, ddp) = engine_of(optimizer).traffic.take(), engine_of(optimizer).expected_bytes()
+        traffic, (ours, ddp) = engine_of(optimizer).traffic.take(), engine_of(optimizer).profile()[:2]
         assert least < traffic["ddp_bytes"] / traffic["sent_bytes"] < most
         assert traffic["ddp_bytes"] == 32 * ddp
         assert 0 < traffic["sent_bytes"] - 32 * ours < 64

@@ -31,7 +31,7 @@ class Run(NamedTuple):
             optimizer = self.optimizer(params)
             take_over(optimizer, MTDAOOptions.from_keywords(self.options), gpu.topology)
             engine = engine_of(optimizer)
-            engine.pace, engine.steps = pace, 3
+            engine._schedule.pace, engine.steps = pace, 3
             set_gradients(params)
             for _ in range(steps):
                 with gpu.counting() as before_forward:

@@ -41,7 +41,7 @@ def stop_and_resume_at_every_step(options, dtype):
         for is_managed in (False, True):
             new_params, new = build(options, dtype=dtype)
             engine = engine_of(new)
-            engine.is_managed = is_managed
+            engine._is_managed = is_managed
             if is_managed and stop % 2:  # a front end may load the two in either order
                 new.load_state_dict(saved)
                 load_weights(new_params, agreed)

@@ -114,7 +114,7 @@ def exchanges():
     advance(params, optimizer, range(40))
     count = 0
     for step in range(40, STEPS):
-        announced = engine_of(optimizer).exchanges_next
+        announced = engine_of(optimizer)._exchanges_next()
         with collectives() as names:
             advance(params, optimizer, [step])
         assert bool(names) == announced

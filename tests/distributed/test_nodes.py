@@ -172,8 +172,8 @@ def disagree(about, who, late, overlap):
         message = "step is 2 on rank 0 but 3" if about == "step" else "trainable parameter 3 is absent on rank 0"
         with pytest.raises(RuntimeError, match=f"{message}.* on rank {who[0]}"):
             job.run(3)
-    if job.engine._sent:
-        job.engine._sent.exchange.received()
+    if job.engine._packets._sent:
+        job.engine._packets._sent.exchange.received()
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -254,8 +254,8 @@ def load_over_unread_headers():
         for param, weight in zip(job.params, saved["weights"], strict=True):
             param.data.copy_(weight)
         job.optimizer.load_state_dict(saved["optimizer"])
-        assert not job.engine.step_was_skipped
-        assert not job.engine.overflowed_elsewhere
+        assert not job.outcome.was_skipped()
+        assert not job.outcome.overflowed_elsewhere()
         job.run(STEPS)
     assert not messages
     assert identical(snapshot(job.params), train(2))

@@ -119,7 +119,7 @@ def test_step_ignores_autocast_and_the_default_dtype():
 
 def payload_ratio(shapes, **options):
     params = [nn.Parameter(torch.empty(shape, device="meta")) for shape in shapes]
-    return 2 * sum(map(math.prod, shapes)) / engine_of(DeMo(params, **options)).packet_bytes
+    return 2 * sum(map(math.prod, shapes)) / engine_of(DeMo(params, **options))._space.plan.worker_bytes
 
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (50257, 768), (1009, 769), (512, 256, 3, 3), (8, 4096), (8, 512, 999)])

@@ -54,8 +54,8 @@ def step_before_the_peer_does(flag):
         assert time.monotonic() < deadline, "rank 0's step waited for the exchange"
         time.sleep(0.01)
     job.run(1)
-    assert not job.engine.step_was_skipped
-    assert not job.engine.overflowed_elsewhere
+    assert not job.outcome.was_skipped()
+    assert not job.outcome.overflowed_elsewhere()
     flag.touch()
     return job.finish()
 
@@ -107,7 +107,7 @@ def train_scaled(overflows, overlap, late):
             with driver_of(job.engine).under_scaler(scaler):
                 scaler.step(job.optimizer)
                 scaler.update()
-            skipped += [step] * job.engine.step_was_skipped
+            skipped += [step] * job.outcome.was_skipped()
     assert not messages
     return job.finish(), scaler.get_scale(), skipped
 

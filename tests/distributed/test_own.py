@@ -256,7 +256,7 @@ def measured_gain(shared):
         common, own = noise(64, 64, seed=10 * step), noise(64, 64, seed=10 * step + rank() + 1)
         param.grad = shared**0.5 * common + (1 - shared) ** 0.5 * own
         optimizer.step()
-        gains.append(engine_of(optimizer)._headers.statistics().gain(workers=3))
+        gains.append(engine_of(optimizer)._packets.headers.statistics().gain(workers=3))
     return sum(gains) / len(gains)
 
 
@@ -279,7 +279,7 @@ def gain_after_large_common_gradients():
         mean_moment = 0.99 * mean_moment + gradients.mean(dim=0).square().mean()
         param.grad = gradients[rank()]
         optimizer.step()
-    return engine_of(optimizer)._headers.statistics().gain(workers=3), (own_moment / mean_moment).sqrt().item()
+    return engine_of(optimizer)._packets.headers.statistics().gain(workers=3), (own_moment / mean_moment).sqrt().item()
 
 
 def test_the_gain_remembers_as_long_as_the_second_moment(ranks):

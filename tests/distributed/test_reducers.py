@@ -61,10 +61,14 @@ class Counting(AllGather):
 def with_another_reducer():
     first, second = (Job(1, update="sign") for _ in range(2))
     for job in (first, second):
-        job.engine.reducer = Counting(job.topology, job.engine.traffic)
+        job.engine._space.reducer = Counting(job.topology, job.engine.traffic)
     first.run(3)
     second.optimizer.load_state_dict(first.checkpoint()["optimizer"])
-    return second.engine.reducer.count, first.engine.expected_bytes()[0], first.engine.traffic.take()["sent_bytes"]
+    return (
+        second.engine._space.reducer.count,
+        first.engine.profile().sent_bytes,
+        first.engine.traffic.take()["sent_bytes"],
+    )
 
 
 def test_an_engine_saves_its_reducers_state_and_counts_bytes_by_its_cost(ranks):
@@ -147,7 +151,7 @@ def test_what_an_averaging_failed_to_send_goes_with_the_next(ranks, overlap):
 def regroup():
     job = Job(1)
     topology = Topology.form(1)
-    job.engine.set_topology(topology)
+    job.engine.connect(topology)
     job.run(2)
     groups = [topology.world.group, topology.replicate.group]
     assert topology.rebuild(1) is topology

@@ -81,7 +81,7 @@ def record(**options):
         sent.append(engine_of(job.optimizer).traffic.take()["sent_bytes"])  # the first shares no second moments
     for param in job.params[:6]:  # FSDP2 must see what DeMo wrote
         assert torch.equal(param.full_tensor()[first_row(param) :][: len(local(param))], local(param))
-    return initial, gradients, job.weights(), sent[0], engine_of(job.optimizer)._plan.packet_bytes
+    return initial, gradients, job.weights(), sent[0], engine_of(job.optimizer)._space.plan.packet_bytes
 
 
 @pytest.mark.parametrize(

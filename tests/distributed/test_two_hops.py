@@ -62,13 +62,13 @@ def test_ranks_a_worker_do_not_change_the_result(ranks, options):
 def idle_parameter():
     job = Job(1, **TWO_HOPS)
     before = job.run(3)
-    kept = through_a_file(job.engine.reducer.state_dict())["errors"][6]
+    kept = through_a_file(job.engine._space.reducer.state_dict())["errors"][6]
     job.backward()
     job.params[6].grad = None
     job.optimizer.step()
     assert torch.equal(job.params[6], before[6])
     assert all(run.any() for run in kept.values())
-    assert identical(list(kept.values()), list(job.engine.reducer.state_dict()["errors"][6].values()))
+    assert identical(list(kept.values()), list(job.engine._space.reducer.state_dict()["errors"][6].values()))
 
 
 def test_a_parameter_with_no_gradient_keeps_its_weights_and_its_owners_errors(ranks):
@@ -77,14 +77,14 @@ def test_a_parameter_with_no_gradient_keeps_its_weights_and_its_owners_errors(ra
 
 def fail_in_the_second_hop():
     job = Job(1, **TWO_HOPS)
-    weights, errors = job.run(2), through_a_file(job.engine.reducer.state_dict())
+    weights, errors = job.run(2), through_a_file(job.engine._space.reducer.state_dict())
     first_hop = [dist.irecv]
     with (
         mock.patch.object(dist, "irecv", lambda *args: (first_hop.pop() if first_hop else broken)(*args)),
         pytest.raises(RuntimeError, match="Connection reset"),
     ):
         job.run(1)
-    torch.testing.assert_close(job.engine.reducer.state_dict(), errors, atol=0, rtol=0)
+    torch.testing.assert_close(job.engine._space.reducer.state_dict(), errors, atol=0, rtol=0)
     assert identical(snapshot(job.params), weights)
 
 

@@ -7,7 +7,8 @@ import torch
 from ranks import rank, snapshot
 from reference_mtdao import Reference, Settings
 
-from lightning_demo.methods.mtdao import engine, local
+from lightning_demo.methods.mtdao import local
+from lightning_demo.methods.mtdao import worker as own
 from lightning_demo.optim import MTDAO
 from lightning_demo.sync import wires
 
@@ -57,12 +58,12 @@ def train(options, **where):
 @contextmanager
 def as_on_a_large_gpu_model():
     """Parameters both share buckets and span several, and a gradient that is not finite is masked."""
-    before = wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES
-    wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES = 400, 300, 300, ("cpu", "cuda")
+    before = wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, own.MASKING_DEVICES
+    wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, own.MASKING_DEVICES = 400, 300, 300, ("cpu", "cuda")
     try:
         yield
     finally:
-        wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, engine.MASKING_DEVICES = before
+        wires.BUCKET_ELEMENTS, local.CPU_BATCH, local.GPU_BATCH, own.MASKING_DEVICES = before
 
 
 def assert_matches_reference(histories, settings, atol=2e-5, agree_after=()):

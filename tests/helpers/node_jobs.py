@@ -10,8 +10,9 @@ from recording import through_a_file
 
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.job.takeover import take_over
-from lightning_demo.methods.demo import engine
+from lightning_demo.methods.demo import packets
 from lightning_demo.options import DeMoOptions
+from lightning_demo.sync.driver import driver_of
 from lightning_demo.sync.engine import engine_of
 
 SETTINGS = {"topk": 7, "chunk": 8, "beta": 0.9, "alpha": 1.0, "update": "adam", "transform": "dct", "value_bits": 1}
@@ -26,6 +27,10 @@ class Job:
         self.optimizer = cls(self.params, LR, betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
         take_over(self.optimizer, DeMoOptions.from_keywords({**SETTINGS, **options}), self.topology)
         self.engine = engine_of(self.optimizer)
+
+    @property
+    def outcome(self):
+        return driver_of(self.engine).outcome
 
     def backward(self):
         for index, param in enumerate(self.params):
@@ -49,8 +54,8 @@ class Job:
 @contextmanager
 def reading_headers(late):
     """A GPU's order of work, on a CPU."""
-    before, engine.READS_LATE = engine.READS_LATE, ("cpu",) * late
+    before, packets.READS_LATE = packets.READS_LATE, ("cpu",) * late
     try:
         yield
     finally:
-        engine.READS_LATE = before
+        packets.READS_LATE = before

@@ -90,7 +90,7 @@ def log_savings(folder):
     state = set_up(fabric)
     train(fabric, state, own_batches(3))
     logger.save()
-    return engine_of(state["optimizer"]).packet_bytes
+    return engine_of(state["optimizer"])._space.plan.worker_bytes
 
 
 def test_callback_logs_through_fabric(ranks, tmp_path):

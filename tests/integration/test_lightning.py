@@ -100,7 +100,7 @@ def report(folder, own_callback):
     rank_zero.log.removeHandler(handler)
     assert sum(isinstance(callback, CommSavings) for callback in trainer.callbacks) == 1
     return (
-        engine_of(trainer.optimizers[0]).packet_bytes,
+        engine_of(trainer.optimizers[0])._space.plan.worker_bytes,
         trainer.progress_bar_metrics,
         messages.getvalue(),
         printed.getvalue(),

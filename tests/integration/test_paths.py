@@ -113,7 +113,7 @@ class Adapters(Run):
         return nn.Sequential(base, nn.Linear(20, 8, bias=False), nn.Linear(8, 20, bias=False))
 
     def after_step(self, step):
-        self.evaluated = engine_of(self.stepper.optimizer).expected_bytes(), self.host._demo_session.savings.totals()
+        self.evaluated = engine_of(self.stepper.optimizer).profile()[:2], self.host._demo_session.savings.totals()
 
 
 @both

@@ -123,7 +123,7 @@ def drop_an_optimizer_in_mid_exchange():
         weight.grad = noise(16, 16, seed=rank())
         optimizer.step()
         stream.synchronize()  # as the queue holds tensors, which a GPU's does not
-        memory = StorageWeakRef(engine_of(optimizer).reducer.left_out()[0].untyped_storage())
+        memory = StorageWeakRef(engine_of(optimizer)._space.reducer.left_out()[0].untyped_storage())
         with mock.patch.object(torch.cpu.Event, "wait", lambda _, waiting: waits.append((waiting, memory.expired()))):
             del optimizer
             gc.collect()

@@ -98,7 +98,7 @@ def load(version, name):
     take_over(optimizer, DeMoOptions(**own_options), topology_of(each))
     optimizer.load_state_dict(saved)
     engine_of(optimizer).connect()
-    engine_of(optimizer)._flat_state()
+    engine_of(optimizer)._space.flat_state()
     return saved, optimizer
 
 

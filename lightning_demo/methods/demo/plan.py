@@ -21,7 +21,7 @@ from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local, shard_shapes
 from lightning_demo.ops.transfers import upload
 from lightning_demo.sync import header
-from lightning_demo.sync.params import Group, Param, ParamSet, State
+from lightning_demo.sync.params import Group, Param, ParamSet, State, rank_owned
 from lightning_demo.sync.shares import NodeShares
 
 WeightsOf = Callable[[Param], Tensor]  # the tensor that the packets update
@@ -251,7 +251,8 @@ class Plan(PacketLayout):
 
 
 def _marks(groups: Sequence[Group]) -> list[Any]:
-    return [[(id(p), p.requires_grad, p.shape, p.dtype, p.device) for p in group["params"]] for group in groups]
+    marks = [[(id(p), p.requires_grad, p.shape, p.dtype, p.device) for p in group["params"]] for group in groups]
+    return [marks, set(rank_owned(groups))]
 
 
 def _assign_matrices(layout: Layout, ranks: int) -> list[list[Slot]]:

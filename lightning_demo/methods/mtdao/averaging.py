@@ -8,7 +8,7 @@ from lightning_demo.methods.mtdao.diagnostics import Diagnostics
 from lightning_demo.methods.mtdao.rules import SECOND_MOMENT, WEIGHTS, MTDAORule
 from lightning_demo.methods.mtdao.state import ANCHOR, APPLIED, ERROR, OUTER_MOMENTUM, SENT, buffer_of, entry_of
 from lightning_demo.ops import batches
-from lightning_demo.sync.engine import Engine
+from lightning_demo.sync.own import Holder
 from lightning_demo.sync.params import Entry, Param
 from lightning_demo.sync.wires import CompressedWire, Segment, Sum, Transfer, Wire, fill_buckets
 from lightning_demo.torch_patches import foreach
@@ -29,7 +29,7 @@ class Averaging:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Holder,
         rule: MTDAORule,
         users: Users,
         diagnostics: Diagnostics | None = None,

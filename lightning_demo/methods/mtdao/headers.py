@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_demo.methods.mtdao.averaging import Users
-from lightning_demo.sync.engine import Enclosure, Engine
+from lightning_demo.sync.enclosure import Enclosure
 from lightning_demo.sync.header import Header, HeaderFormat, LockStep, fingerprint
+from lightning_demo.sync.own import Holder
 from lightning_demo.sync.params import Param
 from lightning_demo.sync.reducers import AllGather
 
@@ -51,10 +52,11 @@ class HeaderExchange:
     """It raises on every rank if they are out of step, or differ in their ``description``. Collective."""
 
     def __init__(
-        self, engine: Engine, description: Description, lock_step: LockStep, enclosure: Enclosure | None
+        self, engine: Holder, description: Description, lock_step: LockStep, enclosure: Enclosure | None, number: int
     ) -> None:
+        """``number`` counts the exchanges before this one."""
         self._engine, self._description, self._lock_step, self._enclosure = engine, description, lock_step, enclosure
-        self.fingerprint = fingerprint(description)
+        self.fingerprint, self._number = fingerprint(description), number
 
     def tell_of_change(self, old: Agreement) -> None:
         """In a header of the old size, which a rank that has made no change can pair with."""
@@ -76,14 +78,14 @@ class HeaderExchange:
     def _gather(self, form: HeaderFormat, own: Header, readings: Tensor | None) -> tuple[list[Header], Tensor]:
         topology, traffic = self._engine.topology, self._engine.traffic
         measured = torch.zeros(0, dtype=torch.uint8, device="cpu") if readings is None else readings.view(torch.uint8)
-        enclosed = [self._enclosure.read().cpu()] if self._enclosure else []
+        enclosed = [self._enclosure.read(self._number).cpu()] if self._enclosure else []
         payload = torch.cat([form.pack(own), measured, *enclosed])
         with traffic.timing("wait_seconds", torch.device("cpu")):
             received = topology.world.all_gather(payload)
             headers = form.read(received)
         start, stop = form.size, form.size + len(measured)
         if self._enclosure:
-            self._enclosure.received = received[0, stop:].clone
+            self._enclosure.deliver(received[0, stop:].clone)
         moved = AllGather.cost(len(payload), len(headers)).sent_bytes * (topology.workers > 1)
         traffic.add(sent_bytes=moved, received_bytes=moved, packet_bytes=stop)
         self._lock_step.require_in_step(headers, self._description)

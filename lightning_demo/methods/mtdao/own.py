@@ -9,23 +9,19 @@ from typing_extensions import override
 
 from lightning_demo.methods.mtdao.dispatch import clip_factor
 from lightning_demo.methods.mtdao.local import LocalInput
-from lightning_demo.methods.mtdao.pace import Pace
-from lightning_demo.methods.mtdao.rules import MTDAORule
+from lightning_demo.methods.mtdao.schedule import MTDAOHolder, Schedule
 from lightning_demo.ops import batches
 from lightning_demo.ops.shards import local
-from lightning_demo.sync.own import Holder, OwnOptimizer
+from lightning_demo.sync.own import OwnOptimizer
 from lightning_demo.sync.params import Group, Param, ParamSet
 from lightning_demo.sync.traits import Traits
 from lightning_demo.torch_patches import foreach
 
 
-class _Engine(Holder, Protocol):
-    rule: MTDAORule
-    pace: Pace
+class _Engine(MTDAOHolder, Protocol):
+    def _catch_up(self) -> None: ...
 
-    def catch_up(self) -> None: ...
-
-    def read_gradients(
+    def _read_gradients(
         self, params: ParamSet, overflowed: bool, loss_scale: Tensor | None = None
     ) -> tuple[list[LocalInput], Tensor]: ...
 
@@ -33,8 +29,9 @@ class _Engine(Holder, Protocol):
 class OwnLocalSteps(OwnOptimizer):
     _engine: _Engine
 
-    def __init__(self, engine: _Engine) -> None:
+    def __init__(self, engine: _Engine, schedule: Schedule) -> None:
         super().__init__(engine)
+        self._schedule = schedule
         self.with_gradient: list[Param] = []  # noted before the step, in which an optimizer may free the gradients
 
     @property
@@ -45,13 +42,13 @@ class OwnLocalSteps(OwnOptimizer):
 
     @override
     def _before_step(self) -> None:
-        self._engine.catch_up()
+        self._engine._catch_up()
 
     @override
     def _check_gradients(self, params: ParamSet, overflowed: bool) -> bool:
         # A GradScaler sets this for a fused optimizer, which unscales for itself.
         loss_scale = getattr(self._engine.optimizer, "grad_scale", None)
-        inputs, norm = self._engine.read_gradients(params, overflowed, loss_scale)  # which gives each its anchor
+        inputs, norm = self._engine._read_gradients(params, overflowed, loss_scale)  # which gives each its anchor
         self.with_gradient = [each.param for each in inputs]
         is_finite = bool(norm.isfinite())
         scale = clip_factor(self._engine.rule, norm if loss_scale is None else norm / loss_scale)
@@ -66,7 +63,7 @@ class OwnLocalSteps(OwnOptimizer):
     def _settings_during_step(self, group: Group, traits: Traits) -> Mapping[str, Any]:
         """The gain goes into the learning rate, and is taken out of the weight decay again."""
         engine, rule = self._engine, self._engine.rule
-        default = engine.pace.gain if rule.measures_gain else min(rule.gain, sqrt(engine.topology.workers))
+        default = self._schedule.pace.gain if rule.measures_gain else min(rule.gain, sqrt(engine.topology.workers))
         gain = rule.options.gain or (1.0 if traits.is_linear else default)
         if gain == 1 or group.get("lr") is None:
             return {}
