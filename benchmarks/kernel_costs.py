@@ -55,7 +55,7 @@ def demo(workers: int, ranks: int = 1) -> Builder:
     def build(params: list[Tensor]) -> DeMo:
         optimizer = DeMo(params, weight_decay=0.01, topk=64)  # where the default starts
         node = Node(ranks) if ranks > 1 else Communicator.alone()
-        engine_of(optimizer).set_topology(Topology(Echo(workers * ranks), node, Echo(workers)))
+        engine_of(optimizer).connect(Topology(Echo(workers * ranks), node, Echo(workers)))
         return optimizer
 
     return build

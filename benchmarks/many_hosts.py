@@ -67,7 +67,7 @@ def train(exchange: str, width: int) -> dict[str, float]:
             param.grad = torch.randn_like(param)
         optimizer.step()
         seconds.append(time.perf_counter() - began)
-    counted, ddp = engine_of(optimizer).expected_bytes()
+    counted, ddp = engine_of(optimizer).profile()[:2]
     figures = {"kernel": (link_bytes() - before) / STEPS, "counted": counted, "ddp": ddp}
     return {**figures, "seconds": median(seconds[WARM_UP:])}
 

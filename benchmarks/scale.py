@@ -37,7 +37,7 @@ def prepare(shapes: Shapes, workers: int, device: str) -> tuple[Callable[[], Non
     """The second half of a step, and the bytes that it receives."""
     optimizer = demo(workers)(params := with_gradients(shapes, device))
     engine = engine_of(optimizer)
-    with mock.patch.object(engine, "_send", wraps=engine._send) as send:
+    with mock.patch.object(engine._packets, "_start_exchange", wraps=engine._packets._start_exchange) as send:
         for _ in range(SETTLING_ROUNDS[device]):
             for param in params:
                 param.grad.normal_()
@@ -45,10 +45,11 @@ def prepare(shapes: Shapes, workers: int, device: str) -> tuple[Callable[[], Non
 
     def second_half() -> None:
         engine = engine_of(optimizer)  # which would not keep the optimizer alive
-        headers, bodies = engine._receive(engine._send(*send.call_args.args))
-        engine._update(engine._plan, bodies, engine._plan.rates_to_apply(headers), step=0, overwritten=None)
+        packets, plan = engine._packets, engine._space.plan
+        headers, bodies = packets._receive(packets._start_exchange(*send.call_args.args))
+        packets._update(plan, bodies, plan.rates_to_apply(headers), step=0, overwritten=None)
 
-    return second_half, round(engine.expected_bytes()[0])
+    return second_half, round(engine.profile().sent_bytes)
 
 
 @torch.no_grad()

@@ -141,7 +141,7 @@ def run(description: str, builders: dict[str, dict[str, Builder]]) -> None:
 def demo(workers: int, **options: Any) -> Builder:
     def build(params: list[Tensor]) -> DeMo:
         optimizer = DeMo(params, weight_decay=0.01, **options)
-        engine_of(optimizer).set_topology(Topology(Echo(workers), Communicator.alone(), Echo(workers)))
+        engine_of(optimizer).connect(Topology(Echo(workers), Communicator.alone(), Echo(workers)))
         return optimizer
 
     return build

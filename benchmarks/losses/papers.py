@@ -20,7 +20,7 @@ def _olmo(width: int) -> list[tuple[int, int]]:
 
 def _packet_bytes(shapes: list[tuple[int, int]], **options: Any) -> int:
     params = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
-    return engine_of(DeMo(params, **options)).packet_bytes
+    return engine_of(DeMo(params, **options))._space.plan.worker_bytes
 
 
 def olmo_bytes(cells: Cells) -> Rows:
