@@ -3,13 +3,12 @@
 They offer no hook for what we change. test_private_hooks.py fails when one of these moves.
 """
 
-import functools
-import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning_demo.versions import require
+from lightning_demo import wrapping
 
 Original = Callable[..., Any]
 
@@ -44,38 +43,21 @@ WRAPPED = {
 }
 
 
-def wrap(owner: Any, **wrappers: Callable[..., Any]) -> None:
-    """Have ``owner.name(...)`` call ``wrapper(original, ...)``. Wrapping twice changes nothing.
+_in_place: dict[tuple[Any, str, Original], ExitStack] = {}
 
-    Each keyword is a name in ``WRAPPED``, without the underscores around it.
-    """
+
+def wrap(owner: Any, **wrappers: Original) -> None:
+    """Each keyword is a name in ``WRAPPED``, without the underscores around it. Wrapping twice changes nothing."""
     listed = WRAPPED[f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__]
     names = {name.strip("_"): name for name in listed}
     for keyword, wrapper in wrappers.items():
-        original = require(owner, names[keyword])
-        if getattr(original, "_demo_wrapper", None) is wrapper:
-            continue
-        if inspect.ismethod(original):  # a class method, which must get the subclass that it is called on
-            setattr(owner, names[keyword], classmethod(_wrapped(original.__func__, wrapper)))
-        else:
-            setattr(owner, names[keyword], _wrapped(original, wrapper))
+        if (owner, keyword, wrapper) not in _in_place:
+            _in_place[owner, keyword, wrapper] = wrapping.wrap(owner, names[keyword], wrapper)
 
 
-def unwrap(owner: Any, **wrappers: Callable[..., Any]) -> None:
-    """Undo :func:`wrap` for methods, except where another library has wrapped ours since."""
-    for name, method in list(vars(owner).items()):
-        is_ours = inspect.isfunction(method) and method.__code__.co_filename == __file__
-        if is_ours and getattr(method, "_demo_wrapper", None) in wrappers.values():
-            setattr(owner, name, vars(method)["__wrapped__"])
-
-
-def _wrapped(original: Original, wrapper: Callable[..., Any]) -> Original:
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    wrapped._demo_wrapper = wrapper  # type: ignore[attr-defined]
-    return wrapped
+def unwrap(owner: Any, **wrappers: Original) -> None:
+    for keyword, wrapper in wrappers.items():
+        _in_place.pop((owner, keyword, wrapper), ExitStack()).close()
 
 
 def change_class(prepared_optimizer: Any, subclass: type) -> None:

@@ -7,6 +7,7 @@ import gc
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -17,11 +18,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_demo import ddp_patches
-from lightning_demo.ddp_patches import wrap_method, wrapping, wrapping_everywhere
+from lightning_demo.ddp_patches import wrap_method
 from lightning_demo.job import request
 from lightning_demo.options import check_choice, switch
 from lightning_demo.options.job import METHODS, split_options
 from lightning_demo.options.trial import Trial
+from lightning_demo.wrapping import wrap, wrap_everywhere
 
 if TYPE_CHECKING:
     from lightning_demo.job.plain import PlainJob
@@ -150,8 +152,8 @@ class _FrontEnd:
         self._optimizers = _KnownOptimizers()
         self._wrappers: WeakSet[DistributedDataParallel] = WeakSet()  # of the job
         self._patches, self._job_patches = ExitStack(), ExitStack()
-        self._patches.enter_context(wrapping(Optimizer, "__init__", self._build_optimizer))
-        self._patches.enter_context(wrapping(DistributedDataParallel, "__init__", self._build_wrapper))
+        self._patches.enter_context(wrap(Optimizer, "__init__", self._build_optimizer))
+        self._patches.enter_context(wrap(DistributedDataParallel, "__init__", self._build_wrapper))
         request.expect_job(asked_by)
 
     def close(self) -> None:
@@ -212,15 +214,15 @@ class _FrontEnd:
 
         self.job = job = PlainJob(self._options, self._job_options, device)
         for patch in (
-            wrapping(DistributedDataParallel, "forward", self._forward),
-            wrapping(DistributedDataParallel, "register_comm_hook", self._register_comm_hook),
-            wrapping(Join, "__init__", self._join),
-            wrapping(torch.autograd, "backward", job.backward),
-            wrapping(torch.amp.GradScaler, "scale", job.scale_loss),
-            wrapping(torch.amp.GradScaler, "step", self._step_under_scaler),
-            wrapping(torch.amp.GradScaler, "update", job.update_scaler),
-            wrapping_everywhere(dist.barrier, self._barrier),
-            wrapping_everywhere(dist.destroy_process_group, self._destroy_process_group),
+            wrap(DistributedDataParallel, "forward", self._forward),
+            wrap(DistributedDataParallel, "register_comm_hook", self._register_comm_hook),
+            wrap(Join, "__init__", self._join),
+            wrap(torch.autograd, "backward", partial(_backward, job)),
+            ddp_patches.remembering_unscaled_losses(),
+            wrap(torch.amp.GradScaler, "step", self._step_under_scaler),
+            wrap(torch.amp.GradScaler, "update", job.update_scaler),
+            wrap_everywhere(dist.barrier, self._barrier),
+            wrap_everywhere(dist.destroy_process_group, self._destroy_process_group),
         ):
             self._job_patches.enter_context(patch)
 
@@ -322,6 +324,10 @@ class _FrontEnd:
             self._end_job()
             context.leave()
         original(group)
+
+
+def _backward(job: "PlainJob", original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    job.backward(partial(original, tensors, *args, **kwargs), ddp_patches.unscaled(tensors))
 
 
 def _group_in(arguments: dict[str, Any]) -> Any:

@@ -1,59 +1,37 @@
 """How the plain front end gets between a script and torch, which has no hooks at these places.
 
-Every patch of a class or a module is a context manager that takes it off again. The start-up hook imports this file as
-soon as torch has loaded, so it imports nothing else of ours.
+The start-up hook imports this file as soon as torch has loaded, so it imports nothing of ours that needs torch.
 """
 
-import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial, wraps
-from types import ModuleType
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
-Around = Callable[..., Any]  # it gets the original function, and then the call's arguments
+from lightning_demo.wrapping import Around, wrap
 
 
-def wrapping(owner: Any, name: str, around: Around) -> AbstractContextManager[None]:
-    """A method of a class, or a function that is only ever called through its module."""
+def remembering_unscaled_losses() -> AbstractContextManager[Any]:
+    """For :func:`unscaled`."""
 
-    def replace(old: Any, new: Any) -> None:
-        if getattr(owner, name) is old:  # or another library has wrapped ours since
-            setattr(owner, name, new)
+    def scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if isinstance(scaled, Tensor) and scaled is not outputs:
+            scaled._demo_unscaled = outputs.detach()  # type: ignore[attr-defined]
+        return scaled
 
-    return _wrapping(getattr(owner, name), around, replace)
-
-
-def wrapping_everywhere(function: Callable[..., Any], around: Around) -> AbstractContextManager[None]:
-    """In every module that holds it, as scripts import some functions by name."""
-
-    def replace(old: Any, new: Any) -> None:
-        for module in list(sys.modules.values()):
-            # Not vars(), which would make a lazy module load.
-            names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-            names.update({name: new for name, value in list(names.items()) if value is old})
-
-    return _wrapping(function, around, replace)
+    return wrap(GradScaler, "scale", scale)
 
 
-@contextmanager
-def _wrapping(original: Any, around: Around, replace: Callable[[Any, Any], None]) -> Iterator[None]:
-    call = partial(around, original)
-
-    @wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return call(*args, **kwargs)
-
-    replace(original, wrapper)
-    try:
-        yield
-    finally:
-        call = original  # for whoever still holds the wrapper
-        replace(wrapper, original)
+def unscaled(loss: Any) -> Any:
+    """As it was before a ``GradScaler`` scaled it."""
+    return getattr(loss, "_demo_unscaled", loss)
 
 
 def wrap_method(optimizer: Optimizer, name: str, around: Around) -> None:

@@ -4,7 +4,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache, partial, wraps
 from types import FrameType, SimpleNamespace
@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from lightning_demo.versions import require
+from lightning_demo.wrapping import wrap
 
 _FOREACH = "add add_ addcdiv_ addcmul_ clamp_max_ clamp_min_ copy_ div div_ lerp mul mul_ neg norm sqrt sub sub_ zero_"
 foreach = SimpleNamespace(**{name: require(torch, f"_foreach_{name}") for name in _FOREACH.split()})
@@ -157,12 +158,18 @@ _HOOKED_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def is_nested_step(optimizer: Optimizer) -> bool:
-    """Called from a step hook. torch runs the hooks again when a subclass's ``step`` calls its parent's."""
+    """Called from a step hook. torch runs the hooks again when a subclass's ``step`` calls its parent's.
+
+    Counting in the hooks would not do: a step that raises runs no post-hook, and all later ones would seem nested.
+    """
     return sum(each.f_code is _HOOKED_STEP and each.f_locals.get("self") is optimizer for each in _callers()) > 1
 
 
 def is_called_by_distributed_checkpoint() -> bool:
-    """Its ``get_state_dict`` keeps only the ``state`` and the ``param_groups`` of an optimizer's state dict."""
+    """Its ``get_state_dict`` keeps only the ``state`` and the ``param_groups`` of an optimizer's state dict.
+
+    It calls ``state_dict`` as a script does, with no argument or hook that would tell the two apart.
+    """
     return any(each.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for each in _callers())
 
 
@@ -170,56 +177,24 @@ def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-class _SharedPatch:
-    """Methods of classes that stay replaced for as long as any listener is there."""
-
-    def __init__(self, replacements: Callable[[], Iterable[tuple[type, str, Any]]]) -> None:
-        self.listeners: list[Any] = []
-        self._replacements, self._replaced = replacements, dict[tuple[type, str], tuple[Any, Any]]()
-
-    @contextmanager
-    def listening(self, listener: Any) -> Iterator[None]:
-        for cls, name, replacement in () if self.listeners else self._replacements():
-            if (cls, name) not in self._replaced:
-                self._replaced[cls, name] = vars(cls)[name], replacement
-                setattr(cls, name, replacement)
-        self.listeners.append(listener)
-        try:
-            yield
-        finally:
-            self.listeners.remove(listener)
-            for (cls, name), (original, replacement) in () if self.listeners else list(self._replaced.items()):
-                if vars(cls)[name] is replacement:  # or another library has wrapped ours, which then only passes on
-                    setattr(cls, name, original)
-                    del self._replaced[cls, name]
-
-
-def calling_before_zero_grad(callback: Callable[[Iterable[Tensor]], None]) -> AbstractContextManager[None]:
+@contextmanager
+def calling_before_zero_grad(callback: Callable[[Iterable[Tensor]], None]) -> Iterator[None]:
     """With the parameters of any optimizer or module. torch has no such hook, and the frameworks' proxies of an
     optimizer bypass an attribute of the instance.
     """
-    return _zero_grad.listening(callback)
+
+    def zero_grad(original: Callable[..., None], owner: Optimizer | Module, *args: Any, **kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            callback(owner.parameters() if isinstance(owner, Module) else _params_of(owner))
+        original(owner, *args, **kwargs)
+
+    with wrap(Optimizer, "zero_grad", zero_grad), wrap(Module, "zero_grad", zero_grad):
+        yield
 
 
-def _reporting_zero_grads() -> Iterator[tuple[type, str, Any]]:
-    def wrapped(original: Callable[..., None], params_of: Callable[[Any], Iterable[Tensor]]) -> Callable[..., None]:
-        @wraps(original)
-        def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
-            if not torch.compiler.is_compiling():
-                for callback in list(_zero_grad.listeners):
-                    callback(params_of(self))
-            original(self, *args, **kwargs)
+def _params_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (param for group in optimizer.param_groups for param in group["params"])
 
-        return zero_grad
-
-    def params_of(optimizer: Optimizer) -> Iterator[Tensor]:
-        return (param for group in optimizer.param_groups for param in group["params"])
-
-    yield Optimizer, "zero_grad", wrapped(Optimizer.zero_grad, params_of)
-    yield Module, "zero_grad", wrapped(Module.zero_grad, Module.parameters)
-
-
-_zero_grad = _SharedPatch(_reporting_zero_grads)
 
 # For each kind of collective: the methods of a process group, under the names of several versions of torch, and the
 # place of the argument that is sent.
@@ -233,34 +208,30 @@ COLLECTIVE_METHODS = {
 }
 
 
-def calling_around_collectives(
-    around: Callable[[str, Any, list[Tensor], bool, Callable[[], Any]], Any],
-) -> AbstractContextManager[None]:
-    """With the kind, the group, what is sent, whether the caller will wait at once, and the call itself.
+_collective_callers: list[object] = []
 
-    Only the latest caller is called. The methods are wrapped rather than torch.distributed's functions, which scripts
-    and the compiler hold on to.
+
+@contextmanager
+def calling_around_collectives(around: Callable[[str, Any, list[Tensor], Callable[[], Any]], Any]) -> Iterator[None]:
+    """With the kind, the group, what is sent, and the call itself. Only the latest caller is called.
+
+    The methods are wrapped rather than torch.distributed's functions, which scripts and the compiler hold on to.
     """
-    return _collectives.listening(around)
 
+    def collective(kind: str, place: int, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        start = partial(original, group, *args, **kwargs)
+        if _collective_callers[-1:] != [around]:
+            return start()
+        sent = [each for each in tree_leaves(args[place : place + 1]) if isinstance(each, Tensor)]
+        return around(kind, group, sent, start)
 
-def _reporting_collectives() -> Iterator[tuple[type, str, Any]]:
-    def wrapped(original: Callable[..., Any], kind: str, place: int) -> Callable[..., Any]:
-        def collective(group: Any, *args: Any, **kwargs: Any) -> Any:
-            start = partial(original, group, *args, **kwargs)
-            sent = [each for each in tree_leaves(args[place : place + 1]) if isinstance(each, Tensor)]
-            is_blocking = sys._getframe(1).f_locals.get("async_op") is False
-            latest = _collectives.listeners[-1:]
-            return latest[0](kind, group, sent, is_blocking, start) if latest else start()
-
-        return collective
-
-    for kind, (names, place) in COLLECTIVE_METHODS.items():
-        for name in vars(dist.ProcessGroup).keys() & names:
-            yield dist.ProcessGroup, name, wrapped(getattr(dist.ProcessGroup, name), kind, place)
-
-
-_collectives = _SharedPatch(_reporting_collectives)
+    with ExitStack() as stack:
+        _collective_callers.append(around)
+        stack.callback(_collective_callers.remove, around)
+        for kind, (names, place) in COLLECTIVE_METHODS.items():
+            for name in vars(dist.ProcessGroup).keys() & names:
+                stack.enter_context(wrap(dist.ProcessGroup, name, partial(collective, kind, place)))
+        yield
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
@@ -331,7 +302,7 @@ def unscale(optimizer: Optimizer) -> tuple[bool, bool]:
     """Do what a ``GradScaler`` has left to ``step``. Returns :func:`scaler_verdict`."""
     (overflowed, scaled), scale = scaler_verdict(optimizer), getattr(optimizer, "grad_scale", None)
     if scale is not None and not overflowed:
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
+        for param in _params_of(optimizer):
             if param.grad is not None:
                 param.grad.detach().div_(scale.to(param.device))
     return overflowed, scaled

@@ -11,10 +11,10 @@ from typing import Any, cast
 import psutil
 import torch
 
-from lightning_demo.compare.patches import wrap
 from lightning_demo.options.job import LAUNCH_VARIABLE
 from lightning_demo.options.trial import FEWER_PROCESSES, Trial
 from lightning_demo.units import show_bytes
+from lightning_demo.wrapping import wrap
 
 
 def current_trial() -> Trial:

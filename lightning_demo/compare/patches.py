@@ -1,42 +1,28 @@
-"""Every patch and private name that only a run of ``compare`` needs. test_compare.py fails when one of them moves."""
+"""Every patch and private name that only a run of ``compare`` needs. test_compare.py fails when one of them moves.
+
+They last as long as the process, which exists only for that run.
+"""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_demo.versions import require
-
-
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have ``owner.name(...)`` call ``wrapper(original, ...)``."""
-    original = require(owner, name)
-
-    @wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
+from lightning_demo.ddp_patches import remembering_unscaled_losses, unscaled
+from lightning_demo.wrapping import wrap
 
 
 def call_before_backward(callback: Callable[[Tensor], None]) -> None:
     """With each scalar loss, as it was before a ``GradScaler`` scaled it."""
 
-    def scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        scaled = original(scaler, outputs)
-        if isinstance(scaled, Tensor) and scaled is not outputs:
-            scaled._demo_unscaled = outputs.detach()  # type: ignore[attr-defined]
-        return scaled
-
     def backward(original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if type(loss) is Tensor and loss.numel() == 1:  # a subclass comes here again as a plain tensor
-            callback(getattr(loss, "_demo_unscaled", loss))
+            callback(unscaled(loss))
         return original(loss, *args, **kwargs)
 
-    wrap(torch.amp.GradScaler, "scale", scale)
+    remembering_unscaled_losses()
     wrap(Tensor, "backward", backward)
 
 

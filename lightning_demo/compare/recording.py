@@ -24,6 +24,7 @@ from lightning_demo.compare import nodes, patches, seeds
 from lightning_demo.compare.batches import Batches
 from lightning_demo.compare.metrics import choose_metric, held_out
 from lightning_demo.options.trial import HELD_STEPS, Trial
+from lightning_demo.wrapping import wrap
 
 if TYPE_CHECKING:
     from lightning_demo.job.job import Job
@@ -149,8 +150,8 @@ def extend_job(module: ModuleType) -> None:
         recorder().job = job
         recorder().hold_weights()
 
-    patches.wrap(module.Job, "stepping", stepping)
-    patches.wrap(module.Job, "restore_local", restore_local)
+    wrap(module.Job, "stepping", stepping)
+    wrap(module.Job, "restore_local", restore_local)
 
 
 def _facts_of(optimizer: Optimizer) -> dict[str, Any]:

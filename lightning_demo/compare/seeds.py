@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lightning_demo.compare import patches
+from lightning_demo.wrapping import wrap
 
 
 def seed_all(seed: int) -> None:
@@ -21,6 +22,6 @@ def shift_seeds(offset: int) -> None:
     def shift(original: Callable[..., Any], seed: Any = None, *args: Any, **kwargs: Any) -> Any:
         return original(seed ^ offset if isinstance(seed, int) else seed, *args, **kwargs)
 
-    patches.wrap(random, "seed", shift)
-    patches.wrap(np.random, "seed", shift)
+    wrap(random, "seed", shift)
+    wrap(np.random, "seed", shift)
     patches.shift_seeds(shift, offset)

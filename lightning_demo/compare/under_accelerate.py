@@ -5,8 +5,8 @@ from types import ModuleType
 from typing import Any
 
 from lightning_demo.compare import nodes
-from lightning_demo.compare.patches import wrap
 from lightning_demo.compare.recording import recorder
+from lightning_demo.wrapping import wrap
 
 
 def extend_state(module: ModuleType) -> None:

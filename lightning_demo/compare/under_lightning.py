@@ -9,9 +9,10 @@ from typing import Any, cast
 import torch
 
 from lightning_demo.compare import nodes
-from lightning_demo.compare.patches import choice_of, wrap
+from lightning_demo.compare.patches import choice_of
 from lightning_demo.compare.recording import recorder
 from lightning_demo.options.trial import Trial
+from lightning_demo.wrapping import wrap
 
 _LAYOUT = ("accelerator", "strategy", "devices", "num_nodes")
 

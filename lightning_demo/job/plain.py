@@ -6,10 +6,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
-from weakref import WeakSet, ref
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -53,7 +52,6 @@ class PlainJob(LoopJob):
         super().__init__(options, job_options, _local_rank(), lambda: self._scaler_in_step)
         self.is_in_step = self._is_in_backward = self._is_saving = self._expects_backward = self._has_ended = False
         self._taken_over: WeakSet[Optimizer] = WeakSet()
-        self._unscaled: tuple[ref[Tensor], Tensor] | None = None  # the latest loss, after and before its scaling
         self._backed_off: dict[Any, dict[str, Any]] = {}  # the state that a scaler gets after its update
         self._barrier_at: int | None = None
         self._savings = Savings()
@@ -105,28 +103,17 @@ class PlainJob(LoopJob):
         """Any backward pass between a step and a wrapped model's next forward pass is another network's."""
         self._expects_backward = True
 
-    def backward(self, run: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def backward(self, run: Callable[[], None], loss: Any) -> None:
         if not self._expects_backward or self._is_in_backward:  # activation checkpointing may nest them
-            run(tensors, *args, **kwargs)
+            run()
             return
-        self._before_backward(tensors)
+        torch.compiler.disable(self.before_backward)(loss)
         self._is_in_backward = True
         try:
-            run(tensors, *args, **kwargs)
+            run()
         finally:
             self._is_in_backward = False
         torch.compiler.disable(self.after_backward)()
-
-    @torch.compiler.disable
-    def _before_backward(self, loss: Any) -> None:
-        unscaled, self._unscaled = self._unscaled, None
-        self.before_backward(unscaled[1] if unscaled is not None and unscaled[0]() is loss else loss)
-
-    def scale_loss(self, scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        if isinstance(scaled, Tensor):
-            self._unscaled = ref(scaled), outputs.detach()
-        return scaled
 
     @torch.compiler.disable
     def step(self, run: Callable[[], Any], optimizer: Optimizer, scaler: Any) -> Any:

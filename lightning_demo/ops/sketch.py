@@ -22,7 +22,8 @@ def sketch(tensors: Sequence[Tensor], width: int, seed: int, device: torch.devic
     tensor(5.)
     """
     suits = all(triton_support.suits(device, dtype) for dtype in {tensor.dtype for tensor in tensors})
-    if suits and all(map(is_addressable, tensors)) and any(map(Tensor.numel, tensors)) and _kernel_works(width, device):
+    suits = suits and all(map(is_addressable, tensors)) and any(map(Tensor.numel, tensors))
+    if suits and triton_support.kernels_work("The gradient sketch", check_kernel, device, width):
         return sketch_in_kernel(tensors, width, seed, device)
     return sketch_in_torch(tensors, width, seed, device)
 
@@ -65,18 +66,12 @@ def sketch_in_kernel(tensors: Sequence[Tensor], width: int, seed: int, device: t
     return fold(runs, width, device)
 
 
-def check_kernel(width: int, device: torch.device) -> None:
+def check_kernel(device: torch.device, width: int) -> None:
     """Compile it, and compare it with torch. Raises if the result is wrong."""
     values = torch.randn(4 * width, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     samples = [values[1:].to(device, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
     actual, expected = (each(samples, width, 0, device) for each in (sketch_in_kernel, sketch_in_torch))
     triton_support.require_close("the sketch", actual, expected, 1e-5)
-
-
-@cache
-def _kernel_works(width: int, device: torch.device) -> bool:
-    """Each process decides alone, as the two paths differ only in rounding."""
-    return triton_support.failure_of(lambda: check_kernel(width, device), device) is None
 
 
 def _signs_for(rows: int, seed: int, number: int, device: torch.device) -> tuple[Tensor, int]:

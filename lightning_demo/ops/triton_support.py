@@ -1,8 +1,10 @@
 """Where Triton kernels can run, and what surrounds a launch. This module does not import Triton."""
 
 import os
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -33,6 +35,21 @@ def failure_of(check: Callable[[], object], device: torch.device) -> str | None:
     except Exception as error:  # a compiler can fail in many ways, and the other ranks are waiting
         return f"{type(error).__name__}: {str(error).strip()[-_LONGEST_REASON:]}"
     return None
+
+
+@cache
+def kernels_work(
+    owner: str, check: Callable[..., object], device: torch.device, *arguments: Hashable, advice: str = ""
+) -> bool:
+    """Try ``check(device, *arguments)`` once, and warn if it fails.
+
+    Each process decides alone, so this is for kernels that need not give the same bits on every rank.
+    """
+    failure = failure_of(lambda: check(device, *arguments), device)
+    if failure:
+        message = f"{owner}'s Triton kernels failed ({failure}), so it uses the slower torch path. {advice}"
+        warnings.warn(message.rstrip(), stacklevel=2)
+    return failure is None
 
 
 def require_close(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:

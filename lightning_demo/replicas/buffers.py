@@ -11,12 +11,18 @@ from torch import Tensor
 
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.ops.reductions import checksum
+from lightning_demo.ops.stash import Stash
 
 
 class SharedBuffers:
     def __init__(self, own: Mapping[str, Tensor] | None = None) -> None:
-        self.own = dict(own or {})  # set aside, on the CPU
-        self._checksums: dict[str, Tensor] = {}  # of what was swapped in
+        self._stash: Stash[str] = Stash()
+        self._stash.own = dict(own or {})
+
+    @property
+    def own(self) -> dict[str, Tensor]:
+        """What is set aside, on the CPU."""
+        return self._stash.own
 
     @torch.no_grad()
     def swap_in_rank_0s(self, buffers: Mapping[str, Tensor], communicator: Communicator) -> None:
@@ -32,14 +38,14 @@ class SharedBuffers:
                 if sums[name] != first_sum:
                     self.own.setdefault(name, buffers[name].to("cpu", copy=True))
                 communicator.broadcast([buffers[name].data])
-                self._checksums[name] = checksum(buffers[name]).cpu()
+                self._stash.forget_shared([name])
+                self._stash.note_shared({name: buffers[name]})
 
     @torch.no_grad()
     def restore_local(self, buffers: Mapping[str, Tensor]) -> None:
         """What the script has written in the meantime stays."""
-        for name, own in self.own.items():
-            if name in buffers and buffers[name].shape == own.shape:
-                was_written = name in self._checksums and checksum(buffers[name]).cpu() != self._checksums[name]
-                if not was_written:
-                    buffers[name].data.copy_(own)
-        self.own, self._checksums = {}, {}
+        held = {name: buffers[name].data for name in self.own if name in buffers}
+        if held:
+            self._stash.note_shared(held)  # after a load, whatever they hold counts as shared
+            self._stash.put_back(held, self._stash.are_written(held))
+        self._stash = Stash()

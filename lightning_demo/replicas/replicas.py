@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.distributed.topology import Topology
@@ -22,7 +23,7 @@ from lightning_demo.torch_patches import ignored_by_ddp, is_dtensor
 # For each wrapped model: the parameters that another optimizer may step, as their gradients are averaged.
 _replicas: "WeakKeyDictionary[Module, WeakMethod[Callable[[], Collection[Tensor]]]]" = WeakKeyDictionary()
 _wrapped: "WeakSet[Module]" = WeakSet()  # a script may go on with one after its job has let go of it
-_guard: list[Any] = []
+_guard: list[RemovableHandle] = []
 
 
 def replicate(module: Module, topology: Topology, free_to_step: Callable[[], Collection[Tensor]]) -> None:
@@ -75,6 +76,8 @@ def copy_from_rank_0(module: Module, communicator: Communicator) -> None:
 
 def release(module: Module) -> None:
     _replicas.pop(module, None)
+    if _guard and not _replicas:
+        _guard.pop().remove()
 
 
 def _refuse_local_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -1,11 +1,15 @@
-"""The collectives that the script and its frameworks make across the slow link, by the line that makes each."""
+"""The collectives that the script and its frameworks make across the slow link, by the line that makes each.
 
+Only the stack says which line that is, so it is read for each collective.
+"""
+
+import inspect
 import sys
 import traceback
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -30,12 +34,13 @@ _PLUMBING = (
     *("lightning.pytorch.core.module.", "pytorch_lightning.core.module.", "lightning_utilities."),
     "transformers.trainer_pt_utils.",
 )
+_WRAPPERS = (f"{__name__}.", "lightning_demo.torch_patches.", "lightning_demo.wrapping.")
 
 
 def calling_frame() -> FrameType:
     """The innermost one that is the script's, or its trainer's."""
-    for frame, _ in traceback.walk_stack(None):
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+    for frame in _frames(inspect.currentframe()):
+        if not _module_of(frame).startswith(_PLUMBING):
             break
     return frame
 
@@ -84,10 +89,10 @@ def _count(
     kind: str,
     group: Any,
     sent: list[Tensor],
-    is_blocking: bool,
     start: Callable[[], Any],
 ) -> Any:
-    if _is_ours() or not _crosses_workers(group, ranks_per_worker):
+    caller = next(each for each in _frames(inspect.currentframe()) if not _module_of(each).startswith(_WRAPPERS))
+    if _is_ours(caller) or not _crosses_workers(group, ranks_per_worker):
         return start()
     frame, cost = calling_frame(), _cost(kind, sum(each.nbytes for each in sent), group.size())
     headers = _BYTES_A_ROUND_OF.get(kind, _BYTES_A_ROUND) * cost.rounds
@@ -95,15 +100,22 @@ def _count(
     traffic.add(script_collectives=1, script_bytes=cost.sent_bytes + headers)
     with traffic.timing("script_seconds", sent[0].device if sent else torch.device("cpu")):
         work = start()
-        if is_blocking and work is not None:
+        if work is not None and caller.f_locals.get("async_op") is False:
             work.wait()  # as the caller is about to
     return work
 
 
-def _is_ours() -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    caller = next((name for name in modules if not name.startswith(("torch.", __name__, "lightning_demo.torch_"))), "")
-    return caller.startswith("lightning_demo.distributed.")
+def _frames(innermost: FrameType | None) -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(innermost))
+
+
+def _module_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."
+
+
+def _is_ours(caller: FrameType) -> bool:
+    module = next((name for name in map(_module_of, _frames(caller)) if not name.startswith("torch.")), "")
+    return module.startswith("lightning_demo.distributed.")
 
 
 def _crosses_workers(group: Any, ranks_per_worker: int) -> bool:

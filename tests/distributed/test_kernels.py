@@ -19,7 +19,8 @@ from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo import dispatch
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.mtdao import local
-from lightning_demo.ops.sketch import sketch_in_kernel
+from lightning_demo.ops import triton_support
+from lightning_demo.ops.sketch import sketch, sketch_in_kernel, sketch_in_torch
 from lightning_demo.optim import MTDAO
 from lightning_demo.options import DeMoOptions
 from lightning_demo.sync import wires
@@ -134,9 +135,13 @@ def test_an_optimizers_own_steps_are_the_same_with_the_kernels(interpreters, bui
 
 def choose_ops_with_a_wrong_kernel():
     wrong = mock.patch("lightning_demo.methods.demo.kernels.launch.MOST_LOWER_SPREAD", 1)
-    anew = mock.patch.object(dispatch, "_kernels_work", dispatch._kernels_work.__wrapped__)
+    anew = mock.patch.object(triton_support, "kernels_work", triton_support.kernels_work.__wrapped__)
     with wrong, anew, pytest.warns(UserWarning, match="the shared moment differs from the torch path"):
         assert not isinstance(dispatch.choose_ops([torch.zeros(3)], fused=True), FusedOps)
+    wrong = mock.patch("lightning_demo.ops.sketch.sketch_in_kernel", return_value=torch.zeros(7))
+    arguments = [torch.ones(20)], 7, 0, torch.device("cpu")
+    with wrong, anew, pytest.warns(UserWarning, match="the sketch differs from the torch path"):
+        assert torch.equal(sketch(*arguments), sketch_in_torch(*arguments))
 
 
 def test_a_wrong_kernel_on_whole_parameters_is_not_used(interpreter):

@@ -31,9 +31,10 @@ from lightning_demo.methods.mtdao.agreed import AgreedWeights
 from lightning_demo.methods.mtdao.kernels import launch as local_kernels
 from lightning_demo.methods.mtdao.kernels.launch import norm_in_kernels
 from lightning_demo.methods.mtdao.rules import MTDAORule
-from lightning_demo.ops import shared_moment
+from lightning_demo.ops import shared_moment, triton_support
 from lightning_demo.ops.reductions import checksum
 from lightning_demo.ops.sketch import sketch_in_kernel, sketch_in_torch
+from lightning_demo.ops.stash import pairs_of
 from lightning_demo.optim import MTDAO, DeMo
 from lightning_demo.options import DeMoOptions, MTDAOOptions
 from lightning_demo.sync.params import Param
@@ -315,7 +316,7 @@ def checksums_and_copies(device):
     for parity in (0, 1):
         targets, flags = tensors(), torch.arange(len(sources), device=device) % 2 == parity
         expected = [(new if flag else old).clone() for flag, old, new in zip(flags, targets, sources, strict=True)]
-        dispatch.copy_where_(flags, targets, sources)
+        dispatch.copy_where_(flags, pairs_of(targets, sources))
         assert identical(targets, expected)
     assert all(dispatch._kernels_serve([each], each.device, "bits") for each in sources[:7])
 
@@ -379,7 +380,7 @@ def in_trouble(trouble):
     """Yields the messages of the warnings in the block, once it has ended."""
     with pytest.MonkeyPatch.context() as patch, recorded_warnings(UserWarning) as messages:
         patch.setattr(check, "check_tile", check.check_tile.__wrapped__)
-        patch.setattr(dispatch, "_kernel_works", cache(dispatch._kernel_works.__wrapped__))
+        patch.setattr(triton_support, "kernels_work", cache(triton_support.kernels_work.__wrapped__))
         if trouble == "missing":
             patch.setitem(sys.modules, "triton", None)
         elif trouble == "old":

@@ -1,6 +1,7 @@
 """Each private name of a framework that we rely on. When one moves, this says which."""
 
 import ast
+import functools
 import inspect
 import pkgutil
 import signal
@@ -16,14 +17,18 @@ from commands import ROOT
 from fronts import forget_accelerate
 from lightning.fabric import Fabric
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import _lightning_demo_hook
 from accelerate_plugin import hf_trainer, patches
 from lightning_demo import DeMoStrategy, torch_patches
+from lightning_demo.distributed.topology import Topology
 from lightning_demo.lightning_patches import TrainerPatches, evaluate_without_inference_mode, state_dicts
 from lightning_demo.options.job import LAUNCH_VARIABLE, SWITCH_VARIABLE
 from lightning_demo.options.trial import TRIAL_VARIABLE
+from lightning_demo.replicas import replicas
 from lightning_demo.versions import SUPPORTED
+from lightning_demo.wrapping import wrap
 
 
 def sgd():
@@ -273,3 +278,38 @@ def test_a_patch_comes_off_with_its_last_listener(patch, owner, name):
             pass
         assert vars(owner)[name] is not original
     assert vars(owner)[name] is original
+
+
+def test_wrappers_come_off_in_any_order_and_spare_another_librarys():
+    class Parent:
+        @classmethod
+        def name(cls):
+            return cls.__name__
+
+        def word(self):
+            return "a"
+
+    stock, child = dict(vars(Parent)), type("Child", (Parent,), {})()
+    for name, result in ("name", "Child"), ("word", "a"):
+        first, second = (wrap(Parent, name, lambda original, self, end=end: original(self) + end) for end in "12")
+        assert getattr(child, name)() == result + "12"
+        first.close()
+        assert getattr(child, name)() == result + "2"
+        second.close()
+    assert vars(Parent) == stock
+    with wrap(Parent, "word", lambda original, self: "ours"):
+        ours = Parent.word
+        Parent.word = functools.wraps(ours)(lambda self: ours(self) + "!")
+    assert child.word() == "a!"
+
+
+def test_the_guard_on_all_optimizers_comes_off_with_the_last_model(monkeypatch):
+    monkeypatch.setattr(replicas, "_replicas", {})
+    monkeypatch.setattr(replicas, "_guard", [])
+    before, models = len(_global_optimizer_pre_hooks), [torch.nn.Linear(1, 1) for _ in range(2)]
+    for model in models:
+        replicas.replicate(model, Topology.of_group(), model.parameters)
+    for model in models:
+        assert len(_global_optimizer_pre_hooks) == before + 1
+        replicas.release(model)
+    assert len(_global_optimizer_pre_hooks) == before

@@ -1,8 +1,6 @@
 """Running what a local step needs in the Triton kernels where they work, and otherwise in torch."""
 
-import warnings
 from collections.abc import Sequence
-from functools import cache
 from typing import Literal
 
 import torch
@@ -12,7 +10,7 @@ from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.methods.mtdao import local
 from lightning_demo.methods.mtdao.local import LocalInput
 from lightning_demo.methods.mtdao.rules import MTDAORule
-from lightning_demo.ops import batches, reductions, triton_support
+from lightning_demo.ops import reductions, stash, triton_support
 
 _Task = MTDAORule | Literal["norm", "bits"]  # a rule stands for its step
 
@@ -53,26 +51,19 @@ def checksums(tensors: Sequence[Tensor]) -> Tensor:
     """A vector on the first tensor's device."""
     device = tensors[0].device
     if not _kernels_serve(tensors, device, "bits"):
-        return torch.stack([reductions.checksum(tensor).to(device) for tensor in tensors])
+        return stash.checksums(tensors)
     from lightning_demo.methods.mtdao.kernels.launch import checksums_in_kernels
 
     return checksums_in_kernels(tensors, device)
 
 
-def copy_where_(flags: Tensor, targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
-    """Copy where a flag is set, and both tensors are there with one shape. The kernel reads the flags on the device."""
-    pairs = {
-        place: (target, source)
-        for place, (target, source) in enumerate(zip(targets, sources, strict=True))
-        if target is not None and source is not None and target.shape == source.shape
-    }
+def copy_where_(flags: Tensor, pairs: stash.Pairs) -> None:
+    """The kernel reads the flags on the device."""
     if _kernels_serve([target for target, _ in pairs.values()], flags.device, "bits"):
         from lightning_demo.methods.mtdao.kernels.launch import copy_where_in_kernels
 
         pairs = copy_where_in_kernels(flags, pairs)
-    is_set = flags.tolist() if pairs else []
-    chosen = [pair for place, pair in pairs.items() if is_set[place]]
-    batches.copy_([target for target, _ in chosen], [source for _, source in chosen])
+    stash.copy_where_(flags, pairs)
 
 
 def _norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -85,22 +76,13 @@ def _norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 def _kernels_serve(tensors: Sequence[Tensor], device: torch.device, task: _Task) -> bool:
     dtypes = [dtype for dtype in {tensor.dtype for tensor in tensors} if triton_support.suits(device, dtype)]
-    return bool(dtypes) and all(_kernel_works(dtype, device, task) for dtype in dtypes)
+    return bool(dtypes) and all(triton_support.kernels_work("MT-DAO", _check, device, each, task) for each in dtypes)
 
 
-@cache
-def _kernel_works(dtype: torch.dtype, device: torch.device, task: _Task) -> bool:
-    """Each process decides alone, as a local step need not give the same bits on every rank."""
+def _check(device: torch.device, dtype: torch.dtype, task: _Task) -> None:
+    from lightning_demo.methods.mtdao.kernels import launch  # Triton may be missing, and loads slowly
 
-    def check() -> None:
-        from lightning_demo.methods.mtdao.kernels import launch  # Triton may be missing, and loads slowly
-
-        if isinstance(task, MTDAORule):
-            launch.check_step(task, dtype, device)
-        else:
-            (launch.check_norm if task == "norm" else launch.check_bits)(dtype, device)
-
-    failure = triton_support.failure_of(check, device)
-    if failure:
-        warnings.warn(f"MT-DAO's Triton kernels failed ({failure}), so it uses the slower torch path.", stacklevel=2)
-    return failure is None
+    if isinstance(task, MTDAORule):
+        launch.check_step(task, dtype, device)
+    else:
+        (launch.check_norm if task == "norm" else launch.check_bits)(dtype, device)
