@@ -13,7 +13,7 @@ from accelerate.local_sgd import LocalSGD
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from accelerate_plugin import checkpoints, local_metrics, patches
+from accelerate_plugin import checkpoints, local_metrics, patches, schedule
 from accelerate_plugin.contract import refusal
 from accelerate_plugin.patches import Original, unwrap, wrap
 from accelerate_plugin.session import Session, job_of, require_session, session_of
@@ -195,7 +195,11 @@ def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *ar
         folders.append(folder)
         checkpoints.load_shards(models, folder)
 
-    with accelerator.register_load_state_pre_hook(read_ours), checkpoints.loading(accelerator, lambda: folders[0]):
+    with (
+        accelerator.register_load_state_pre_hook(read_ours),
+        schedule.keeping_schedulers(accelerator, lambda: folders[0]),
+        checkpoints.loading(accelerator, lambda: folders[0]),
+    ):
         return original(accelerator, input_dir, *args, **kwargs)
 
 

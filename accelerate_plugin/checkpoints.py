@@ -14,6 +14,7 @@ from accelerate.utils import load_state_dict
 from torch.nn import Module
 
 from accelerate_plugin.patches import prepared_optimizers
+from accelerate_plugin.schedule import loop_plan, write_plan
 from accelerate_plugin.session import job_of, require_session
 from lightning_demo.checkpoint.folders import Folder, remove, write_atomically
 from lightning_demo.checkpoint.saving import Save
@@ -49,6 +50,8 @@ class FolderSave(Save):
         for number, optimizer in enumerate(self._optimizers if self.is_together else ()):
             # So that the framework's file points to the ranks' files.
             add_to_next_entry(optimizer, {**self.whereabouts(_parts_in(folder)), "number": number})
+        if main_folder and self._writes_main_files:
+            write_plan(main_folder, loop_plan(self._accelerator))
         if main_folder and self._writes_main_files and (pointers or Path(folder, _SHARDS_FILE).exists()):
             write_atomically(Path(main_folder, _SHARDS_FILE), lambda to: to.write_text(json.dumps(pointers)))
 

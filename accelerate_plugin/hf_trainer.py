@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accelerate_plugin import checkpoints
+from accelerate_plugin import checkpoints, trainer_schedule
 from accelerate_plugin.accelerator import extend_accelerator
 from accelerate_plugin.patches import Original, wrap
 from accelerate_plugin.session import Session, job_of, session_of
@@ -38,6 +38,7 @@ def _save(original: Original, trainer: Any, output_dir: str) -> None:
         return
     save = checkpoints.FolderSave(trainer.accelerator, trainer.args.save_on_each_node)
     save.write_ours(output_dir)
+    trainer_schedule.save_plan(trainer, output_dir)
     original(trainer, output_dir)
     save.complete(output_dir)
 
@@ -96,7 +97,7 @@ def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     session = session_of(trainer.accelerator)
     if session is None:
         return original(trainer, *args, **kwargs)
-    with _averaging_at_epoch_ends(trainer):
+    with _averaging_at_epoch_ends(trainer), trainer_schedule.keeping_steps(trainer, *args, **kwargs):
         result = original(trainer, *args, **kwargs)
     job = job_of(trainer.accelerator)
     if job:

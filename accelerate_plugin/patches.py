@@ -60,9 +60,9 @@ def unwrap(owner: Any, **wrappers: Original) -> None:
         _in_place.pop((owner, keyword, wrapper), ExitStack()).close()
 
 
-def change_class(prepared_optimizer: Any, subclass: type) -> None:
-    """Accelerate builds and keeps the wrapper of an optimizer itself, with no way to choose its class."""
-    prepared_optimizer.__class__ = subclass
+def change_class(prepared: Any, subclass: type) -> None:
+    """Accelerate builds the wrappers of optimizers and schedulers itself, with no way to choose their class."""
+    prepared.__class__ = subclass
 
 
 def trainer_checkpoint_folder(trainer: Any, trial: Any) -> Path:
@@ -77,6 +77,10 @@ def has_prepared(accelerator: Any) -> bool:
 def prepared_optimizers(accelerator: Any) -> list[Any]:
     """The user's own objects, in the order in which Accelerate numbers their files."""
     return [wrapper.optimizer for wrapper in accelerator._optimizers]
+
+
+def prepared_schedulers(accelerator: Any) -> list[Any]:
+    return list(accelerator._schedulers)
 
 
 def set_prepared(item: Any, prepared: bool) -> None:

@@ -125,6 +125,11 @@ def evaluate_without_inference_mode(trainer: Any) -> None:
         loop.inference_mode = False
 
 
+def forget_training_loaders(trainer: Any) -> None:
+    """Lightning makes them again when it next needs them."""
+    trainer.fit_loop._combined_loader = None
+
+
 def state_dicts(fabric_strategy: Any, state: dict[str, Any], filters: Any) -> dict[str, Any]:
     """What ``fabric.save`` writes for its ``state``."""
     converted: dict[str, Any] = fabric_strategy._convert_stateful_objects_in_state(state, filter=filters or {})

@@ -18,6 +18,7 @@ from lightning_demo.job.job import Job
 from lightning_demo.lightning_patches import pl
 from lightning_demo.replicas import sharding, unheld
 from lightning_demo.strategies.common import CommonHooks
+from lightning_demo.strategies.schedule import KeepSchedule
 from lightning_demo.strategies.stops import Stops
 from lightning_demo.strategies.sync_callback import SyncCallback
 
@@ -34,6 +35,7 @@ class TrainerHooks(CommonHooks, _Base):
         self._job: Job | None = None  # from the start of a fit, and kept for saves after it
         super().__init__(method, "precision_plugin", keywords)
         self._sync_callback = SyncCallback()
+        self._schedule = KeepSchedule()
         self._stops: Stops | None = None
 
     @override
@@ -44,8 +46,14 @@ class TrainerHooks(CommonHooks, _Base):
             callbacks.insert(0, CommSavings())  # before the progress bar, which shows what it logs
         callbacks[:] = [
             self._sync_callback,
-            *(callback for callback in callbacks if not isinstance(callback, SyncCallback)),
+            self._schedule,
+            *(callback for callback in callbacks if not isinstance(callback, SyncCallback | KeepSchedule)),
         ]
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        assert self.lightning_module is not None
+        return self._schedule.with_planned_length(self.lightning_module.trainer, dataloader)
 
     @override
     def setup_environment(self) -> None:

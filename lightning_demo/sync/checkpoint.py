@@ -64,7 +64,8 @@ def choose_sources(saved: Mapping[str, Any], engine: Engine) -> list[Mapping[int
     if saved["num_workers"] != topology.workers:
         warnings.warn(
             f"The {title} checkpoint comes from {saved['num_workers']} workers and this run has {topology.workers}."
-            f" Each starts from the mean momentum of the {len(workers)} that were saved.",
+            f" Each starts from the mean momentum of the {len(workers)} that were saved. If a loop of your own counts"
+            " epochs, they may now have other lengths than its scheduler expects. Count steps instead.",
             stacklevel=2,
         )
         return [workers[worker] for worker in sorted(workers)]

@@ -188,6 +188,8 @@ def test_accelerate_attributes():
     model, _ = accelerator.prepare(torch.nn.Linear(1, 1), optimizer)
     assert patches.has_prepared(accelerator)
     assert patches.prepared_optimizers(accelerator) == [optimizer]
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    assert patches.prepared_schedulers(accelerator) == [scheduler]
     assert model._is_accelerate_prepared
     forget_accelerate()
 

@@ -1,10 +1,12 @@
 import contextlib
 import io
+import shutil
 
 import pytest
 import torch
-from fronts import METHODS
+from fronts import METHODS, forget_accelerate
 from ranks import collectives, identical, snapshot
+from recording import warnings_of
 from tiny_gpt2 import tiny_trainer, with_plugin
 
 
@@ -86,3 +88,43 @@ def train_with_a_new_accelerator(folder):
 
 def test_a_plugin_in_code_stays_on_when_the_trainer_makes_a_new_accelerator(ranks, tmp_path):
     assert ranks(2).run(train_with_a_new_accelerator, tmp_path) == ["MTDAO"] * 2
+
+
+def train_by_epochs(folder, resume=None, **arguments):
+    """Two epochs are 4 steps on two ranks, and 8 on one. Returns each step's rate, what was printed, and warnings."""
+    arguments = {"max_steps": -1, "num_train_epochs": 2, "lr_scheduler_type": "cosine", **arguments}
+    trainer = with_plugin("demo", lambda: tiny_trainer(folder, use_cpu=True, logging_steps=1, **arguments))
+    trainer.train_dataset, printed = trainer.train_dataset[:16], io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        _, warned = warnings_of(lambda: trainer.train(resume))
+    assert trainer.args.max_steps == arguments["max_steps"]
+    forget_accelerate()
+    rates = [entry["learning_rate"] for entry in trainer.state.log_history if "learning_rate" in entry]
+    return rates, printed.getvalue(), warned
+
+
+def test_a_restart_on_fewer_ranks_keeps_the_schedule(ranks, tmp_path):
+    planned, _, _ = ranks(2).run(train_by_epochs, tmp_path, save_steps=1)[0]
+
+    def resume(checkpoint, **arguments):
+        return train_by_epochs(tmp_path / "one", str(tmp_path / checkpoint), **{"save_strategy": "no", **arguments})
+
+    rates, printed, warned = resume("checkpoint-1", save_strategy="steps")
+    assert (rates, len(rates)) == (planned, 4)
+    assert "ends at step 4" in printed
+    assert "learning rates" not in warned
+    assert resume("one/checkpoint-3")[0] == planned
+    rates, _, warned = resume("checkpoint-4")
+    assert rates == planned
+    assert "learning rates" not in warned
+    assert len(resume("checkpoint-4", num_train_epochs=3)[0]) == 6
+    assert len(resume("checkpoint-4", max_steps=5)[0]) == 5
+    (tmp_path / "checkpoint-4" / "demo_schedule.json").unlink()  # as DDP or an earlier release wrote it
+    assert "set max_steps=4" in resume("checkpoint-4")[2]
+
+
+@pytest.mark.slow
+def test_a_restart_on_more_ranks_keeps_the_schedule(ranks, tmp_path):
+    planned, _, _ = train_by_epochs(tmp_path, save_steps=5)
+    shutil.rmtree(tmp_path / "checkpoint-8")
+    assert ranks(2).run(train_by_epochs, tmp_path, True)[0][0] == planned
