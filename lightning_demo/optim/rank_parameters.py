@@ -6,6 +6,7 @@ step of the script's optimizer.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_demo.ops import reductions
 from lightning_demo.sync.engine import engine_of, has_engine
+from lightning_demo.sync.own import Closure, when_gradients_exist
 from lightning_demo.sync.params import RANK_OWNED, rank_owned, tensors_of
 from lightning_demo.torch_patches import is_dtensor, is_nested_step, mark_stepped
 
@@ -114,14 +116,10 @@ class RankParameters:
         self._hidden, self._loaded_weights, self._has_stepped = [], [], True
         if engine_of(optimizer).rule.is_own and (self._steps_itself or shares_nothing(optimizer)):
             return None
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._stepping_after(kwargs["closure"], optimizer)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._stepping_after(args[1], optimizer), *args[2:]), kwargs
-        self._step(optimizer)
-        return None
+        step = partial(self._step, optimizer)
+        return when_gradients_exist(step, args, kwargs, partial(self._stepping_after, optimizer))
 
-    def _stepping_after(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+    def _stepping_after(self, optimizer: Optimizer, closure: Closure) -> Closure:
         def run() -> Any:
             loss = closure()
             self._step(optimizer)

@@ -20,6 +20,8 @@ from lightning_demo.sync.rule import Rule
 from lightning_demo.sync.traits import CommunicatingOptimizerError, Traits, traits_of
 from lightning_demo.torch_patches import foreach
 
+Closure = Callable[[], Any]
+
 
 class Holder(Protocol):
     """What the parts of an engine may read of it."""
@@ -36,6 +38,18 @@ class Holder(Protocol):
     def optimizer(self) -> Any: ...
     @property
     def groups(self) -> Sequence[Group]: ...
+
+
+def when_gradients_exist(
+    act: Callable[[], None], args: Any, kwargs: Any, followed_by_act: Callable[[Closure], Closure]
+) -> tuple[Any, Any] | None:
+    """For a step's pre-hook, which returns the result. Act now or, if the step has a closure, replace that."""
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": followed_by_act(kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], followed_by_act(args[1]), *args[2:]), kwargs
+    act()
+    return None
 
 
 class OwnOptimizer(ABC):
@@ -70,12 +84,7 @@ class OwnOptimizer(ABC):
             on_gradients()
             self._prepare()
 
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._followed_by(prepare, kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._followed_by(prepare, args[1]), *args[2:]), kwargs
-        prepare()
-        return None
+        return when_gradients_exist(prepare, args, kwargs, lambda closure: self._followed_by(prepare, closure))
 
     @contextmanager
     def ending_step(self, overflowed: bool) -> Iterator[bool]:
@@ -145,7 +154,7 @@ class OwnOptimizer(ABC):
         with self.moving_weight_copies():
             yield
 
-    def _followed_by(self, prepare: Callable[[], None], closure: Callable[[], Any]) -> Callable[[], Any]:
+    def _followed_by(self, prepare: Callable[[], None], closure: Closure) -> Closure:
         waiting = [prepare]  # an optimizer may call its closure several times
 
         def run() -> Any:
