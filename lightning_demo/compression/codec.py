@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,11 +71,12 @@ class TileCodec:
     def decode(self, data: Tensor) -> tuple[Tensor, Tensor]:
         """Positions and values from rows of bytes. A row of zeros decodes to zeros at position 0."""
         fields = self._fields(data)
-        positions = self._high_parts(data) << self.low_bits | fields & (1 << self.low_bits) - 1
+        high = self._high_parts_in_numpy(data) if data.is_cpu else self._high_parts(data)
+        positions = (high.int() << self.low_bits | fields & (1 << self.low_bits) - 1).long()
         floats = data[:, self.bit_bytes :].flatten().clone()  # a fresh copy is aligned
         if self.value_bits == 1:
-            signs = 1 - 2 * (fields >> self.low_bits & 1)
-            return positions, floats.view(torch.bfloat16).float().unsqueeze(1) * signs
+            scales = floats.view(torch.bfloat16).float().view(torch.int32).unsqueeze(1)
+            return positions, (scales ^ fields >> self.low_bits << 31).view(torch.float32)
         return positions, floats.view(torch.float32).view(len(data), self.k)
 
     def _high_parts(self, data: Tensor) -> Tensor:
@@ -83,6 +85,16 @@ class TileCodec:
         # The i-th one bit goes to slot i and says how many zeros came before it; zero bits go to slot 0.
         ones = unary.cumsum(dim=1)
         return ones.new_zeros(len(data), self.k + 1).scatter_(1, ones * unary, at + 1 - ones)[:, 1:]
+
+    def _high_parts_in_numpy(self, data: Tensor) -> Tensor:
+        """Several times as fast. A GPU's host would have to wait for the number of one bits."""
+        unary = np.unpackbits(data.numpy(), axis=1, count=self.unary_bits, bitorder="little").view(bool)
+        if np.count_nonzero(unary) != len(unary) * self.k:
+            unary[np.count_nonzero(unary, axis=1) != self.k] = np.arange(self.unary_bits) < self.k
+        ones = np.flatnonzero(unary).reshape(-1, self.k)
+        ones -= np.arange(0, unary.size, self.unary_bits)[:, None]
+        ones -= np.arange(self.k)
+        return torch.from_numpy(ones)
 
     def _fields(self, data: Tensor) -> Tensor:
         """Each field in the low bits of an integer, with whatever follows it above them."""

@@ -45,12 +45,13 @@ class TileCompressor:
         """Add the inputs to the buffer, and move its largest coefficients into the zeroed body of a packet.
 
         A slot with no input keeps its state, and its bytes stay zero. So do all, unless ``proceed`` is true.
+        With several ``rounds``, ``body`` has a row for each.
         """
         if not proceed:
             return
         settings = self.settings
         with self._working(step) as (basis_of, work, spare):
-            for bucket, at, tiles, how, out in self._cut(inputs, body, work, spare):
+            for bucket, at, tiles, how, rows in self._cut(inputs, body.view(settings.rounds, -1), work, spare):
                 basis, momentum = basis_of(bucket), buffers[bucket, "momentum"][at]
 
                 # E <- beta E + U. With a fixed basis T, the buffer is kept as its coefficients T E.
@@ -60,17 +61,19 @@ class TileCompressor:
 
                 # Q = topk(T (E + lead U))
                 wanted = _with_lead_(tiles, momentum, how) if how.lead else momentum
-                if settings.transform == "random":
-                    wanted = basis.forward_(tiles.copy_(wanted), spare)
-                coefficients = wanted.flatten(1)
-                positions = largest(coefficients, bucket.codec.k, spare)
-                sent = coefficients.gather(1, positions)
-                if settings.value_bits == 1:
-                    positions, sent = to_pulses(positions, sent)
-                bucket.codec.encode(positions, sent, out)
+                for out in rows:
+                    if settings.transform == "random":
+                        wanted = basis.forward_(tiles.copy_(wanted), spare)
+                    coefficients = wanted.flatten(1)
+                    positions = largest(coefficients, bucket.codec.k, spare)
+                    sent = coefficients.gather(1, positions)
+                    if settings.value_bits == 1:
+                        positions, sent = to_pulses(positions, sent)
+                    bucket.codec.encode(positions, sent, out)
 
-                # E <- E - alpha T^-1 Q
-                self._add_sent_(momentum, positions, sent, -settings.alpha, basis, tiles, spare)
+                    # E <- E - alpha T^-1 Q
+                    self._add_sent_(momentum, positions, sent, -settings.alpha, basis, tiles, spare)
+                    wanted = momentum
 
     def take_in(self, inputs: GradInputs, proceed: Tensor) -> None:
         """Add the gradients to their moments, and send nothing."""
@@ -81,19 +84,13 @@ class TileCompressor:
 
     def signatures(self) -> list[Tensor]:
         """For each bucket, a sum with random signs of each row of each tile of the weights."""
-        result = [
-            torch.empty(b.tiles, b.height, dtype=torch.float32, device=self.layout.device) for b in self.layout.buckets
-        ]
+        result = self.layout.new_signatures()
         work, spare = self.layout.new_scratch()
         with exact_matmul(self.layout.device):
             for bucket, out in zip(self.layout.buckets, result, strict=True):
                 for slab in bucket.slabs:
-                    tiles = work[: slab.tiles * bucket.codec.size].view(-1, bucket.height, bucket.width)
                     for piece in slab.pieces:
-                        tiling = piece.slot.tiling
-                        tiling.cut(tiling.by_rows(piece.slot.tensor)[piece.rows], tiles[piece.tiles], spare)
-                    sums = out.narrow(0, slab.first_tile, slab.tiles).view(-1)
-                    torch.mv(tiles.flatten(0, 1), signs(bucket.width, tiles.device), out=sums)
+                        _sign(piece, out[slab.first_tile :][piece.tiles], work, spare)
         return result
 
     def find_writes(
@@ -159,6 +156,11 @@ class TileCompressor:
                     # X <- (1 - decay) X - step size * D
                     _descend_(piece.slot, rows, direction, *rates_of[piece.slot])
 
+    def update_and_sign(self, bodies: Tensor, rates: Tensor, step: int) -> list[Tensor]:
+        """:meth:`update`, and then the :meth:`signatures`. The kernels read the weights only once."""
+        self.update(bodies, rates, step)
+        return self.signatures()
+
     def changes(self, body: Tensor, factor: float) -> Changes:
         """A packet that has no transform, times ``factor``. What lies in a tile's padding becomes a zero at place 0."""
         buckets, changes = self.layout.buckets, {}
@@ -201,6 +203,7 @@ class TileCompressor:
     ) -> Iterator[tuple[Bucket, slice, Tensor, Conditioning, Tensor]]:
         """Runs of tiles that are conditioned alike: their place in the bucket, U over its scale, and their bytes."""
         input_of = dict(zip(self.layout.slots, inputs, strict=True))
+        for_adam = work.new_empty(3 * self.layout.largest_piece * any(each and each.moments for each in inputs))
 
         def conditioning(piece: Piece) -> tuple[object, ...]:
             return (input_of[piece.slot] or ())[1:3]
@@ -214,11 +217,11 @@ class TileCompressor:
                     if each:
                         if piece.rows.start == 0:  # this may copy, so a gradient that spans slabs does it once
                             gradient = piece.slot.tiling.by_rows(each.gradient)
-                        how = _cut_direction(piece, gradient[piece.rows], each, tiles[piece.tiles], spare)
+                        how = _cut_direction(piece, gradient[piece.rows], each, tiles[piece.tiles], spare, for_adam)
                 if each:
                     start, stop = pieces[0].tiles.start, pieces[-1].tiles.stop
                     at = slice(slab.first_tile + start, slab.first_tile + stop)
-                    yield bucket, at, tiles[start:stop], how, data[start:stop]
+                    yield bucket, at, tiles[start:stop], how, data[:, start:stop]
 
     def _add_sent_(
         self,
@@ -237,7 +240,9 @@ class TileCompressor:
             momentum.flatten(1).scatter_add_(1, positions, sent * factor)
 
 
-def _cut_direction(piece: Piece, rows: Tensor, each: GradInput, out: Tensor, spare: Tensor) -> Conditioning:
+def _cut_direction(
+    piece: Piece, rows: Tensor, each: GradInput, out: Tensor, spare: Tensor, for_adam: Tensor
+) -> Conditioning:
     """Fill ``out`` with a piece's direction, from its rows of the input. Returns the scale that makes it a step."""
     tiling, how = piece.slot.tiling, each.conditioning
     if each.moments is not None or how.maximize or how.l2:
@@ -254,7 +259,7 @@ def _cut_direction(piece: Piece, rows: Tensor, each: GradInput, out: Tensor, spa
         _orthogonalize_(out, has_gradient)
         return how
     bias, eps, scale = how.corrections(each.number)
-    tiling.cut(adams_direction(moments, bias, eps), out, spare)
+    tiling.cut(adams_direction(moments, bias, eps, for_adam), out, spare)
     return how._replace(scale=scale)
 
 
@@ -270,6 +275,18 @@ def _with_lead_(directions: Tensor, momentum: Tensor, how: Conditioning) -> Tens
         return torch.add(momentum, directions, alpha=how.lead * how.scale, out=directions)
     limits = torch.linalg.vector_norm(momentum, dim=(1, 2), keepdim=True) * (how.lead_limit / sqrt(momentum[0].numel()))
     return directions.mul_(how.lead * how.scale).clamp_(-limits, limits).add_(momentum)
+
+
+def _sign(piece: Piece, out: Tensor, work: Tensor, spare: Tensor) -> None:
+    tiling, factors = piece.slot.tiling, signs(piece.slot.tiling.width, out.device)
+    rows, size = tiling.by_rows(piece.slot.tensor)[piece.rows], out.numel() * tiling.width
+    if rows.numel() == size and rows.dtype == torch.float32 and rows.is_contiguous() and not tiling.is_vector:
+        sums = torch.mv(rows.view(-1, tiling.width), factors).view(-1, tiling.height, tiling.tiles_per_band)
+        out.view(-1, tiling.tiles_per_band, tiling.height).copy_(sums.mT)
+    else:
+        tiles = work[:size].view(-1, tiling.height, tiling.width)
+        tiling.cut(rows, tiles, spare)
+        torch.mv(tiles.flatten(0, 1), factors, out=out.view(-1))
 
 
 def _sum_packets(bucket: Bucket, data: Tensor, work: Tensor) -> Tensor:

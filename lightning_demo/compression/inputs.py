@@ -77,9 +77,12 @@ def take_in_(moments: Moments, gradient: Tensor, conditioning: Conditioning) -> 
     return Moments(first, second, moments.shared)
 
 
-def adams_direction(moments: Moments, bias: float, eps: float) -> Tensor:
-    """For moments that are matrices."""
+def adams_direction(moments: Moments, bias: float, eps: float, scratch: Tensor) -> Tensor:
+    """For moments that are matrices. The result lives in ``scratch``, which is flat and has room for three."""
     first, second, shared = moments
     assert second is not None
-    divisor = second.sqrt() if shared is None else shared.in_place_of(second, bias).sqrt_()
+    scratch = scratch[: 3 * second.numel()].view(3, *second.shape)
+    divisor = (
+        torch.sqrt(second, out=scratch[0]) if shared is None else shared.in_place_of(second, bias, scratch).sqrt_()
+    )
     return torch.div(first, divisor.add_(eps), out=divisor)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lightning_demo.compression.codec import TileCodec
 from lightning_demo.compression.tiling import Tiling
+from lightning_demo.ops.batches import scratch_limit
 from lightning_demo.options import Transform
 
 # Elements worked on at once. A CPU wants them in its cache, and a GPU wants few kernel launches.
@@ -33,6 +35,7 @@ class Compression:
     normalizes: bool = False  # the inputs are gradients with their moments, from which Adam's step is worked out
     has_l2: bool = False  # a gradient may have a multiple of its weights added
     fused: bool = True
+    rounds: int = 1  # bodies that are filled at once, each from what the last has left in the buffer
 
     def codec(self, tiling: Tiling) -> TileCodec:
         size = tiling.height * tiling.width
@@ -63,7 +66,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Piece:
-    """Whole bands of one slot."""
+    """Whole bands of one slot, few enough to stay in a CPU's cache while Adam's step is worked out."""
 
     slot: Slot
     rows: slice
@@ -91,14 +94,15 @@ class Bucket:
     slabs: list[Slab] = field(default_factory=list)
     tiles: int = 0
 
-    def add(self, slot: Slot, slab_size: int) -> None:
+    def add(self, slot: Slot, slab_size: int, piece_size: int) -> None:
         tiling, band = slot.tiling, 0
+        most_bands = max(piece_size // (tiling.tiles_per_band * self.codec.size), 1)
         self.slots.append(slot)
         while band < tiling.bands:
             if not self.slabs or self._bands_that_fit(tiling, slab_size) < 1:
                 self.slabs.append(Slab(self.tiles))
             slab = self.slabs[-1]
-            bands = min(max(self._bands_that_fit(tiling, slab_size), 1), tiling.bands - band)
+            bands = min(max(self._bands_that_fit(tiling, slab_size), 1), tiling.bands - band, most_bands)
             tiles = bands * tiling.tiles_per_band
             rows = slice(band * self.height, min((band + bands) * self.height, tiling.rows))
             slab.pieces.append(Piece(slot, rows, slice(slab.tiles, slab.tiles + tiles)))
@@ -123,7 +127,7 @@ class Layout:
             kind = (slot.tiling.height, slot.tiling.width, slot.is_orthogonalized)
             if kind not in buckets:
                 buckets[kind] = Bucket(*kind, settings.codec(slot.tiling))
-            buckets[kind].add(slot, self.slab_size)
+            buckets[kind].add(slot, self.slab_size, scratch_limit(self.device))
         self.buckets = list(buckets.values())
         self.spans: dict[Slot, slice] = {}  # each slot's bytes, in the order of the packet's body
         self.body_bytes = 0
@@ -153,11 +157,20 @@ class Layout:
             for bucket in self.buckets
         }
 
+    def new_signatures(self) -> list[Tensor]:
+        return [torch.empty(each.tiles, each.height, dtype=torch.float32, device=self.device) for each in self.buckets]
+
     def new_scratch(self) -> tuple[Tensor, Tensor]:
         """Room for a slab, and as much again for results that cannot be computed in place."""
         size = max((slab.tiles * b.codec.size for b in self.buckets for slab in b.slabs), default=0)
         work, spare = torch.empty(2, size, dtype=torch.float32, device=self.device)
         return work, spare
+
+    @cached_property
+    def largest_piece(self) -> int:
+        """In elements."""
+        pieces = ((b, piece.tiles) for b in self.buckets for slab in b.slabs for piece in slab.pieces)
+        return max(((tiles.stop - tiles.start) * bucket.codec.size for bucket, tiles in pieces), default=0)
 
     def sections(self, body: Tensor) -> Iterator[tuple[Bucket, Slab, Tensor]]:
         """Each slab with its bytes, shaped (..., tiles, bytes a tile), from one or several packets' bodies."""

@@ -4,12 +4,13 @@ On a CPU, sorting and partitioning go through numpy, whose vectorised versions a
 """
 
 from functools import lru_cache
+from math import gcd
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_GROUP = 8
+_GROUPS_FOR_EACH = 4  # of the k that are wanted, so that few of those share a group
 
 
 def largest(values: Tensor, k: int, scratch: Tensor) -> Tensor:
@@ -39,6 +40,19 @@ def to_pulses(positions: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     >>> to_pulses(torch.tensor([[2, 5, 7]]), torch.tensor([[0.1, -4.0, 2.0]]))
     (tensor([[5, 5, 7]]), tensor([[-2., -2.,  2.]]))
     """
+    if not values.is_cpu:
+        return _by_bidding(positions, values)
+    # In most rows, the second bid of the largest loses to the first of the smallest.
+    sizes = values.abs()
+    pulses = (sizes.sum(dim=1, keepdim=True) / values.shape[1]).bfloat16().float().copysign(values)
+    uneven = (sizes.amax(dim=1) / 3 < sizes.amin(dim=1)).logical_not_().nonzero().flatten()
+    if len(uneven):
+        positions = positions.clone()
+        positions[uneven], pulses[uneven] = _by_bidding(positions[uneven], values[uneven])
+    return positions, pulses
+
+
+def _by_bidding(positions: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     k = values.shape[1]
     bidders, divisors = _possible_bids(k, values.device)
     sizes = values.abs()
@@ -72,34 +86,54 @@ def _largest_by_threshold(magnitudes: Tensor, k: int) -> Tensor:
     # Non-negative floats order like their bits, and integers partition faster.
     keys = magnitudes.view(torch.int32).numpy()
     rows, size = keys.shape
-    if size % _GROUP == 0 and size >= 4 * _GROUP * k:
-        # k groups reach the k-th largest of the groups' maxima, so few elements do, and the k largest are among them.
-        bound = _kth_largest(keys.reshape(rows, _GROUP, -1).max(axis=1), k)
-        flat = np.flatnonzero(keys >= bound)
-        starts = flat.searchsorted(np.arange(rows + 1) * size)
-        counts = np.diff(starts)
-        most = counts.max()
-        if most <= size // _GROUP:
-            places = np.arange(most)
-            candidates = flat.take(starts[:-1, None] + places, mode="clip")
-            chosen = _first_largest(np.where(places < counts[:, None], keys.take(candidates), -1), k)
-            return torch.from_numpy(candidates.take(chosen).reshape(rows, k) - np.arange(0, rows * size, size)[:, None])
-    return torch.from_numpy(_first_largest(keys, k).reshape(rows, k) - np.arange(0, rows * size, size)[:, None])
+    flat = _first_largest_of_few(keys, k)
+    flat = (_first_largest(keys, k) if flat is None else flat).reshape(rows, k)
+    flat -= np.arange(0, rows * size, size)[:, None]
+    return torch.from_numpy(flat)
+
+
+def _first_largest_of_few(keys: np.ndarray, k: int) -> np.ndarray | None:
+    """Like :func:`_first_largest`, if a bound can rule out most of the keys.
+
+    k groups reach the k-th largest of the groups' maxima, so few keys do, and the k largest are among them.
+    """
+    rows, size = keys.shape
+    group = gcd(size, 1 << (size // (2 * _GROUPS_FOR_EACH * k)).bit_length())
+    if group == 1:
+        return None
+    maxima = torch.from_numpy(keys).view(rows, group, -1).amax(dim=1).numpy()
+    maxima.partition(-k, axis=1)
+    flat = _where_true(keys >= maxima[:, -k, None])
+    counts = np.diff(flat.searchsorted(np.arange(rows + 1) * size))
+    if counts.max() > size // 2:
+        return None
+    is_used = np.arange(counts.max()) < counts[:, None]
+    candidates = np.full(is_used.shape, -1, dtype=np.int32)
+    candidates[is_used] = keys.take(flat)
+    return flat.compress(_are_first_largest(candidates, k)[is_used])
 
 
 def _first_largest(keys: np.ndarray, k: int) -> np.ndarray:
     """The flat indices of each row's ``k`` largest keys, ascending. Of those that tie, the first ones win."""
-    (rows, size), threshold = keys.shape, _kth_largest(keys, k)
+    return np.flatnonzero(_are_first_largest(keys, k))
+
+
+def _are_first_largest(keys: np.ndarray, k: int) -> np.ndarray:
+    threshold = np.partition(keys, -k, axis=1)[:, -k, None]
     chosen = keys >= threshold
-    flat = np.flatnonzero(chosen)
-    if len(flat) > rows * k:
-        tied_rows = np.flatnonzero(np.bincount(flat // size, minlength=rows) > k)
+    if np.count_nonzero(chosen) > len(keys) * k:
+        tied_rows = np.flatnonzero(np.count_nonzero(chosen, axis=1) > k)
         above, level = keys[tied_rows] > threshold[tied_rows], keys[tied_rows] == threshold[tied_rows]
         room = k - np.count_nonzero(above, axis=1, keepdims=True)
         chosen[tied_rows] = above | (level & (level.cumsum(axis=1, dtype=np.int32) <= room))
-        flat = np.flatnonzero(chosen)
-    return flat
+    return chosen
 
 
-def _kth_largest(keys: np.ndarray, k: int) -> np.ndarray:
-    return np.partition(keys, -k, axis=1)[:, -k, None]
+def _where_true(flags: np.ndarray) -> np.ndarray:
+    """``flatnonzero``, which is slow on sparse flags, after dropping the runs of eight that are all false."""
+    if flags.size % 8:
+        return np.flatnonzero(flags)
+    runs = flags.reshape(-1).view(np.uint64)
+    kept = np.flatnonzero(runs != 0)
+    at = np.flatnonzero(runs.take(kept).view(bool))
+    return kept.take(at >> 3) << 3 | at & 7

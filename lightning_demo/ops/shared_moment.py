@@ -29,10 +29,14 @@ class SharedMoment(NamedTuple):
     def of(cls, packed: Tensor, cols: int) -> "SharedMoment":
         return cls(*packed.split([2, cols, len(packed) - 2 - cols]))
 
-    def in_place_of(self, own: Tensor, bias: float = 1.0) -> Tensor:
-        """A new matrix. ``own`` is too small by the factor ``bias``, and so is the result."""
-        shared = torch.outer(self.rows * bias, self.cols)
-        return shared.clamp_(own * self.limits[0], own * self.limits[1])
+    def in_place_of(self, own: Tensor, bias: float, scratch: Tensor) -> Tensor:
+        """``own`` is too small by the factor ``bias``, and so is the result.
+
+        ``scratch`` stacks three matrices like ``own``, of which the first is returned.
+        """
+        shared, least, most = scratch
+        torch.outer(self.rows * bias, self.cols, out=shared)
+        return shared.clamp_(torch.mul(own, self.limits[0], out=least), torch.mul(own, self.limits[1], out=most))
 
 
 def marginals(matrix: Tensor) -> Tensor:

@@ -239,7 +239,7 @@ def test_compiles(capability, tensor_cores, options):
     items = [local.LocalInput(param, {"step": 0}, weight) for param in ParamSet(alone.param_groups).all]
     with compiling(capability) as compiled:
         compressor.compress(body, layout.new_buffers(), inputs, compressor.all_finite(inputs), step=0)
-        compressor.update(body.unsqueeze(0), torch.ones(1, 2), step=0)
+        compressor.update_and_sign(body.unsqueeze(0), torch.ones(1, 2), step=0)
         compressor.take_in(inputs, torch.tensor(True))
         compressor.signatures()
         compressor.drop_overwritten(layout.new_buffers(), [torch.ones(1)], [torch.tensor([True])])

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from unittest import mock
 
@@ -19,7 +20,8 @@ from lightning_demo.compression.inputs import Conditioning, GradInput, Moments, 
 from lightning_demo.compression.kernels import check
 from lightning_demo.compression.kernels import compressor as fused_module
 from lightning_demo.compression.kernels.compressor import FusedCompressor
-from lightning_demo.compression.layout import Layout
+from lightning_demo.compression.layout import Compression, Layout
+from lightning_demo.compression.transforms import signs
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo.kernels.check import compare_ops
@@ -133,6 +135,34 @@ def same_bytes_as_the_torch_path(device):
                 compressor.compress(body, layout.new_buffers(), inputs, compressor.all_finite(inputs), step=0)
             assert bodies.any()
             assert torch.equal(*bodies)
+
+
+def rounds_are_like_one_call_after_another(device):
+    settings = Compression(chunk=8, topk=5, vector_density=1, transform="identity", beta=1.0, alpha=1.0)
+    gradient, results = torch.randn(8, 16, device=device), []
+    for build, rounds in ((TileCompressor, 1), (TileCompressor, 3), (FusedCompressor, 3)):
+        layout = Layout.of([gradient], replace(settings, rounds=rounds))
+        bodies, buffers = torch.zeros(3, layout.body_bytes, dtype=torch.uint8, device=device), layout.new_buffers()
+        for number, rows in enumerate(bodies.split(rounds)):
+            build(layout).compress(rows, buffers, [GradInput(gradient * (number == 0))], gradient.any(), step=0)
+        results.append([bodies, *buffers.values()])
+    assert identical(results[0], results[1])
+    assert identical(results[0], results[2])
+
+
+def an_update_is_no_write(device):
+    """Also at ragged edges, whose padding a packet may have values for, and in a vector whose signature cancels."""
+    params = [torch.randn(9, 9, device=device).bfloat16(), torch.randn(7, device=device)]
+    layout = layout_of(params, DeMoRule(DeMoOptions(chunk=8, topk=64)))
+    compressor, factors = FusedCompressor(layout), signs(7, layout.device)
+    params[1] -= factors * (factors @ params[1]) / (factors @ factors)
+    buffers = {key: buffer + 1 for key, buffer in layout.new_buffers().items()}
+    body = torch.zeros(layout.body_bytes, dtype=torch.uint8, device=device)
+    compressor.compress(body, buffers, inputs_for(layout, list(map(torch.randn_like, params))), factors.any(), step=0)
+    after = compressor.update_and_sign(body.unsqueeze(0), torch.tensor([[0.5, 0.1], [1e-7, 0.1]], device=device), 0)
+    never = [torch.zeros(bucket.tiles, dtype=torch.int64, device=device) for bucket in layout.buckets]
+    changes, _ = compressor.find_writes(after, compressor.signatures(), never, step=1, since=0)
+    assert not torch.cat(changes).any()
 
 
 def resting(device):
@@ -354,6 +384,8 @@ CASES = {
     "dtypes and strides": dtypes_and_strides,
     "extreme gradients": extreme_gradients,
     "same bytes": same_bytes_as_the_torch_path,
+    "rounds": rounds_are_like_one_call_after_another,
+    "an update is no write": an_update_is_no_write,
     "resting": resting,
     "norms": norms,
     "tensors with no address": tensors_with_no_address,

@@ -8,7 +8,7 @@ from ranks import identical
 from reference_demo import basis, newton_schulz
 
 from lightning_demo.compression.codec import TileCodec
-from lightning_demo.compression.selection import largest, to_pulses
+from lightning_demo.compression.selection import _by_bidding, largest, to_pulses
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.compression.transforms import Basis, exact_matmul, random_orthogonal
 from lightning_demo.ops.muon import orthogonalize_
@@ -34,6 +34,7 @@ def test_packet_round_trips_at_any_alignment(data, size, value_bits, offset, gen
     codec.encode(positions, values, wire)
 
     assert identical(codec.decode(wire), [positions, values])
+    assert torch.equal(codec._high_parts(wire), positions >> codec.low_bits)  # as a GPU finds them
 
 
 @given(st.integers(1, 80), st.sampled_from([0.1, 1, 3]), seeds)
@@ -44,6 +45,14 @@ def test_pulses_are_sorted_and_leave_less_than_there_was(k, spread, generator):
     assert torch.equal(pulses.abs(), pulses[:, :1].abs().bfloat16().float().expand(5, k))
     error = values - torch.zeros(5, k).scatter_add(1, positions, pulses)
     assert (error.norm(dim=1) < 0.6 * values.norm(dim=1)).all()
+
+
+@given(st.integers(1, 300), seeds)
+def test_rows_of_like_sizes_get_the_pulses_that_bidding_gives(k, generator):
+    ratios = torch.tensor([[1.0], [2.0], [3.0], [3.1], [50.0]])  # at three, a second bid ties with a first
+    values = ratios ** torch.randint(3, (5, k), generator=generator).div(2) * torch.randn(5, 1, generator=generator)
+    positions = torch.arange(k).expand(5, k)
+    assert identical(to_pulses(positions, values), _by_bidding(positions, values))
 
 
 def test_a_towering_coefficient_is_sent_whole():
@@ -88,6 +97,15 @@ def test_largest_agrees_with_a_stable_sort(data, size, levels, generator):
     k = data.draw(st.integers(1, size))
     values = torch.randint(-levels, levels, (4, size), generator=generator).float()
     values[3] = 0
+    expected = values.abs().sort(descending=True, stable=True).indices[:, :k].sort().values
+    assert torch.equal(largest(values, k, torch.empty(values.numel())), expected)
+
+
+@pytest.mark.parametrize(("size", "k"), [(4096, 1), (4096, 64), (4096, 256), (4096, 1024), (3840, 60), (3150, 49)])
+def test_largest_agrees_with_a_stable_sort_on_whole_tiles(size, k):
+    values = torch.randn(3, size, generator=torch.Generator().manual_seed(0))
+    values[1] = (4 * values[1]).round()
+    values[2, ::256] *= 100  # which share their groups
     expected = values.abs().sort(descending=True, stable=True).indices[:, :k].sort().values
     assert torch.equal(largest(values, k, torch.empty(values.numel())), expected)
 

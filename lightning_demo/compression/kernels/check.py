@@ -15,12 +15,14 @@ from lightning_demo.compression.tiling import Tiling
 from lightning_demo.ops.shared_moment import SharedMoment
 from lightning_demo.ops.triton_support import require_close
 
-_WORKERS = 3
+_WORKERS, _LARGEST_BAND = 3, 1 << 31
 _AFTER_NEWTON_SCHULZ = 3e-2  # the kernel multiplies in fp16, and five rounds magnify its rounding
 
 
 def check_layout(layout: Layout) -> None:
     for bucket in layout.buckets:
+        if bucket.height > 1 and any(bucket.height * slot.tiling.cols > _LARGEST_BAND for slot in bucket.slots):
+            raise ValueError(f"a row of a parameter's tiles has more than {_LARGEST_BAND} elements")
         dtypes = frozenset(slot.dtypes for slot in bucket.slots)
         check_tile(bucket.height, bucket.width, dtypes, layout.settings, layout.device, bucket.is_orthogonalized)
 
@@ -79,10 +81,12 @@ def check_tile(
     if settings.phi != "muon":
         rates = torch.tensor([[0.25, 0.125]] * len(layout.slots), dtype=torch.float32, device=device)
         compare_update(layout, torch.stack(bodies), rates)
+        if settings.phi == "identity":
+            compare_signed_update(layout, bodies[0].unsqueeze(0), rates)
 
 
 def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Tensor:
-    """Compress both ways from the same state. Returns the kernels' body, and leaves their state.
+    """Compress both ways from the same state. Returns the kernels' first body, and leaves their state.
 
     Rounding may settle a near-tie either way, so this compares what a tie does not change: the momentum with what
     was sent put back, and the error of what was sent.
@@ -92,14 +96,16 @@ def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Te
     for compressor in (TileCompressor(layout), FusedCompressor(layout)):
         for tensor, values in zip(state, initial, strict=True):
             tensor.copy_(values)
-        body = torch.zeros(layout.body_bytes, dtype=torch.uint8, device=layout.device)
+        body = torch.zeros(layout.settings.rounds, layout.body_bytes, dtype=torch.uint8, device=layout.device)
         finite = compressor.all_finite(inputs)
         compressor.compress(body, buffers, inputs, finite, step=0)
         result = [("the finite flag", finite.float(), 0.0)]
-        sections = body.split([bucket.tiles * bucket.codec.tile_bytes for bucket in layout.buckets])
-        for bucket, data in zip(layout.buckets, sections, strict=True):
+        sections = body.split([bucket.tiles * bucket.codec.tile_bytes for bucket in layout.buckets], dim=1)
+        for bucket, rows in zip(layout.buckets, sections, strict=True):
             left_over = buffers[bucket, "momentum"].flatten(1)
-            sent = torch.zeros_like(left_over).scatter_add_(1, *bucket.codec.decode(data.view(bucket.tiles, -1)))
+            sent = torch.zeros_like(left_over)
+            for data in rows:
+                sent.scatter_add_(1, *bucket.codec.decode(data.view(bucket.tiles, -1)))
             momentum = left_over + layout.settings.alpha * sent
             result += [("the momentum", momentum, _AFTER_NEWTON_SCHULZ if bucket.is_orthogonalized else 1e-5)]
             result += [("the packet", torch.stack([momentum.norm(dim=1), (momentum - sent).norm(dim=1)]), 5e-3)]
@@ -107,7 +113,7 @@ def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Te
         results.append(result)
     for (name, expected, tolerance), (_, actual, _) in zip(*results, strict=True):
         require_close(name, actual, expected, tolerance)
-    return body
+    return body[0]
 
 
 def compare_take_in(layout: Layout, inputs: GradInputs) -> None:
@@ -179,3 +185,18 @@ def compare_update(layout: Layout, bodies: Tensor, rates: Tensor) -> None:
             sizes = sums[index].abs()
             actual = torch.where(sizes < 1e-5 * sizes.max(), expected, actual)
         require_close("the weights", actual, expected, _tolerance_for(param))
+
+
+def compare_signed_update(layout: Layout, bodies: Tensor, rates: Tensor) -> None:
+    """The first slot stands still. A signature that the two kernels round differently would count as a write."""
+    compressor, params = FusedCompressor(layout), [slot.tensor for slot in layout.slots]
+    initial, rates = [param.clone() for param in params], torch.cat([0 * rates[:1], rates[1:]])
+    signatures = compressor.update_and_sign(bodies, rates, step=0)
+    for actual, expected in zip(signatures, compressor.signatures(), strict=True):
+        require_close("the signature of the new weights", actual, expected, torch.finfo(torch.float32).eps)
+    updated = [param.to(torch.float32, copy=True) for param in params]
+    for param, values in zip(params, initial, strict=True):
+        param.copy_(values)
+    TileCompressor(layout).update(bodies, rates, step=0)
+    for actual, param in zip(updated, params, strict=True):
+        require_close("the weights", actual, param.float(), _tolerance_for(param))

@@ -13,7 +13,7 @@ def to_picks(positions: tl.tensor, values: tl.tensor) -> tl.tensor:
     return 2 * (positions + 1) + (values < 0)
 
 
-@triton.jit(do_not_specialize=["body"])
+@triton.jit(do_not_specialize=["body", "picks", "floats"])
 def encode_kernel(body: tl.tensor, picks: tl.tensor, floats: tl.tensor, spec: tl.constexpr) -> None:
     """Pack a tile's k picks, where a zero repeats the one before, and its scale or values."""
     codec: tl.constexpr = spec.codec

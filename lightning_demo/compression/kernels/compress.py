@@ -50,11 +50,13 @@ def compress_kernel(
     right: tl.tensor,
     beta: float,
     alpha: float,
+    rounds: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
     """Update the state, and leave what ``encode_kernel`` needs in ``picks``, which starts as zeros, and ``floats``.
 
-    ``weights``, the three tables of the moments and the bases are None where the rule has no use for them.
+    Both have a row for each round and tile. ``weights``, the three tables of the moments and the bases are None where
+    the rule has no use for them.
     """
     codec: tl.constexpr = spec.codec
     tile = tl.program_id(0).to(tl.int64)
@@ -79,20 +81,39 @@ def compress_kernel(
         lead = tl.minimum(tl.maximum(lead, -limit), limit)
     wanted = momentum + lead
 
+    for turn in range(rounds):
+        momentum = _send(picks, floats, turn * tl.num_programs(0) + tile, momentum, wanted, alpha, spec)
+        wanted = momentum
+    tl.store(momenta + in_state, momentum, inside)
+
+
+@triton.jit
+def _send(
+    picks: tl.tensor,
+    floats: tl.tensor,
+    row: tl.tensor,
+    momentum: tl.tensor,
+    wanted: tl.tensor,
+    alpha: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """Fill a row of ``picks`` and ``floats`` with the largest of ``wanted``. Returns the momentum without them."""
+    codec: tl.constexpr = spec.codec
+    positions, inside = positions_in_tile(spec)
     sizes = tl.abs(wanted)
     largest = from_bits(tl.max(bits_of(sizes)))  # which, unlike a maximum of floats, does not skip a NaN
     if (largest > _SMALLEST_SENT) & (largest < _INFINITY):
         counts = choose(sizes, largest, inside, codec)
-        _scatter(picks + tile * codec.k, to_picks(positions, wanted), counts)
         pulses = counts.to(tl.float32)
         if codec.value_bits == 1:
             height = rounded(tl.sum(pulses * sizes) / tl.sum(pulses * pulses), tl.bfloat16)
-            tl.store(floats + tile, height)
+            tl.store(floats + row, height)
             momentum -= pulses * tl.where(wanted < 0, -alpha * height, alpha * height)
         else:
-            _scatter(floats + tile * codec.k, wanted, counts)
+            _scatter(floats + row * codec.k, wanted, counts)
             momentum -= pulses * alpha * wanted
-    tl.store(momenta + in_state, momentum, inside)
+        _scatter(picks + row * codec.k, to_picks(positions, wanted), counts)  # last, when few blocks are in registers
+    return momentum
 
 
 @triton.jit

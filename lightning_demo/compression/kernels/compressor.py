@@ -41,6 +41,7 @@ class _BucketPlan:
         def basis(size: int, block: int, transposed: bool) -> Tensor | None:
             return split_dct(size, block, transposed, device) if transform == "dct" else None
 
+        self.signs = signs(bucket.width, device)
         self.ruler = torch.arange(max(spec.block_height, spec.block_width), dtype=torch.float16, device=device)
         self.forward = basis(spec.height, spec.block_height, False), basis(spec.width, spec.block_width, False)
         self.inverse = basis(spec.height, spec.block_height, True), basis(spec.width, spec.block_width, True)
@@ -86,20 +87,21 @@ class FusedCompressor(TileCompressor):
             weights = self._weights.of(self._params) if settings.has_l2 else None
             factors = upload(_factors(inputs), torch.float32, device)
             moments = (*self._moments(inputs), _shared(inputs, device)) if settings.normalizes else (None, None, None)
-            for plan, data in zip(self._plans, self._sections(body), strict=True):
+            for plan, rows in zip(self._plans, self._sections(body.view(settings.rounds, -1)), strict=True):
                 bucket, codec = plan.bucket, plan.bucket.codec
-                picks = torch.zeros(bucket.tiles, codec.k, dtype=torch.int32, device=device)
-                floats = picks.new_empty(bucket.tiles, 1 if codec.value_bits == 1 else codec.k, dtype=torch.float32)
+                picks = torch.zeros(len(rows), bucket.tiles, codec.k, dtype=torch.int32, device=device)
+                floats = picks.new_empty(*picks.shape[:2], 1 if codec.value_bits == 1 else codec.k, dtype=torch.float32)
                 self._launch(
                     compress_kernel,
                     plan,
                     *(picks, floats, buffers[bucket, "momentum"]),
                     *(*plan.places, gradients, weights, *moments, factors, proceed),
-                    *(*plan.forward, settings.beta, settings.alpha),
+                    *(*plan.forward, settings.beta, settings.alpha, settings.rounds),
                     num_warps=plan.spec.warps,
                     maxnreg=plan.spec.registers(_COMPRESSING_AT_ONCE),
                 )
-                self._launch(encode_kernel, plan, data, picks, floats, num_warps=1)
+                for arguments in zip(rows, picks, floats, strict=True):
+                    self._launch(encode_kernel, plan, *arguments, num_warps=1)
 
     @override
     def take_in(self, inputs: GradInputs, proceed: Tensor) -> None:
@@ -117,14 +119,11 @@ class FusedCompressor(TileCompressor):
 
     @override
     def signatures(self) -> list[Tensor]:
-        device, result = self.layout.device, []
-        with on_device(device):
+        result = self.layout.new_signatures()
+        with on_device(self.layout.device):
             weights = self._weights.of(self._params)
-            for plan in self._plans:
-                out = torch.empty(plan.bucket.tiles, plan.bucket.height, dtype=torch.float32, device=device)
-                result.append(out)
-                arguments = (out, *plan.places, weights, signs(plan.bucket.width, device))
-                self._launch(signature_kernel, plan, *arguments, num_warps=plan.spec.warps)
+            for plan, out in zip(self._plans, result, strict=True):
+                self._launch(signature_kernel, plan, out, *plan.places, weights, plan.signs, num_warps=plan.spec.warps)
         return result
 
     @override
@@ -151,15 +150,26 @@ class FusedCompressor(TileCompressor):
     def update(self, bodies: Tensor, rates: Tensor, step: int) -> None:
         if self.settings.phi == "muon":
             super().update(bodies, rates, step)
-            return
+        else:
+            self._update(bodies, rates, [None] * len(self._plans))
+
+    @override
+    def update_and_sign(self, bodies: Tensor, rates: Tensor, step: int) -> list[Tensor]:
+        if self.settings.phi == "muon":
+            return super().update_and_sign(bodies, rates, step)
+        signatures = self.layout.new_signatures()
+        self._update(bodies, rates, signatures)
+        return signatures
+
+    def _update(self, bodies: Tensor, rates: Tensor, signatures: Sequence[Tensor | None]) -> None:
         with on_device(self.layout.device):
             weights, rates = self._weights.of(self._params), rates.contiguous()
-            for plan, data in zip(self._plans, self._sections(bodies), strict=True):
+            for plan, data, out in zip(self._plans, self._sections(bodies), signatures, strict=True):
                 self._launch(
                     update_kernel,
                     plan,
                     *(data, data.stride(0), len(data)),
-                    *(*plan.places, weights, rates),
+                    *(*plan.places, weights, rates, out, plan.signs),
                     *(*plan.inverse, plan.ruler, self.settings.phi),
                     num_warps=plan.spec.warps,
                     maxnreg=plan.spec.registers(_UPDATING_AT_ONCE),

@@ -14,10 +14,16 @@ def signature_kernel(
     out: tl.tensor, owners: tl.tensor, slots: tl.tensor, weights: tl.tensor, signs: tl.tensor, spec: tl.constexpr
 ) -> None:
     slot, place = locate(owners, slots, spec)
-    tile = tl.reshape(load_tile(weights, slot, place, spec.weight_kinds, spec), (spec.block_height, spec.block_width))
+    sign(out, load_tile(weights, slot, place, spec.weight_kinds, spec), signs, spec)
+
+
+@triton.jit
+def sign(out: tl.tensor, block: tl.tensor, signs: tl.tensor, spec: tl.constexpr) -> None:
+    """Store this program's signature. Two kernels must agree on it, and in fp64 the order of the sums hardly shows."""
     row, col = tl.arange(0, spec.block_height), tl.arange(0, spec.block_width)
-    sums = tl.sum(tile * tl.load(signs + col, col < spec.width, other=0.0)[None, :], axis=1)
-    tl.store(out + tl.program_id(0).to(tl.int64) * spec.height + row, sums, row < spec.height)
+    tile = tl.reshape(block, (spec.block_height, spec.block_width)).to(tl.float64)
+    sums = tl.sum(tile * tl.load(signs + col, col < spec.width, other=0.0).to(tl.float64)[None, :], axis=1)
+    tl.store(out + tl.program_id(0).to(tl.int64) * spec.height + row, sums.to(tl.float32), row < spec.height)
 
 
 @triton.jit(do_not_specialize=["step", "since"])

@@ -8,7 +8,7 @@ from triton import next_power_of_2
 
 from lightning_demo.compression.codec import TileCodec
 from lightning_demo.compression.inputs import moment_dtype
-from lightning_demo.compression.kernels.tables import STRIDED_KINDS
+from lightning_demo.compression.kernels.tables import ALL_CONTIGUOUS, STRIDED_KINDS
 
 _SHORTEST_DOT = 16
 _REGISTERS = 1 << 16  # of a multiprocessor
@@ -42,7 +42,7 @@ class TileSpec:
 
     @cached_property
     def moment_kinds(self) -> int:
-        return self._kinds(frozenset(map(moment_dtype, self.dtypes)))
+        return self._kinds(frozenset(map(moment_dtype, self.dtypes))) | ALL_CONTIGUOUS
 
     @cached_property
     def block_height(self) -> int:

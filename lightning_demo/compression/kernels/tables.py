@@ -12,6 +12,8 @@ from lightning_demo.torch_patches import is_addressable
 
 STRIDED_KINDS = {torch.float32: 0, torch.bfloat16: 2, torch.float16: 4}
 ABSENT = -1
+# Beside the bits of a set of kinds. It spares a kernel the code for lists of offsets, which takes many registers.
+ALL_CONTIGUOUS = 1 << 2 * len(STRIDED_KINDS)
 
 
 def tile_places(slots: Sequence[int], tilings: Sequence[Tiling], device: torch.device) -> tuple[Tensor, Tensor]:

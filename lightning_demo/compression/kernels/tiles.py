@@ -8,6 +8,7 @@ from lightning_demo.compression.kernels.ptx import PREFETCH_STRIDE, prefetch
 from lightning_demo.ops.triton_floats import rounded
 
 ABSENT = tl.constexpr(tables.ABSENT)
+ALL_CONTIGUOUS = tl.constexpr(tables.ALL_CONTIGUOUS)
 KINDS = tl.constexpr(2 * len(tables.STRIDED_KINDS))
 
 
@@ -33,12 +34,23 @@ def positions_in_tile(spec: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def is_inside(place: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+    """Whether each element of a block lies in the tile and in its matrix."""
+    top, left, rows, cols = place
+    index = tl.arange(0, spec.block_size)
+    height, width = tl.minimum(rows - top, spec.height).to(tl.int32), tl.minimum(cols - left, spec.width).to(tl.int32)
+    return (index // spec.block_width < height) & (index % spec.block_width < width)
+
+
+@triton.jit
 def kind_of(table: tl.tensor, slot: tl.tensor) -> tl.tensor:
     return tl.load(table + 3 * slot + 1).to(tl.int32)
 
 
 @triton.jit
-def pointers_to(table: tl.tensor, slot: tl.tensor, place: tl.tuple, kind: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+def pointers_to(
+    table: tl.tensor, slot: tl.tensor, place: tl.tuple, kind: tl.constexpr, kinds: tl.constexpr, spec: tl.constexpr
+) -> tl.tuple:
     """A block of pointers into a tensor of the given kind, and the mask of those inside it."""
     dtype: tl.constexpr = tl.float32 if kind < 2 else tl.bfloat16 if kind < 4 else tl.float16
     top, left, rows, cols = place
@@ -51,6 +63,8 @@ def pointers_to(table: tl.tensor, slot: tl.tensor, place: tl.tuple, kind: tl.con
         # Said so that the compiler moves four elements at a time.
         start = tl.multiple_of(start + top * cols + left, dtype.primitive_bitwidth // 2)
         offsets, width = row * (cols // 4 * 4) + col, width // 4 * 4
+    elif ALL_CONTIGUOUS & kinds != 0:  # in 32 bits, which ``check_layout`` has found to be enough
+        start, offsets = start + top * cols + left, row * cols.to(tl.int32) + col
     else:
         address = tl.load(table + 3 * slot + 2)
         offsets = _offsets(address, top, height, 0, cols, spec.block_height)[:, None]
@@ -87,7 +101,7 @@ def load_tile(table: tl.tensor, slot: tl.tensor, place: tl.tuple, kinds: tl.cons
     block = tl.full((spec.block_size,), 0.0, tl.float32)
     for kind in tl.static_range(KINDS):
         if kinds >> kind & 1 == 1 and actual == kind:
-            pointers, inside = pointers_to(table, slot, place, kind, spec)
+            pointers, inside = pointers_to(table, slot, place, kind, kinds, spec)
             block = tl.load(pointers, inside, other=0.0).to(tl.float32)
     return block
 
@@ -99,5 +113,14 @@ def store_tile(
     actual = kind_of(table, slot)
     for kind in tl.static_range(KINDS):
         if kinds >> kind & 1 == 1 and actual == kind:
-            pointers, inside = pointers_to(table, slot, place, kind, spec)
+            pointers, inside = pointers_to(table, slot, place, kind, kinds, spec)
             tl.store(pointers, rounded(block, pointers.dtype.element_ty), inside)
+
+
+@triton.jit
+def rounded_like(values: tl.tensor, kind: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """To the dtype of weights of this kind."""
+    for first in tl.static_range(2, KINDS, 2):
+        if spec.weight_kinds >> first & 1 == 1 and kind // 2 * 2 == first:
+            values = rounded(values, tl.bfloat16 if first == 2 else tl.float16)
+    return values

@@ -4,8 +4,17 @@ import triton
 import triton.language as tl
 
 from lightning_demo.compression.kernels.codec import decode
+from lightning_demo.compression.kernels.overwrites import sign
 from lightning_demo.compression.kernels.ptx import prefetch, where_equal
-from lightning_demo.compression.kernels.tiles import KINDS, kind_of, locate, pointers_to, prefetch_tile
+from lightning_demo.compression.kernels.tiles import (
+    is_inside,
+    kind_of,
+    load_tile,
+    locate,
+    prefetch_tile,
+    rounded_like,
+    store_tile,
+)
 from lightning_demo.compression.kernels.transform import transform
 from lightning_demo.ops.triton_floats import rounded
 
@@ -19,13 +28,15 @@ def update_kernel(
     slots: tl.tensor,
     weights: tl.tensor,
     rates: tl.tensor,
+    signatures: tl.tensor,
+    signs: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
     ruler: tl.tensor,
     phi: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
-    """``X <- (1 - decay) X - step size * phi(sum)``.
+    """``X <- (1 - decay) X - step size * phi(sum)``, and the new weights' ``signatures`` unless that is None.
 
     The bases are None for the identity transform. ``ruler`` holds 0, 1, 2, ... in fp16.
     """
@@ -35,6 +46,8 @@ def update_kernel(
     slot, place = locate(owners, slots, spec)
     step_size, decay = tl.load(rates + 2 * slot), tl.load(rates + 2 * slot + 1)
     if (step_size == 0) & (decay == 0):
+        if signatures is not None:
+            sign(signatures, load_tile(weights, slot, place, spec.weight_kinds, spec), signs, spec)
         return
     prefetch_tile(weights, slot, place, spec)
     direction = _sum(records, stride, workers, ruler, spec)
@@ -43,13 +56,13 @@ def update_kernel(
     if phi == "sign":
         direction = tl.where(direction > 0, 1.0, tl.where(direction < 0, -1.0, 0.0))
 
-    actual = kind_of(weights, slot)
-    for kind in tl.static_range(KINDS):
-        if spec.weight_kinds >> kind & 1 == 1 and actual == kind:
-            pointers, inside = pointers_to(weights, slot, place, kind, spec)
-            # Rounded after each operation, as torch does, and with the one fused product named so that all kinds agree.
-            decayed = rounded(tl.load(pointers, inside).to(tl.float32) * (1 - decay), pointers.dtype.element_ty)
-            tl.store(pointers, rounded(tl.fma(-step_size, direction, decayed), pointers.dtype.element_ty), inside)
+    # Rounded after each operation, as torch does, and with the one fused product named so that all kinds agree.
+    kind = kind_of(weights, slot)
+    decayed = rounded_like(load_tile(weights, slot, place, spec.weight_kinds, spec) * (1 - decay), kind, spec)
+    updated = rounded_like(tl.fma(-step_size, direction, decayed), kind, spec)
+    store_tile(weights, slot, place, updated, spec.weight_kinds, spec)
+    if signatures is not None:
+        sign(signatures, tl.where(is_inside(place, spec), updated, 0.0), signs, spec)
 
 
 @triton.jit(do_not_specialize=["body"])

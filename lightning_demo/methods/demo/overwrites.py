@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lightning_demo.compression.layout import Buffers
+from lightning_demo.compression.layout import Buffers, Layout
 from lightning_demo.methods.demo.plan import Plan
 from lightning_demo.ops.transfers import upload
 
@@ -40,8 +40,11 @@ class Overwrites:
             upload(counts, torch.int64, plan.device), output_size=sum(counts)
         )
 
-    def note_weights(self) -> None:
-        self._signatures = [each for compressor in self._plan.senders for each in compressor.signatures()]
+    def note_weights(self, known: Mapping[Layout, list[Tensor]] | None = None) -> None:
+        """``known`` has the signatures that an update has just taken."""
+        self._signatures = []
+        for compressor in self._plan.senders:
+            self._signatures += (known or {}).get(compressor.layout) or compressor.signatures()
 
     def state_dict(self) -> Saved:
         return {"signatures": self._signatures, "written_at": [each.clone() for each in self._written_at]}

@@ -154,7 +154,7 @@ def _step_between(before: Tensor, after: Tensor, how: Undoing) -> Tensor:
         return step
     (moment, packed, eps), cols = how.rescaling, view_of(step.shape).cols
     own = moment.matrix(cols)
-    shared = SharedMoment.of(packed, cols).in_place_of(own, moment.bias)
+    shared = SharedMoment.of(packed, cols).in_place_of(own, moment.bias, own.new_empty(3, *own.shape))
     return step * own.sqrt().add_(eps).div_(shared.sqrt_().add_(eps)).reshape(step.shape)
 
 
