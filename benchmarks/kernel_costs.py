@@ -2,7 +2,8 @@
 
 - Bytes: the memory that each launch reads plus that which it writes, for each fp32 parameter. They are counted while
   Triton's interpreter runs the step. An address counts once a launch, as the cache would serve it the second time.
-  Fused AdamW moves 28 bytes: it reads four tensors and writes three. Torch's operations on the packets are left out.
+  Torch's operations count with their tensors' sizes. Fused AdamW moves 28 bytes: it reads four tensors and writes
+  three. The step of a script's own optimizer is left out, and so is the work on samples, whose size is bounded.
 - Registers and spilled bytes, of each thread: from the binary that the same launch compiles to for sm_90.
 
 None of this is a time. A kernel may be bound by its arithmetic rather than by its bytes.
@@ -15,6 +16,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -27,18 +29,22 @@ import numpy as np
 import torch
 import triton
 from models import with_gradients
-from step_time import Builder, Echo
+from step_time import RMSPROP, SGD, Builder, around, demo
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from lightning_demo.distributed.communicator import Communicator, Pending
-from lightning_demo.distributed.topology import Topology
+import lightning_demo
+from lightning_demo.methods.demo.rules import TOPKS
 from lightning_demo.ops import triton_support
-from lightning_demo.optim import MTDAO, DeMo
+from lightning_demo.optim import MTDAO
 from lightning_demo.sync.engine import engine_of
 
 ADAMW_BYTES = 28
-STEPS_BEFORE = 1  # the first step sets the state up
+ORDINARY_STEP = 4  # the one before it shares the second moments
+ON_SAMPLES = {"sketch_gradients", "checksum"}  # functions
+TORCH = "torch's operations"
 
 
 class Case(NamedTuple):
@@ -46,27 +52,17 @@ class Case(NamedTuple):
     side: int  # of a square matrix, in which each rank of each worker owns as many tiles
 
 
-class Node(Echo):
-    def start_sum_(self, tensor: Tensor) -> Pending:
-        return lambda: tensor.mul_(self.size)
-
-
-def demo(workers: int, ranks: int = 1) -> Builder:
-    def build(params: list[Tensor]) -> DeMo:
-        optimizer = DeMo(params, weight_decay=0.01, topk=64)  # where the default starts
-        node = Node(ranks) if ranks > 1 else Communicator.alone()
-        engine_of(optimizer).connect(Topology(Echo(workers * ranks), node, Echo(workers)))
-        return optimizer
-
-    return build
-
-
-CASES = {
-    "MT-DAO's local step": Case(lambda params: MTDAO(params, weight_decay=0.01, sync_every=10**6), 128),
-    "DeMo, 2 workers": Case(demo(2), 128),
-    "DeMo, 8 workers": Case(demo(8), 256),
-    "DeMo, 64 workers": Case(demo(64), 512),
-    "DeMo, 8 workers of 8 ranks": Case(demo(8, ranks=8), 512),
+CASES = {"MT-DAO's local step": Case(lambda params: MTDAO(params, weight_decay=0.01, sync_every=10**6), 128)}
+for topk in TOPKS:
+    CASES |= {
+        f"DeMo, topk={topk}, 2 workers": Case(demo(2, topk=topk), 128),
+        f"DeMo, topk={topk}, 8 workers": Case(demo(8, topk=topk), 256),
+        f"DeMo, topk={topk}, 64 workers": Case(demo(64, topk=topk), 512),
+        f"DeMo, topk={topk}, 8 nodes of 8 ranks": Case(demo(8, ranks=8, topk=topk), 512),
+    }
+CASES |= {
+    "DeMo on top of SGD, 2 workers": Case(around(SGD, 2), 128),
+    "DeMo on top of RMSprop, 2 workers": Case(around(RMSPROP, 2), 128),
 }
 
 
@@ -76,11 +72,40 @@ def launches_of(case: Case, observe: Callable[[], AbstractContextManager[list[An
     with mock.patch.multiple(triton_support, suits=lambda *_: True, failure_of=lambda *_: None), observe() as launches:
         (weight,) = with_gradients([(case.side, case.side)])
         optimizer = case.build([weight])
-        for _ in range(STEPS_BEFORE + 1):
-            launches.clear()
-            weight.grad.normal_()
+        (group,), engine_of(optimizer).steps = optimizer.param_groups, ORDINARY_STEP - 1
+        with mock.patch.dict(group, lr=0.0):  # which sets the state up, and spares the interpreter most of the work
             optimizer.step()
+        launches.clear()
+        optimizer.step()
     return launches
+
+
+def is_counted() -> bool:
+    """Whether the caller works for the package, on more than a sample."""
+    stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+    ours, benchmarks = (f"{Path(file).parent}{os.sep}" for file in (lightning_demo.__file__, __file__))
+    files = (code.co_filename for code in stack if code.co_filename != __file__)
+    innermost = next((file for file in files if file.startswith((ours, benchmarks))), "")
+    return innermost.startswith(ours) and not any(code.co_name in ON_SAMPLES for code in stack)
+
+
+class TorchBytes(TorchDispatchMode):
+    def __init__(self, launches: list[tuple[str, int]]) -> None:
+        super().__init__()
+        self._launches = launches
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        if not (function.is_view or "empty" in name or name == "_unsafe_view") and is_counted():
+            only_writes_first = re.search("copy_$|zero|fill_$|_like", name) and name != "masked_fill_"
+            written = args[0] if result is None else result
+            self._launches.append((TORCH, bytes_of(args[bool(only_writes_first) :]) + bytes_of(written)))
+        return result
+
+
+def bytes_of(tensors: Any) -> int:
+    distinct = {each.data_ptr(): each for each in tree_leaves(tensors) if isinstance(each, Tensor)}
+    return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in distinct.values())
 
 
 @contextmanager
@@ -106,13 +131,16 @@ def counting_bytes() -> Iterator[list[tuple[str, int]]]:
 
     def noting_run(kernel: Any, *args: Any, **options: Any) -> None:
         touched.clear()
-        run(kernel, *args, **options)
+        with _disable_current_modes():  # the interpreter copies its arguments
+            run(kernel, *args, **options)
         nbytes = sum(width * len(np.unique(np.concatenate(addresses))) for (_, width), addresses in touched.items())
-        launches.append((kernel.fn.__name__, nbytes))
+        if is_counted():
+            launches.append((kernel.fn.__name__, nbytes))
 
     with (
         mock.patch.multiple(InterpreterBuilder, create_masked_load=noting_load, create_masked_store=noting_store),
         mock.patch.object(InterpretedFunction, "run", noting_run),
+        TorchBytes(launches),
     ):
         yield launches
 
@@ -130,7 +158,8 @@ def compiling() -> Iterator[list[Any]]:
     )
 
     def compile_only(kernel: Any, *args: Any, warmup: bool, **options: Any) -> None:
-        launches.append(run(kernel, *args, warmup=True, **options))
+        if is_counted():
+            launches.append(run(kernel, *args, warmup=True, **options))
 
     # No kernel fills its outputs, and a stray NaN in them would make the step take another path.
     with mock.patch.object(triton.JITFunction, "run", compile_only), mock.patch.object(torch, "empty", torch.zeros):
@@ -149,16 +178,18 @@ def registers_and_spills(kernel: Any) -> tuple[int, int]:
 def table(name: str, counted: list[tuple[str, int]]) -> str:
     """A row for each binary. An owner's sum is compressed by another form of the kernel than a gradient."""
     by_binary: dict[Any, list[float]] = defaultdict(list)
-    for kernel, (kernel_name, nbytes) in zip(launches_of(CASES[name], compiling), counted, strict=True):
+    in_torch = sum(nbytes for each, nbytes in counted if each == TORCH) / CASES[name].side ** 2
+    launches = [each for each in counted if each[0] != TORCH]
+    for kernel, (kernel_name, nbytes) in zip(launches_of(CASES[name], compiling), launches, strict=True):
         assert kernel.name == kernel_name
         by_binary[kernel].append(nbytes / CASES[name].side ** 2)
-    total = sum(map(sum, by_binary.values()))
+    total = in_torch + sum(map(sum, by_binary.values()))
     lines = [f"{name}: {total:.1f} bytes a parameter, {total / ADAMW_BYTES:.2f} times AdamW's"]
     for kernel, nbytes in by_binary.items():
         registers, spilled = registers_and_spills(kernel)
         moved = f"{sum(nbytes):5.2f} bytes in {len(nbytes)} launch(es),"
         lines.append(f"  {kernel.name:<20} {moved} {registers:4} registers {spilled:4} bytes spilled")
-    return "\n".join(lines)
+    return "\n".join([*lines, f"  {TORCH:<20} {in_torch:5.2f} bytes"])
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """Optimizer state and peak memory on GPT-2's layers, beside AdamW's. Linux only.
 
-Each optimizer runs in a fresh process. The peak is the most that the kernel (or CUDA's allocator) held during three
-steps, above the weights and gradients; scratch is the peak less the state.
+Each optimizer runs in a fresh process, with no network. The peak is the most that the kernel (or CUDA's allocator) held
+during five steps, above the weights and gradients. The state includes what an owner of tiles keeps in two hops, and
+scratch is the peak less the state.
 """
 
 import argparse
@@ -9,18 +10,21 @@ import multiprocessing
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 from models import MODELS, Shapes, with_gradients
+from step_time import Builder, demo
 
-from lightning_demo.optim import DeMo
+from lightning_demo.sync.engine import has_engine
 
-VARIANTS: dict[str, dict[str, Any] | None] = {
-    "AdamW": None,
-    "defaults": {},
-    "preset='paper'": {"preset": "paper"},
-    "update='muon'": {"update": "muon"},
+VARIANTS: dict[str, Builder] = {
+    "AdamW": torch.optim.AdamW,
+    "6 workers": demo(6),
+    "2 workers": demo(2),
+    "64 workers": demo(64),
+    "6 workers, topk=1024": demo(6, topk=1024),
+    "preset='paper'": demo(2, preset="paper"),
+    "update='muon'": demo(2, update="muon"),
 }
 
 
@@ -30,37 +34,45 @@ def peak_bytes(device: str) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(options: dict[str, Any] | None, shapes: Shapes, device: str) -> tuple[int, int, int]:
-    def build(params: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(params) if options is None else DeMo(params, **options)
+def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    entries = [*optimizer.state.values()]
+    if has_engine(optimizer):
+        entries += optimizer.state_dict()["demo"].get("reducer", {}).get("errors", {}).values()
+    return sum(value.nbytes for entry in entries for value in entry.values() if torch.is_tensor(value))
 
+
+def measure(name: str, shapes: Shapes, device: str) -> tuple[int, int, int]:
+    build = VARIANTS[name]
     torch.set_num_threads(1)
     build(with_gradients([(128, 128), (128,)], device)).step()  # loads the code, which is not the optimizer's memory
     params = with_gradients(shapes, device)
     before, optimizer = peak_bytes(device), build(params)
-    for _ in range(3):
+    for _ in range(5):
+        for param in params:
+            param.grad.normal_()
         optimizer.step()
-    state = sum(
-        value.nbytes for entry in optimizer.state.values() for value in entry.values() if torch.is_tensor(value)
-    )
-    return sum(param.nbytes for param in params), state, peak_bytes(device) - before
+    peak = peak_bytes(device) - before
+    return sum(param.nbytes for param in params), state_bytes(optimizer), peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--model", default="28M", choices=MODELS)
     parser.add_argument("--quick", action="store_true", help="Two variants on a tiny model, to see that it runs.")
     args = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that glibc returns what is freed
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo"])  # which any optimizer imports
     adamw_peak = 0
-    for name, options in list(VARIANTS.items())[: 2 if args.quick else None]:
+    for name in list(VARIANTS)[: 2 if args.quick else None]:
         with context.Pool(1) as pool:
-            weights, state, peak = pool.apply(measure, (options, MODELS["tiny" if args.quick else "28M"], args.device))
+            weights, state, peak = pool.apply(
+                measure, (name, MODELS["tiny" if args.quick else args.model], args.device)
+            )
         adamw_peak = adamw_peak or peak
         print(
-            f"{name:<16} state {state / weights:.2f}x the weights, scratch {(peak - state) / 1e6:5.1f} MB,"
+            f"{name:<21} state {state / weights:.2f}x the weights, scratch {(peak - state) / 1e6:5.1f} MB,"
             f" peak {peak / 1e6:.0f} MB ({peak / adamw_peak:.2f}x AdamW's)"
         )
 

@@ -1,14 +1,16 @@
 """The time of an optimizer step on GPT-2's shapes, in torch.optim.AdamW steps: fused on a GPU, the default on a CPU.
 
-The optimizers take turns on fresh gradients, and each ratio is the median over rounds, so a machine's drift cancels
-out. The network is left out. On a GPU a step is timed in two ways:
+The optimizers take turns on fresh gradients, and each one's shortest time counts, since a busy machine only adds to it.
+The network is left out. On a CPU, the time is the process's own, and the C library is told to keep the memory that is
+freed. Otherwise AdamW may or may not spend half of its time on page faults. On a GPU a step is timed in two ways:
 
 - whole: from the call, on an idle device, until the device is idle again, which includes all of the host's work;
 - queued: the device's time alone, as when the step is queued behind a backward pass.
 """
 
 import argparse
-import statistics
+import ctypes
+import platform
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -23,15 +25,17 @@ from torch import Tensor
 from lightning_demo.distributed.all_to_all import Exchanges
 from lightning_demo.distributed.communicator import Communicator, Pending
 from lightning_demo.distributed.topology import Topology
+from lightning_demo.job.takeover import take_over
 from lightning_demo.optim import DeMo
+from lightning_demo.options import DeMoOptions
 from lightning_demo.sync import small_means
-from lightning_demo.sync.engine import engine_of
 from lightning_demo.sync.two_hops import ROWS
 
 Builder = Callable[[list[Tensor]], torch.optim.Optimizer]
 
 SETTLING_ROUNDS = {"cpu": 12, "cuda": 12}  # the buffer fills up, and second moments are shared at most early steps
 BACKWARD_CYCLES = 20_000_000
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 class Echo(Communicator):
@@ -67,6 +71,23 @@ class Echo(Communicator):
 
     def broadcast(self, tensors: Any, source: int = 0) -> None:
         pass
+
+
+class Node(Echo):
+    """The ranks of one worker."""
+
+    def start_sum_(self, tensor: Tensor) -> Pending:
+        return lambda: tensor.mul_(self.size)
+
+
+def echoing(workers: int, ranks: int = 1) -> Topology:
+    return Topology(Echo(workers * ranks), Node(ranks) if ranks > 1 else Communicator.alone(), Echo(workers))
+
+
+def keep_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def cpu_seconds(work: Callable[[], Any]) -> float:
@@ -115,8 +136,8 @@ def compare(model: str, builders: dict[str, Builder], device: str, rounds: int) 
         line = f"{name:<32}"
         for label, timer in timers.items():
             times = [turn(optimizer, timer) for _ in range(rounds)]
-            ours, theirs = (1000 * statistics.median(side) for side in zip(*times, strict=True))
-            line += f"{label}{statistics.median(a / b for a, b in times):6.2f}x ({ours:.2f} ms, AdamW {theirs:.2f})   "
+            ours, theirs = (1000 * min(side) for side in zip(*times, strict=True))
+            line += f"{label}{ours / theirs:6.2f}x ({ours:.2f} ms, AdamW {theirs:.2f})   "
         print(line + f"first use {first_use:.1f} s" * (device == "cuda"), flush=True)
         del optimizer
 
@@ -128,31 +149,45 @@ def run(description: str, builders: dict[str, dict[str, Builder]]) -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, help="By default 28M on a CPU, 124M and 1B on a GPU.")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", default="", help="Run the variants whose name contains this.")
+    parser.add_argument("--page-faults", action="store_true", help="Leave the C library's allocator as it is.")
     parser.add_argument("--quick", action="store_true", help="One round on a tiny model, to see that it runs.")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
+    if not (args.page_faults or args.quick):
+        keep_freed_memory()
     models = ["tiny"] if args.quick else ["124M", "1B"] if args.device == "cuda" else ["28M"]
     chosen = {name: build for name, build in builders[args.device].items() if args.only in name}
     for model in args.models or models:
         compare(model, chosen, args.device, 1 if args.quick else args.rounds)
 
 
-def demo(workers: int, **options: Any) -> Builder:
-    def build(params: list[Tensor]) -> DeMo:
-        optimizer = DeMo(params, weight_decay=0.01, **options)
-        engine_of(optimizer).connect(Topology(Echo(workers), Communicator.alone(), Echo(workers)))
+def demo(workers: int, ranks: int = 1, **options: Any) -> Builder:
+    return around(partial(DeMo, weight_decay=0.01, **options), workers, ranks)
+
+
+def around(build_optimizer: Builder, workers: int, ranks: int = 1, **options: Any) -> Builder:
+    """A script's optimizer, as a front end would take it over."""
+
+    def build(params: list[Tensor]) -> torch.optim.Optimizer:
+        optimizer = build_optimizer(params)
+        take_over(optimizer, DeMoOptions(**options), echoing(workers, ranks))
         return optimizer
 
     return build
 
 
+SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9, weight_decay=0.01)
+RMSPROP = partial(torch.optim.RMSprop, lr=0.001, weight_decay=0.01)
+
 CPU_VARIANTS = {
     "defaults, 1 worker": demo(1),
     "defaults, 2 workers": demo(2),
+    "defaults, 5 workers": demo(5),  # each of the fewest workers that take two hops owns the most tiles
     "defaults, 8 workers": demo(8),
     "defaults, 80 workers": demo(80),
-    "topk=8, 2 workers": demo(2, topk=8),
+    "topk=256, 2 workers": demo(2, topk=256),
+    "topk=256, 8 workers": demo(8, topk=256),
     "preset='paper', 2 workers": demo(2, preset="paper"),
     "transform='random', 2 workers": demo(2, transform="random"),
     "update='muon', 2 workers": demo(2, update="muon"),
@@ -162,6 +197,14 @@ CUDA_VARIANTS = {
     "defaults, 2 workers": demo(2),
     "defaults, 8 workers": demo(8),
     "defaults, 64 workers": demo(64),
+    "defaults, 8 workers of 8 ranks": demo(8, ranks=8),
+    "defaults, 64 workers of 8 ranks": demo(64, ranks=8),
+    "topk=256, 8 workers": demo(8, topk=256),
+    "topk=1024, 8 workers": demo(8, topk=1024),
+    "SGD alone": SGD,
+    "SGD, 8 workers": around(SGD, 8),
+    "RMSprop alone": RMSPROP,
+    "RMSprop, 8 workers": around(RMSPROP, 8),
     "preset='paper', 8 workers": demo(8, preset="paper"),
     "update='muon', 8 workers": demo(8, update="muon"),
     "update='local_muon', 8 workers": demo(8, update="local_muon"),
