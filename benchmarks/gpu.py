@@ -53,6 +53,7 @@ PARTS = {
     "mtdao_on_nccl": tests(_FRONTS, "mtdao", f"{_QUEUED}::test_rank_0_saves_shards_alone_while_the_other_runs_ahead"),
     "step_time_124M": benchmark("step_time", "--models=124M"),
     "step_time_1B": benchmark("step_time", "--models=1B"),
+    "memory": benchmark("memory", "--model=124M"),
     "mtdao_step_time": benchmark("mtdao_step_time"),
     "scale": benchmark("scale"),
     # Two runs share the GPU at a time. With more, the time might be up before any of them has ended.

@@ -83,7 +83,8 @@ class Recorder(L.Callback):
                 self._read(trainer)
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: Any) -> None:
-        if (step := trainer.global_step) in self.due:
+        step = trainer.global_step
+        if step in self.due:
             weights = parameters_to_vector(module.parameters()).detach()
             self.snapshots.append((step, time.perf_counter() - self.began, weights))
         if step in (self.run.warm_up, self.run.steps):
@@ -93,7 +94,8 @@ class Recorder(L.Callback):
         first, last = self.readings
         steps = self.run.steps - self.run.warm_up
         each = {f"step_{name}": (last[name] - first[name]) / steps for name in last}
-        dist.all_reduce(starved := torch.tensor(each["step_starved_seconds"]), dist.ReduceOp.MAX)
+        starved = torch.tensor(each["step_starved_seconds"])
+        dist.all_reduce(starved, dist.ReduceOp.MAX)
         return {
             "processor": processor(),
             "warm_up_seconds": first["seconds"],

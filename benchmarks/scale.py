@@ -35,7 +35,8 @@ def scratch_bytes(work: Callable[[], None], device: str) -> int:
 
 def prepare(shapes: Shapes, workers: int, device: str) -> tuple[Callable[[], None], int]:
     """The second half of a step, and the bytes that it receives."""
-    optimizer = demo(workers)(params := with_gradients(shapes, device))
+    params = with_gradients(shapes, device)
+    optimizer = demo(workers)(params)
     engine = engine_of(optimizer)
     with mock.patch.object(engine._packets, "_start_exchange", wraps=engine._packets._start_exchange) as send:
         for _ in range(SETTLING_ROUNDS[device]):

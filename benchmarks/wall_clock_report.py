@@ -9,7 +9,7 @@ from statistics import fmean
 
 from hosts import Wire
 from link_job import Run
-from wall_clock_results import DEFAULT_PATH, TOLERANCE, Entry, Results, label_of, name_of
+from wall_clock_results import DEFAULT_PATH, FIXED_PERIOD, TOLERANCE, Entry, Results, label_of, name_of
 
 from lightning_demo.cli import forecast, models
 from lightning_demo.cli.explanation import title
@@ -49,7 +49,7 @@ def headline(results: Results) -> list[Entry]:
     runs = [results.best_curve(entry.run) for entry in results.select("curve")]
     in_order = sorted(runs, key=lambda entry: (results.crossing(entry)[1], entry.record["curve"][-1][2]))
     first = {name_of(entry.run): entry for entry in reversed(in_order)}
-    return sorted((first[name] for name in COLOURS), key=in_order.index)
+    return sorted((first[name] for name in COLOURS if name in first), key=in_order.index)
 
 
 def pace(entry: Entry) -> str:
@@ -95,6 +95,8 @@ def overlap(results: Results, wires: Sequence[Wire]) -> None:
             plain.was_disturbed or hidden.was_disturbed
         )
 
+    if not any("overlap" in entry.run.options for entry in results.select("stretch")):
+        return
     columns = ["Link", "DeMo waits", "Its steps are faster by", "MT-DAO waits", "Its steps are faster by"]
     print_table("Overlap", columns, ([wire, cell(wire, "DeMo"), cell(wire, "MT-DAO")] for wire in wires))
 
@@ -110,10 +112,14 @@ def predictions(results: Results, wires: Sequence[Wire]) -> None:
     for wire in wires:
         cluster = Cluster(2, 1, wire.megabits * 1e6, wire.round_trip_ms / 1000, step_time, "cpu")
         demo = forecast.demo(params, cluster, DeMoOptions())
-        mtdao = forecast.mtdao(params, cluster, MTDAOOptions(sync_every=32))
+        mtdao = forecast.mtdao(params, cluster, MTDAOOptions(**FIXED_PERIOD))
         for each in (forecast.ddp(params, cluster), *demo, *mtdao):
-            record = (entry := results.fastest(wire)[title(each)]).record
-            row = rows.setdefault(title(each), [title(each), f"{each.sent_bytes / record['step_bytes'] - 1:+.0%}"])
+            name = title(each) + ", fixed period" * (each.method == "mtdao")
+            entry = results.fastest(wire).get(name)
+            if entry is None:
+                continue
+            record = entry.record
+            row = rows.setdefault(name, [name, f"{each.sent_bytes / record['step_bytes'] - 1:+.0%}"])
             row.append(f"{each.seconds / record['step_seconds'] - 1:+.0%}" + "†" * entry.was_disturbed)
     columns = ["Method", f"Bytes, {wires[0]}", *(f"Time, {wire}" for wire in wires)]
     print_table("The error of plan", columns, rows.values())
@@ -128,7 +134,8 @@ def draw(results: Results, path: Path) -> None:
 
     figure = Figure(figsize=(7.2, 3.8), layout="constrained")
     axes, target = figure.subplots(), (1 + TOLERANCE) * results.ddp_loss
-    for entry in (entries := headline(results)):
+    entries = headline(results)
+    for entry in entries:
         _, seconds, losses = zip(*entry.record["curve"], strict=True)
         reached, colour = results.crossing(entry)[1], COLOURS[name_of(entry.run)]
         width = 2.4 if entry.run.method in ("demo", "mtdao") else 1.3

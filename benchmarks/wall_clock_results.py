@@ -13,7 +13,8 @@ from link_job import Record, Run
 
 DEFAULT_PATH = Path(__file__).parent / "results" / "wall_clock.jsonl"
 TOLERANCE = 0.01  # above DDP's final loss
-LEAN = {"wire": "bf16", "momenta_every": "never", "second_moment_every": "never"}  # MT-DAO with a sixth of its bytes
+LEAN = {"wire": "bf16", "momenta_every": "never", "second_moment_every": "never"}  # only the weights are averaged
+FIXED_PERIOD = {"sync_every": 32}  # for which `plan` can know MT-DAO's bytes
 LOCAL_MUON = {"update": "local_muon"}
 MOST_STARVED = 0.2  # of a timed run, spent waiting for a core
 
@@ -89,7 +90,8 @@ class Results:
         return best
 
     def _curves(self, like: Run) -> list[Entry]:
-        if not (curves := list(self.select("curve", like=like))):
+        curves = list(self.select("curve", like=like))
+        if not curves:
             raise SystemExit(f"{self.path} has no loss curve for {label_of(like)}. Run its `curve` stage first.")
         return curves
 
@@ -100,6 +102,7 @@ def name_of(run: Run) -> str:
     variants = {
         "overlap": "overlap" in run.options,
         "lean": run.options == LEAN,
+        "fixed period": run.options == FIXED_PERIOD,
         "local_muon": run.options == LOCAL_MUON,
     }
     return ", ".join([names[run.method], *(name for name, is_it in variants.items() if is_it)])

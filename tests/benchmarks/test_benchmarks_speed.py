@@ -10,10 +10,10 @@ from commands import succeed
 RATIO = r"\d\.\d\dx \(.* ms, AdamW"
 # A pattern, and how many lines have it.
 FIGURES = {
-    "step_time": (RATIO, 9),
+    "step_time": (RATIO, 11),
     "mtdao_step_time": (RATIO, 5),
     "scale": (r"received \( ?\d+\.\dx\), .* scratch (?!0\.00)", 3),
-    "memory": (r"AdamW +state 2\.00x the weights|defaults +state 3\.00x the weights", 2),
+    "memory": (r"AdamW +state 2\.00x the weights|6 workers +state 3\.\d\dx the weights", 2),
     "start_up": (r"\d ms, the median", 1),
     "packet_size": (r"GPT-2 layers +28,351,488( +\d{2,3}\.\dx){5}", 1),
 }

@@ -124,7 +124,8 @@ from hosts import link_bytes
 from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.report.script_collectives import ScriptCollectives
 dist.init_process_group("gloo")
-(counter := ScriptCollectives(ranks_per_worker=1, warns=False)).after_step(traffic := Traffic())
+counter, traffic = ScriptCollectives(ranks_per_worker=1, warns=False), Traffic()
+counter.after_step(traffic)
 before = link_bytes()
 for _ in range(200):
     dist.all_gather([torch.zeros(1), torch.zeros(1)], torch.ones(1))
@@ -150,8 +151,10 @@ def test_two_hops_send_less_than_an_all_gather_by_the_kernels_count(namespaces, 
 def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, monkeypatch, tmp_path):
     shorten_runs(monkeypatch, lambda run: replace(run, warm_up=2, steps=12) if run.warm_up else replace(run, batch=1))
     benchmark = ["wall_clock", tmp_path / "results.jsonl", "--quick"]
-    assert "stretch, 100 Mbit/s: 11 runs to go" in run_benchmark(*benchmark)
+    assert "stretch, 100 Mbit/s: 12 runs to go" in run_benchmark(*benchmark)
     assert run_benchmark(*benchmark) == ""
+    assert "stretch, 1 Gbit/s: 7 runs to go" in run_benchmark(*benchmark[:1], tmp_path / "brief", "--quick", "--brief")
+    assert "| Method | 1 Gbit/s |" in run_benchmark("wall_clock_report", tmp_path / "brief")
     report = run_benchmark("wall_clock_report", tmp_path / "results.jsonl")
     whole_runs = {
         row[0].partition(", rank")[0]: row for row in rows(report.partition("\n100 Mbit/s\n")[2].partition("Losses")[0])
@@ -173,5 +176,7 @@ def test_the_docs_hold_the_published_results():
     measured = rows(report.partition("\n100 Mbit/s\n")[2].partition("Losses")[0])
     page = (ROOT / "docs/measurements.md").read_text(encoding="utf-8")
     assert len(measured) > 5
-    assert rows(page.partition("\n## On a slow link\n")[2].partition("\n## ")[0]) == measured
+    shown = rows(page.partition("\n## On a slow link\n")[2].partition("\n## ")[0])
+    assert shown[: len(measured)] == measured
+    assert all(row in rows(report) for row in shown)
     assert max(map(int, re.findall(r"(\d+)%", report.partition("The error of plan")[2]))) <= 20

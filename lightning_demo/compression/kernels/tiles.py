@@ -34,15 +34,6 @@ def positions_in_tile(spec: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def is_inside(place: tl.tuple, spec: tl.constexpr) -> tl.tensor:
-    """Whether each element of a block lies in the tile and in its matrix."""
-    top, left, rows, cols = place
-    index = tl.arange(0, spec.block_size)
-    height, width = tl.minimum(rows - top, spec.height).to(tl.int32), tl.minimum(cols - left, spec.width).to(tl.int32)
-    return (index // spec.block_width < height) & (index % spec.block_width < width)
-
-
-@triton.jit
 def kind_of(table: tl.tensor, slot: tl.tensor) -> tl.tensor:
     return tl.load(table + 3 * slot + 1).to(tl.int32)
 
@@ -115,12 +106,3 @@ def store_tile(
         if kinds >> kind & 1 == 1 and actual == kind:
             pointers, inside = pointers_to(table, slot, place, kind, kinds, spec)
             tl.store(pointers, rounded(block, pointers.dtype.element_ty), inside)
-
-
-@triton.jit
-def rounded_like(values: tl.tensor, kind: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """To the dtype of weights of this kind."""
-    for first in tl.static_range(2, KINDS, 2):
-        if spec.weight_kinds >> first & 1 == 1 and kind // 2 * 2 == first:
-            values = rounded(values, tl.bfloat16 if first == 2 else tl.float16)
-    return values

@@ -6,15 +6,7 @@ import triton.language as tl
 from lightning_demo.compression.kernels.codec import decode
 from lightning_demo.compression.kernels.overwrites import sign
 from lightning_demo.compression.kernels.ptx import prefetch, where_equal
-from lightning_demo.compression.kernels.tiles import (
-    is_inside,
-    kind_of,
-    load_tile,
-    locate,
-    prefetch_tile,
-    rounded_like,
-    store_tile,
-)
+from lightning_demo.compression.kernels.tiles import KINDS, kind_of, load_tile, locate, pointers_to, prefetch_tile
 from lightning_demo.compression.kernels.transform import transform
 from lightning_demo.ops.triton_floats import rounded
 
@@ -45,24 +37,37 @@ def update_kernel(
     prefetch(records + tl.minimum(thread // 2, workers - 1) * stride + thread % 2 * (spec.codec.tile_bytes - 1))
     slot, place = locate(owners, slots, spec)
     step_size, decay = tl.load(rates + 2 * slot), tl.load(rates + 2 * slot + 1)
-    if (step_size == 0) & (decay == 0):
-        if signatures is not None:
-            sign(signatures, load_tile(weights, slot, place, spec.weight_kinds, spec), signs, spec)
-        return
-    prefetch_tile(weights, slot, place, spec)
-    direction = _sum(records, stride, workers, ruler, spec)
-    if left is not None:
-        direction = transform(direction, left, right, spec)
-    if phi == "sign":
-        direction = tl.where(direction > 0, 1.0, tl.where(direction < 0, -1.0, 0.0))
-
-    # Rounded after each operation, as torch does, and with the one fused product named so that all kinds agree.
-    kind = kind_of(weights, slot)
-    decayed = rounded_like(load_tile(weights, slot, place, spec.weight_kinds, spec) * (1 - decay), kind, spec)
-    updated = rounded_like(tl.fma(-step_size, direction, decayed), kind, spec)
-    store_tile(weights, slot, place, updated, spec.weight_kinds, spec)
+    if (step_size != 0) | (decay != 0):
+        prefetch_tile(weights, slot, place, spec)
+        direction = _sum(records, stride, workers, ruler, spec)
+        if left is not None:
+            direction = transform(direction, left, right, spec)
+        if phi == "sign":
+            direction = tl.where(direction > 0, 1.0, tl.where(direction < 0, -1.0, 0.0))
+        _descend(weights, slot, place, direction, step_size, decay, spec)
     if signatures is not None:
-        sign(signatures, tl.where(is_inside(place, spec), updated, 0.0), signs, spec)
+        # Read back from the cache, as keeping them would take more registers than there are.
+        tl.debug_barrier()  # a thread may read elements that another has written
+        sign(signatures, load_tile(weights, slot, place, spec.weight_kinds, spec), signs, spec)
+
+
+@triton.jit
+def _descend(
+    weights: tl.tensor,
+    slot: tl.tensor,
+    place: tl.tuple,
+    direction: tl.tensor,
+    step_size: tl.tensor,
+    decay: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    actual = kind_of(weights, slot)
+    for kind in tl.static_range(KINDS):
+        if spec.weight_kinds >> kind & 1 == 1 and actual == kind:
+            pointers, inside = pointers_to(weights, slot, place, kind, spec.weight_kinds, spec)
+            # Rounded after each operation, as torch does, and with the one fused product named so that all kinds agree.
+            decayed = rounded(tl.load(pointers, inside).to(tl.float32) * (1 - decay), pointers.dtype.element_ty)
+            tl.store(pointers, rounded(tl.fma(-step_size, direction, decayed), pointers.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["body"])

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from lightning_demo.compression.kernels.direction import in_place_of
-from lightning_demo.compression.kernels.tiles import kind_of, load_tile, locate, rounded_like, store_tile
+from lightning_demo.compression.kernels.tiles import kind_of, load_tile, locate, store_tile
 from lightning_demo.methods.demo.kernels.moments import load_moment
+from lightning_demo.ops.triton_floats import rounded
 
 # The places in a slot's row of ``factors``.
 HAS_STEP, KEPT, ROUNDS, BIAS, EPS, FACTORS = map(tl.constexpr, range(6))
@@ -38,7 +39,7 @@ def undo_kernel(
     before = load_tile(copies, slot, place, spec.weight_kinds, spec)
     decayed = before * tl.load(factors + KEPT)
     if tl.load(factors + ROUNDS) != 0:
-        decayed = rounded_like(decayed, kind_of(weights, slot), spec)
+        decayed = rounded_like(decayed, kind_of(weights, slot))
     step = decayed - load_tile(weights, slot, place, spec.weight_kinds, spec)
     tl.debug_barrier()  # a thread may write elements that another has read
     store_tile(weights, slot, place, before, spec.weight_kinds, spec)
@@ -57,6 +58,16 @@ def masters_kernel(
     slot, place = locate(owners, slots, spec)
     weight = load_tile(weights, slot, place, spec.weight_kinds, spec)
     master = load_tile(masters, slot, place, spec.gradient_kinds, spec)
-    is_written = rounded_like(master, kind_of(weights, slot), spec) != weight
+    is_written = rounded_like(master, kind_of(weights, slot)) != weight
     if tl.max(is_written.to(tl.int32)) != 0:
         store_tile(masters, slot, place, tl.where(is_written, weight, master), spec.gradient_kinds, spec)
+
+
+@triton.jit
+def rounded_like(values: tl.tensor, kind: tl.tensor) -> tl.tensor:
+    """To the dtype of a tensor of this kind."""
+    if kind >= 4:
+        values = rounded(values, tl.float16)
+    elif kind >= 2:
+        values = rounded(values, tl.bfloat16)
+    return values
