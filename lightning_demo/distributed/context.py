@@ -12,6 +12,7 @@ from datetime import timedelta
 from multiprocessing.util import Finalize
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from lightning_demo.differences import describe_differences
@@ -72,6 +73,8 @@ def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> T
         _current.watchdog.stop()
     timeout, is_sound = apply_timeout(options), previous is None or not previous.watchdog.cause
     open_files.make_room_in_launcher(world.size)
+    if torch.cuda.device_count():  # the nodes are known only after a collective
+        open_files.limit_nccl_sockets(world.size // (options.ranks_per_worker or torch.cuda.device_count()))
     # Only rank 0 writes the report, so its path may differ.
     own = {**settings, **vars(options), "report": None}, local_rank, uuid.uuid4().hex[:8], is_sound
     gathered = world.all_gather_object((*own, open_files.raise_limit()))

@@ -4,9 +4,22 @@ import os
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from math import prod
 
 _MOST_FILES = 1 << 16  # some programs close every possible descriptor as they start
 _SPARE = 128  # for NCCL's rings and helpers, data loaders and checkpoints
+_NCCL_SETTINGS = "NCCL_SOCKET_NTHREADS", "NCCL_NSOCKS_PERTHREAD"  # whose product each connection opens besides its own
+_MOST_CHOSEN_BY_NCCL, _MOST_SOCKETS = 16, 512  # the first is for a connection on AWS, the second for a rank
+
+
+def limit_nccl_sockets(workers: int) -> None:
+    """In a large job, keep NCCL to one socket a connection, unless the user has chosen. Two hops have a flow a peer.
+
+    NCCL reads its settings once, so call this before the first collective between nodes.
+    """
+    is_large = 2 * (workers - 1) * (1 + _MOST_CHOSEN_BY_NCCL) > _MOST_SOCKETS
+    if is_large and not any(name in os.environ for name in _NCCL_SETTINGS):
+        os.environ[_NCCL_SETTINGS[0]] = "0"  # as NCCL itself chooses outside AWS and Google Cloud
 
 
 def sockets_of_groups(backends: Collection[str], workers: int, ranks_per_worker: int) -> int:
@@ -20,7 +33,7 @@ def sockets_of_groups(backends: Collection[str], workers: int, ranks_per_worker:
         sockets += workers * ranks_per_worker - 1
         sockets += workers - 1 + ranks_per_worker - 1 if min(workers, ranks_per_worker) > 1 else 0
     if "nccl" in backends:  # only the all-to-all between workers connects every pair, once each way
-        for_data = _nccl_setting("NCCL_SOCKET_NTHREADS") * _nccl_setting("NCCL_NSOCKS_PERTHREAD")
+        for_data = prod(map(_nccl_setting, _NCCL_SETTINGS))
         sockets += 2 * (workers - 1) * (1 + min(for_data, 64))
     return sockets
 

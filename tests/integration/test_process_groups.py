@@ -108,6 +108,16 @@ def test_nccls_sockets_follow_its_settings(monkeypatch, variables, sockets):
     assert open_files.sockets_of_groups(["nccl"], 64, 8) == sockets
 
 
+@pytest.mark.parametrize(
+    ("workers", "given", "added"),
+    [(16, {}, {}), (17, {}, {"NCCL_SOCKET_NTHREADS": "0"}), (64, {"NCCL_NSOCKS_PERTHREAD": "2"}, {})],
+)
+def test_nccl_opens_one_socket_a_connection_in_a_large_job_unless_the_user_chose(monkeypatch, workers, given, added):
+    monkeypatch.setattr(os, "environ", dict(given))
+    open_files.limit_nccl_sockets(workers)
+    assert os.environ == given | added
+
+
 def act_as_torchrun():
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 2048))
