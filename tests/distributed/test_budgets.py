@@ -8,6 +8,7 @@ import torch
 from fake_gpu import GPU, fake_gpu, set_gradients, transformer_parameters
 
 from lightning_demo.job.takeover import take_over
+from lightning_demo.methods.demo.step_counts import StepCounts
 from lightning_demo.options import DeMoOptions
 from lightning_demo.sync.engine import engine_of
 
@@ -87,10 +88,28 @@ def test_three_hundred_tensors():
     assert ordinary.scripts_operations
 
 
-def test_an_adam_that_runs_as_itself_and_counts_on_the_device_costs_one_wait():
+def test_an_adam_that_runs_as_itself_and_counts_on_the_device_costs_no_wait():
     ordinary, _ = Run(partial(torch.optim.AdamW, amsgrad=True, fused=True)).count(blocks=1)
     assert ordinary.operations.total() <= 120, ordinary.operations
-    assert ordinary.waits.total() == 1, ordinary.waits
+    assert not ordinary.waits
+
+
+def test_the_host_follows_counts_that_are_on_the_device():
+    with fake_gpu():
+        counts, known = {index: torch.ones((), device=GPU) for index in range(2)}, StepCounts()
+
+        def after_step_of(*stepped):
+            for index in stepped:
+                counts[index] += 1
+            known.follow(counts | {2: 7}, stepped)
+            return [known.latest[index] for index in range(3)]
+
+        assert [after_step_of(0, 1), after_step_of(0), after_step_of(0, 1)] == [[2, 2, 7], [3, 2, 7], [4, 3, 7]]
+        counts[0] = torch.zeros((), device=GPU)
+        assert after_step_of(0, 1) == [1, 4, 7]
+        counts[1].zero_()
+        after_step_of(0, 1)
+        assert after_step_of(0, 1) == [3, 2, 7]
 
 
 def test_the_counts_see_loops_and_waits():

@@ -78,8 +78,7 @@ def test_a_period_does_not_grow_with_the_tensors(name):
     for step in local_steps:
         assert step.operations.total() <= 40, step.operations
         assert not step.collectives
-        # The script's optimizer must not see a gradient that is not finite, and only the host can keep it from that.
-        assert step.waits.total() == (run.optimizer is not torch.optim.AdamW), step.waits
+        assert not step.waits
     assert averaging.operations.total() <= operations, averaging.operations
     assert averaging.collectives.total() == collectives, averaging.collectives
     assert averaging.waits.total() <= 4, averaging.waits  # for what goes into the header

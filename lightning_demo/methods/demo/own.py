@@ -21,6 +21,7 @@ from lightning_demo.methods.demo.parameter_ops import ParameterOps, SecondMoment
 from lightning_demo.methods.demo.plan import Plan, weights_in_model
 from lightning_demo.methods.demo.stand_in import StandIn
 from lightning_demo.methods.demo.statistics import sketch_gradients
+from lightning_demo.methods.demo.step_counts import StepCounts
 from lightning_demo.sync.own import OwnOptimizer
 from lightning_demo.sync.params import Entry, Param, ParamSet, State
 
@@ -43,7 +44,7 @@ class OwnSteps(OwnOptimizer):
         self._steps_taken: dict[int, Tensor] = {}
         self._with_gradient: set[int] = set()
         self._sketch: Tensor | None = None
-        self._their_steps: dict[int, int] = {}  # Adam's count for each parameter, after this step
+        self._their_steps = StepCounts()
         self.was_finite: Tensor | bool = True  # this step's gradient, if only the device knows
 
     def take(self, plan: Plan, entries: list[Entry], gain: float) -> dict[int, GradInput]:
@@ -58,7 +59,7 @@ class OwnSteps(OwnOptimizer):
                 how = how._replace(scale=rule.options.gain or 1.0, lead_limit=_LEAD_LIMIT_IF_LINEAR)
             elif traits.is_adam:
                 beta1, beta2 = map(float, engine.groups[param.group_index]["betas"])
-                scale = adam.gain_for(gain, beta2, self._their_steps[param.index], engine.steps + 1)
+                scale = adam.gain_for(gain, beta2, self._their_steps.latest[param.index], engine.steps + 1)
                 how = Conditioning(scale=scale, lead=rule.lead(beta1 / (1 - beta1)))
             inputs[param.index] = GradInput(self._steps_taken[param.index], how)
         return inputs
@@ -68,7 +69,9 @@ class OwnSteps(OwnOptimizer):
 
     def second_moments(self, plan: Plan) -> dict[Param, SecondMoment | None]:
         divisors = {param: self._divisor(param) for param in plan.params.trainable}
-        return {p: each.moment(self._their_steps.get(p.index, 0)) for p, each in divisors.items() if each is not None}
+        self._their_steps.wait()
+        counts = self._their_steps.latest
+        return {p: each.moment(counts.get(p.index, 0)) for p, each in divisors.items() if each is not None}
 
     def rates(self, group_index: int) -> tuple[float, float]:
         group, traits = self._engine.groups[group_index], self.traits[group_index]
@@ -147,14 +150,14 @@ class OwnSteps(OwnOptimizer):
 
     def _undo_steps(self, before: dict[Param, Tensor]) -> dict[int, Tensor]:
         """Returns the steps without their weight decay, in the memory of ``before``, which is emptied."""
-        self._their_steps = self._read_their_steps()
+        self._their_steps.follow(self._adams_counts(), self._with_gradient)
         decays = [self.rates(number)[1] for number in range(len(self._engine.groups))]
 
         def undoing(param: Param) -> Undoing | None:
             if param.index not in self._with_gradient:
                 return None
             divisor = self._divisor(param)
-            rescaling = divisor.rescaling(self._their_steps.get(param.index, 0)) if divisor else None
+            rescaling = divisor.rescaling(self._their_steps.latest.get(param.index, 0)) if divisor else None
             return Undoing(decays[param.group_index], self.traits[param.group_index].rounds, rescaling)
 
         self._ops_for(before).undo_steps(list(before.values()), list(map(undoing, before)))
@@ -162,15 +165,9 @@ class OwnSteps(OwnOptimizer):
         before.clear()
         return steps
 
-    def _read_their_steps(self) -> dict[int, int]:
-        """A fused Adam counts on the device, for which the host then waits once."""
+    def _adams_counts(self) -> dict[int, Tensor | int]:
         state, traits, params = self._engine.optimizer.state, self.traits, ParamSet(self._engine.groups).all
-        counts = {p.index: state.get(p.tensor, {}).get("step", 0) for p in params if traits[p.group_index].is_adam}
-        on_device = {index: each for index, each in counts.items() if isinstance(each, Tensor) and not each.is_cpu}
-        if on_device:
-            values = torch.cat([each.view(1) for each in on_device.values()]).tolist()
-            counts.update(zip(on_device, values, strict=True))
-        return {index: int(each) for index, each in counts.items()}
+        return {p.index: state.get(p.tensor, {}).get("step", 0) for p in params if traits[p.group_index].is_adam}
 
     def _squaring(self, param: Param) -> Squaring | None:
         divisor = self._divisor(param) if param.index in self._with_gradient else None

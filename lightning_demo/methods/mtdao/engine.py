@@ -71,7 +71,7 @@ class MTDAOEngine(LocalStepsEngine):
     def _step_locally(self, params: ParamSet, overflowed: bool) -> tuple[list[Param], Tensor]:
         """Returns what had a gradient, and whether that was finite."""
         if self.own is not None:  # which has stepped
-            return self.own.with_gradient, torch.tensor(not overflowed, device="cpu")
+            return self.own.with_gradient, self.own.was_finite
         inputs, norm = self._read_gradients(params, overflowed)
         finite, is_masked = norm.isfinite(), params.device.type in MASKING_DEVICES
         if is_masked or finite:
