@@ -74,6 +74,7 @@ class TwoHops(Reducer):
             *(settings.chunk, settings.topk, settings.vector_density, settings.value_bits, "identity"),
             alpha=1.0,
             fused=settings.fused,
+            rounds=ROWS,
         )
         self._sums: list[Tensor] = []  # scratch space, one for each shape of tile
         self._counts: list[dict[TileRun, int]] = []
@@ -142,8 +143,7 @@ class TwoHops(Reducer):
         if owned:
             self._compressor.update(bodies, self._rates, step=0)
             inputs = [GradInput(slot.tensor) for slot in self._layout.slots]
-            for row in own_rows:
-                self._compressor.compress(row, self._buffers, inputs, self._always, step=0)
+            self._compressor.compress(own_rows, self._buffers, inputs, self._always, step=0)
 
         # Each owner sends its Q' to every worker.
         from_each = [ROWS * size for size in self._sizes]

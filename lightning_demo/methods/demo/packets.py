@@ -258,8 +258,7 @@ class Packets:
     def _update(self, plan: Plan, bodies: Bodies, rates: Tensor, step: int, overwritten: Tensor | None) -> None:
         with self._engine.traffic.timing("compress_seconds", plan.device):
             rates = rates if overwritten is None else rates * ~overwritten.unsqueeze(1)
-            plan.update(bodies, rates, self._engine.groups, step)
-            self._space.note_weights()
+            self._space.note_weights(plan.update(bodies, rates, self._engine.groups, step))
         self._broadcast_matrices(plan)
 
     def _broadcast_matrices(self, plan: Plan) -> None:

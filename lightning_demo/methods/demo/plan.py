@@ -25,6 +25,7 @@ from lightning_demo.sync.params import Group, Param, ParamSet, State, rank_owned
 from lightning_demo.sync.shares import NodeShares
 
 WeightsOf = Callable[[Param], Tensor]  # the tensor that the packets update
+Signatures = Mapping[Layout, list[Tensor]]
 
 
 def weights_in_model(param: Param) -> Tensor:
@@ -199,10 +200,13 @@ class Plan(PacketLayout):
             rates[::2] = rates[::2] != 0
         return rates.view(-1, 2).index_select(0, self._group_of) * (present.any(dim=0) * in_step).unsqueeze(1)
 
-    def update(self, bodies: Bodies, rates: Tensor, groups: Sequence[Group], step: int) -> None:
-        """``rates`` has a row for each parameter. The other ranks' ``matrices`` are left for them to send."""
+    def update(self, bodies: Bodies, rates: Tensor, groups: Sequence[Group], step: int) -> Signatures:
+        """``rates`` has a row for each parameter. The other ranks' ``matrices`` are left for them to send.
+
+        Returns the signatures of the new weights, where they are needed and come with the update.
+        """
         self._follow_storage()
-        shared = bodies.shared
+        shared, signatures = bodies.shared, {}
         if self.matrices and self._updated.slots:
             shared = torch.cat([shared[:, self.shared.spans[slot]] for slot in self._updated.spans], dim=1)
         for layout, data in ((self._updated, shared), (self.own, bodies.own)):
@@ -215,7 +219,11 @@ class Plan(PacketLayout):
                     slot_rates[:, 0] *= upload(
                         [self.rule.muon_scale(*each) for each in of_slots], torch.float32, self.device
                     )
-                self._compressors[layout].update(data, slot_rates, step)
+                if layout is self.own and self.rule.sends_steps:
+                    signatures[layout] = self._compressors[layout].update_and_sign(data, slot_rates, step)
+                else:
+                    self._compressors[layout].update(data, slot_rates, step)
+        return signatures
 
     def changes(self, bodies: Bodies, factor: float) -> Changes:
         """Of one worker's packet, under a rule that sends steps and has no transform."""

@@ -42,13 +42,15 @@ class PacketTwoHops(TwoHops):
         # And the place of each tile among all that this rank compresses.
         starts = dict(zip(runs, accumulate((len(run.tiles) for run in runs), initial=0), strict=False))
         places = [starts[run] + tile - run.tiles.start for run in by_run for tile in self._owned(run)]
-        self._places_of_tiles = upload(places, torch.int64, plan.device).view(-1, 1, 1).split(sizes)
+        self._places_of_tiles = upload(places, torch.int64, plan.device).split(sizes)
 
     def drop(self, is_dropped: Tensor) -> None:
         """Forget the errors of these tiles. No exchange may be under way."""
         self._take_loaded()
-        for errors, places in zip(self._errors, self._places_of_tiles, strict=True):
-            errors.masked_fill_(is_dropped[places], 0)
+        # The compressor has a bucket for each that has tiles, and touches only those that are dropped.
+        buffers = dict(zip(self._buffers, filter(len, self._errors), strict=True))
+        flags = [is_dropped[places] for places in self._places_of_tiles if len(places)]
+        self._compressor.drop_overwritten(buffers, [each.float() for each in flags], flags)
 
     @override
     def state_dict(self) -> dict[str, Any]:

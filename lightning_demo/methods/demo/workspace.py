@@ -6,7 +6,7 @@ from weakref import proxy
 from lightning_demo.methods.demo.inputs import DeMoHolder, Inputs
 from lightning_demo.methods.demo.moments import absorb_aliases
 from lightning_demo.methods.demo.overwrites import Overwrites
-from lightning_demo.methods.demo.plan import Plan
+from lightning_demo.methods.demo.plan import Plan, Signatures
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.demo.state import FlatState
 from lightning_demo.methods.demo.two_hops import PacketTwoHops
@@ -63,10 +63,10 @@ class Workspace:
         if self.overwrites is None and self._engine.rule.sends_steps:
             self.overwrites, self._saved_overwrites = Overwrites(self.plan, self._saved_overwrites), None
 
-    def note_weights(self) -> None:
+    def note_weights(self, known: Signatures | None = None) -> None:
         """As they are now, they are not the script's doing."""
         if self.overwrites is not None:
-            self.overwrites.note_weights()
+            self.overwrites.note_weights(known)
 
     def save_overwrites(self) -> Any:
         return self.overwrites.state_dict() if self.overwrites else self._saved_overwrites or {}
