@@ -176,7 +176,7 @@ def registers_and_spills(kernel: Any) -> tuple[int, int]:
 
 
 def table(name: str, counted: list[tuple[str, int]]) -> str:
-    """A row for each binary. An owner's sum is compressed by another form of the kernel than a gradient."""
+    """A row for each binary."""
     by_binary: dict[Any, list[float]] = defaultdict(list)
     in_torch = sum(nbytes for each, nbytes in counted if each == TORCH) / CASES[name].side ** 2
     launches = [each for each in counted if each[0] != TORCH]

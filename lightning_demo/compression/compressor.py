@@ -9,10 +9,12 @@ from math import inf, sqrt
 import torch
 from torch import Tensor
 
+from lightning_demo.compression.codec import TileCodec
 from lightning_demo.compression.inputs import (
     Conditioning,
     GradInput,
     GradInputs,
+    Received,
     adams_direction,
     conditioned,
     take_in_,
@@ -45,13 +47,12 @@ class TileCompressor:
         """Add the inputs to the buffer, and move its largest coefficients into the zeroed body of a packet.
 
         A slot with no input keeps its state, and its bytes stay zero. So do all, unless ``proceed`` is true.
-        With several ``rounds``, ``body`` has a row for each.
         """
         if not proceed:
             return
         settings = self.settings
         with self._working(step) as (basis_of, work, spare):
-            for bucket, at, tiles, how, rows in self._cut(inputs, body.view(settings.rounds, -1), work, spare):
+            for bucket, at, tiles, how, out in self._cut(inputs, body, work, spare):
                 basis, momentum = basis_of(bucket), buffers[bucket, "momentum"][at]
 
                 # E <- beta E + U. With a fixed basis T, the buffer is kept as its coefficients T E.
@@ -61,19 +62,32 @@ class TileCompressor:
 
                 # Q = topk(T (E + lead U))
                 wanted = _with_lead_(tiles, momentum, how) if how.lead else momentum
-                for out in rows:
-                    if settings.transform == "random":
-                        wanted = basis.forward_(tiles.copy_(wanted), spare)
-                    coefficients = wanted.flatten(1)
-                    positions = largest(coefficients, bucket.codec.k, spare)
-                    sent = coefficients.gather(1, positions)
-                    if settings.value_bits == 1:
-                        positions, sent = to_pulses(positions, sent)
-                    bucket.codec.encode(positions, sent, out)
+                if settings.transform == "random":
+                    wanted = basis.forward_(tiles.copy_(wanted), spare)
+                positions, sent = _encode_largest(wanted.flatten(1), bucket.codec, out, spare)
 
-                    # E <- E - alpha T^-1 Q
-                    self._add_sent_(momentum, positions, sent, -settings.alpha, basis, tiles, spare)
-                    wanted = momentum
+                # E <- E - alpha T^-1 Q
+                self._add_sent_(momentum, positions, sent, -settings.alpha, basis, tiles, spare)
+
+    def relay(self, rows: Tensor, buffers: Buffers, received: Received) -> None:
+        """Compress the sum into zeroed bodies, each from what the last has left. The buffer does not change yet."""
+        work, spare = self.layout.new_scratch()
+        for bucket, data, total, _, _ in self._sums(rows, buffers, received, work, spare):
+            for out in data:
+                positions, sent = _encode_largest(total, bucket.codec, out, spare)
+                total.scatter_add_(1, positions, -sent)
+
+    def settle(self, rows: Tensor, buffers: Buffers, received: Received) -> None:
+        """Once the ``rows`` of :meth:`relay` have arrived, keep what they lack of the sum.
+
+        Working the sum out again spares an owner a second copy of its tiles.
+        """
+        for bucket, data, total, errors, is_applied in self._sums(rows, buffers, received, *self.layout.new_scratch()):
+            _add_packets_(total, bucket.codec, data, negated=True)
+            if is_applied.is_cpu and is_applied.all():  # several times as fast
+                torch.div(total, received.unit, out=errors)
+            else:
+                torch.where(is_applied, total.div_(received.unit), errors, out=errors)
 
     def take_in(self, inputs: GradInputs, proceed: Tensor) -> None:
         """Add the gradients to their moments, and send nothing."""
@@ -221,7 +235,20 @@ class TileCompressor:
                 if each:
                     start, stop = pieces[0].tiles.start, pieces[-1].tiles.stop
                     at = slice(slab.first_tile + start, slab.first_tile + stop)
-                    yield bucket, at, tiles[start:stop], how, data[:, start:stop]
+                    yield bucket, at, tiles[start:stop], how, data[start:stop]
+
+    def _sums(
+        self, rows: Tensor, buffers: Buffers, received: Received, work: Tensor, spare: Tensor
+    ) -> Iterator[tuple[Bucket, Tensor, Tensor, Tensor, Tensor]]:
+        """For each slab: its bucket and its bytes in ``rows``, and with a row a tile, its sum, buffer and flags."""
+        flags = dict(zip(self.layout.buckets, received.is_applied, strict=True))
+        sections = zip(self.layout.sections(rows), self.layout.sections(received.bodies), strict=True)
+        for (bucket, slab, data), (_, _, bodies) in sections:
+            at = slice(slab.first_tile, slab.first_tile + slab.tiles)
+            errors, is_applied = buffers[bucket, "momentum"][at].flatten(1), flags[bucket][at, None]
+            total = torch.mul(errors, is_applied.float() * received.unit, out=work[: errors.numel()].view_as(errors))
+            total.add_(_sum_packets(bucket, bodies, spare).flatten(1), alpha=received.weight)
+            yield bucket, data, total, errors, is_applied
 
     def _add_sent_(
         self,
@@ -289,17 +316,34 @@ def _sign(piece: Piece, out: Tensor, work: Tensor, spare: Tensor) -> None:
         torch.mv(tiles.flatten(0, 1), factors, out=out.view(-1))
 
 
+def _encode_largest(coefficients: Tensor, codec: TileCodec, out: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
+    """Each has a row for each tile. Returns the positions and the values that ``out`` stands for."""
+    positions = largest(coefficients, codec.k, spare)
+    sent = coefficients.gather(1, positions)
+    if codec.value_bits == 1:
+        positions, sent = to_pulses(positions, sent)
+    codec.encode(positions, sent, out)
+    return positions, sent
+
+
 def _sum_packets(bucket: Bucket, data: Tensor, work: Tensor) -> Tensor:
     tiles = data.shape[1]
     total = work[: tiles * bucket.codec.size].view(tiles, -1).zero_()
+    _add_packets_(total, bucket.codec, data)
+    return total.view(tiles, bucket.height, bucket.width)
+
+
+def _add_packets_(total: Tensor, codec: TileCodec, data: Tensor, negated: bool = False) -> None:
+    tiles = len(total)
     for some in data.split(max(_WORKERS_AT_ONCE, _TILES_AT_ONCE // tiles)):
-        positions, values = bucket.codec.decode(some.transpose(0, 1).flatten(0, 1))
+        positions, values = codec.decode(some.transpose(0, 1).flatten(0, 1))
+        if negated:
+            values.neg_()
         # The workers add up in rank order: a CPU adds along a row in order, and a GPU gets one worker at a time.
         # Where a worker's positions repeat its values do too, so their order is moot.
-        at_once = len(some) * bucket.codec.k if total.is_cpu else bucket.codec.k
+        at_once = len(some) * codec.k if total.is_cpu else codec.k
         for where, what in zip(*(each.view(tiles, -1).split(at_once, 1) for each in (positions, values)), strict=True):
             total.scatter_add_(1, where, what)
-    return total.view(tiles, bucket.height, bucket.width)
 
 
 def _descend_by_tiles_(piece: Piece, tiles: Tensor, step_size: float, decay: float) -> bool:

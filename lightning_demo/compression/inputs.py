@@ -59,6 +59,15 @@ class GradInput(NamedTuple):
 GradInputs = Sequence[GradInput | None]
 
 
+class Received(NamedTuple):
+    """What an owner of tiles sums: ``weight`` times each of the ``bodies``, and ``unit`` times its buffer."""
+
+    bodies: Tensor  # a row for each worker
+    weight: float
+    unit: float
+    is_applied: Sequence[Tensor]  # for each bucket, a flag a tile. Where it is false, the buffer takes no part
+
+
 def conditioned(gradient: Tensor, weights: Tensor, conditioning: Conditioning) -> Tensor:
     """In fp32, with its sign and its L2 term. It may be the gradient itself."""
     result = -gradient.float() if conditioning.maximize else gradient.float()

@@ -35,7 +35,7 @@ class Compression:
     normalizes: bool = False  # the inputs are gradients with their moments, from which Adam's step is worked out
     has_l2: bool = False  # a gradient may have a multiple of its weights added
     fused: bool = True
-    rounds: int = 1  # bodies that are filled at once, each from what the last has left in the buffer
+    rounds: int = 0  # only for an owner in two hops: the packets that it makes of a sum
 
     def codec(self, tiling: Tiling) -> TileCodec:
         size = tiling.height * tiling.width

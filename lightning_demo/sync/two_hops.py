@@ -11,7 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_demo.compression.dispatch import choose_compressor
-from lightning_demo.compression.inputs import GradInput
+from lightning_demo.compression.inputs import Received
 from lightning_demo.compression.layout import Compression, Layout, Slot
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.all_to_all import AllToAll
@@ -51,11 +51,12 @@ class TwoHops(Reducer):
     A payload starts with ``header`` bytes, and has an enclosure from byte ``end`` on. Those go to every worker as
     they are. ``Reference.two_hops`` in tests/helpers/reference_demo.py is the plain twin.
 
-    It keeps no error from one exchange to the next. Once an exchange has succeeded, the method puts what is
-    :meth:`left_out` into an error-feedback buffer that it saves.
+    An owner adds to the mean what it has :meth:`left_out` so far, which changes only once an exchange has succeeded.
+    A method that has an error-feedback buffer anyway may move that there, and make a new reducer for each exchange.
     """
 
     terms = slice(ROWS)
+    _unit = 1.0  # how much of the sum an error of 1 stands for
 
     def __init__(
         self,
@@ -69,23 +70,23 @@ class TwoHops(Reducer):
     ) -> None:
         super().__init__(topology, traffic)
         self._header, self._end, workers = header, end, topology.workers
-        # The sums stay in the payload's basis. With beta=0, a tensor can be both the momentum and the input.
+        # The sums stay in the payload's basis.
         settings = Compression(
             *(settings.chunk, settings.topk, settings.vector_density, settings.value_bits, "identity"),
-            alpha=1.0,
             fused=settings.fused,
             rounds=ROWS,
         )
-        self._sums: list[Tensor] = []  # scratch space, one for each shape of tile
+        self._errors: list[Tensor] = []  # one for each shape of tile
         self._counts: list[dict[TileRun, int]] = []
         slots = []
         for (height, width), group in groupby(sorted(runs, key=_shape), key=_shape):
             counts = {run: len(run.owned(topology.worker, workers)) for run in group}
             self._counts.append(counts)
-            sums = torch.zeros(sum(counts.values()), height, width, dtype=torch.float32, device=device)
-            self._sums.append(sums)
-            if len(sums):
-                slots.append(Slot(sums.view(-1, width), Tiling(len(sums) * height, width, height, width, row_dims=1)))
+            errors = torch.zeros(sum(counts.values()), height, width, dtype=torch.float32, device=device)
+            self._errors.append(errors)
+            if len(errors):
+                tiling = Tiling(len(errors) * height, width, height, width, row_dims=1)
+                slots.append(Slot(errors.view(-1, width), tiling))
         self._places, self._sizes = _by_owner(list(chain(*self._counts)), settings, workers, device)
 
         self._layout = layout = Layout(slots, settings)
@@ -93,8 +94,7 @@ class TwoHops(Reducer):
         self._buffers = {
             (each, "momentum"): each.slots[0].tensor.view(-1, each.height, each.width) for each in layout.buckets
         }
-        self._rates = upload([[-ROWS / workers, 0]] * len(slots), torch.float32, device)
-        self._always = upload([True], torch.bool, device)
+        self._tiles = [bucket.tiles for bucket in layout.buckets]
 
     @property
     @override
@@ -107,11 +107,11 @@ class TwoHops(Reducer):
         return Cost((workers - 1) * (header + (1 + ROWS) * (nbytes - header) / workers), 2)
 
     def left_out(self) -> list[Tensor]:
-        """What the last exchange's rows lack of ``ROWS`` times the mean, in the tiles that this worker owns.
+        """What the rows have lacked of ``ROWS`` times the mean, over ``_unit``, in the tiles that this worker owns.
 
-        There is a tensor for each shape of tile. The next exchange overwrites them.
+        There is a tensor for each shape of tile.
         """
-        return self._sums
+        return self._errors
 
     def by_run(self, tensors: Sequence[Tensor]) -> dict[TileRun, Tensor]:
         """Each run's part of tensors that are shaped like those of :meth:`left_out`."""
@@ -125,9 +125,17 @@ class TwoHops(Reducer):
     @override
     def _start(self, payload: Tensor) -> tuple[Pending, Pending]:
         results = cache(self._topology.replicate.start_exchanges(partial(self._exchange, payload), payload.device))
-        return lambda: results()[0], lambda: results()[1]
 
-    def _exchange(self, payload: Tensor, all_to_all: AllToAll) -> tuple[Tensor, Tensor]:
+        @cache
+        def received() -> Tensor:
+            rows, _, own_rows, bodies, is_applied = results()
+            if self._tiles:
+                self._compressor.settle(own_rows, self._buffers, self._received(bodies, is_applied))
+            return rows
+
+        return received, lambda: results()[1]
+
+    def _exchange(self, payload: Tensor, all_to_all: AllToAll) -> tuple[Tensor, ...]:
         workers, owned = self._topology.workers, self._layout.body_bytes
 
         # Each worker sends each tile's Q to its owner.
@@ -138,12 +146,9 @@ class TwoHops(Reducer):
         headers, bodies = received[:, : self._header], received[:, len(for_all) :]
 
         # E <- E + mean(Q). Then, ROWS times: Q' = topk(E);  E <- E - Q'
-        self._begin_sums(self._sums, headers)
-        own_rows = payload.new_zeros(ROWS, owned)
-        if owned:
-            self._compressor.update(bodies, self._rates, step=0)
-            inputs = [GradInput(slot.tensor) for slot in self._layout.slots]
-            self._compressor.compress(own_rows, self._buffers, inputs, self._always, step=0)
+        own_rows, is_applied = payload.new_zeros(ROWS, owned), self._are_applied(headers)
+        if self._tiles:
+            self._compressor.relay(own_rows, self._buffers, self._received(bodies, is_applied))
 
         # Each owner sends its Q' to every worker.
         from_each = [ROWS * size for size in self._sizes]
@@ -151,12 +156,14 @@ class TwoHops(Reducer):
         rows = payload.new_zeros(ROWS + 1, len(payload))
         rows[:ROWS, self._places], rows[ROWS] = tiles.view(-1, ROWS).T, payload
         rows[0, self._end :] = received[0, self._header : len(for_all)]
-        return rows, headers
+        return rows, headers, own_rows, bodies, is_applied
 
-    def _begin_sums(self, sums: Sequence[Tensor], headers: Tensor) -> None:
-        """Set ``sums`` to ``ROWS`` times whatever is to be sent with this exchange's mean."""
-        for each in sums:
-            each.zero_()
+    def _received(self, bodies: Tensor, is_applied: Tensor) -> Received:
+        return Received(bodies, ROWS / self._topology.workers, self._unit, is_applied.split(self._tiles))
+
+    def _are_applied(self, headers: Tensor) -> Tensor:
+        """For each tile that this worker owns, whether this exchange's result will be used."""
+        return headers.new_ones(sum(self._tiles), dtype=torch.bool)
 
 
 def _by_owner(

@@ -23,11 +23,11 @@ def peak(workers, matrices):
     return scratch_bytes(train, "cpu")
 
 
-@pytest.mark.parametrize(("workers", "copies"), [(2, 3), (6, 3 + 2 / 6)])
+@pytest.mark.parametrize(("workers", "copies"), [(2, 3), (6, 3 + 1 / 6)])
 def test_only_the_state_and_the_packets_grow_with_the_model(monkeypatch, workers, copies):
-    """Adam's moments and the buffer are a copy of the weights each. An owner has its tiles before and after a hop."""
+    """Adam's moments and the buffer are a copy of the weights each. So are all the owners' errors."""
     monkeypatch.setattr(layout, "CPU_SLAB", SIDE**2 // 2)
     small, large = map(partial(peak, workers), (3, 6))
     weights = 3 * SIDE**2 * 4
-    packets = 30 * weights * 74 / (4 * 4096)  # the places of an owner's bytes alone are as large as eight
+    packets = 24 * weights * 74 / (4 * 4096)  # the places of an owner's bytes alone are as large as eight
     assert large - small == pytest.approx(copies * weights, abs=packets)

@@ -14,6 +14,7 @@ from ranks import Ranks, identical, rank
 from toys import noise, take_steps
 
 from lightning_demo.compression.compressor import TileCompressor
+from lightning_demo.compression.inputs import Received
 from lightning_demo.distributed.communicator import Communicator
 from lightning_demo.job.takeover import take_over
 from lightning_demo.methods.demo import dispatch
@@ -264,6 +265,19 @@ def test_the_other_kernels_compile():
     assert len(compiled) == 10
     assert not any("atom." in kernel.asm["ptx"] for kernel in compiled.values())
     assert re.search(r"ld\.global[.\w:]*\.v4", compiled["undo_kernel"].asm["ptx"])
+
+
+@pytest.mark.parametrize("topk", [64, slow(1024)])
+def test_an_owners_kernels_compile(topk):
+    layout = layout_of([torch.zeros(64, 64)], DeMoRule(DeMoOptions(topk=topk)))
+    bodies = torch.zeros(3, layout.body_bytes, dtype=torch.uint8)
+    arguments = bodies, layout.new_buffers(), Received(bodies, 0.5, 3.0, [torch.tensor([True])])
+    with compiling(90) as compiled:
+        FusedCompressor(layout).relay(*arguments)
+        FusedCompressor(layout).settle(*arguments)
+    for name in ("relay_kernel", "settle_kernel"):
+        assert "atom." not in compiled[name].asm["ptx"]
+        assert re.search(r"ld\.global[.\w:]*\.v4", compiled[name].asm["ptx"])
 
 
 def test_the_kernels_that_hide_the_agreed_weights_compile():

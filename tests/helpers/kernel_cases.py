@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from unittest import mock
 
@@ -16,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_demo.compression.compressor import TileCompressor
 from lightning_demo.compression.dispatch import choose_compressor
-from lightning_demo.compression.inputs import Conditioning, GradInput, Moments, moment_dtype
+from lightning_demo.compression.inputs import Conditioning, GradInput, Moments, Received, moment_dtype
 from lightning_demo.compression.kernels import check
 from lightning_demo.compression.kernels import compressor as fused_module
 from lightning_demo.compression.kernels.compressor import FusedCompressor
@@ -137,17 +136,28 @@ def same_bytes_as_the_torch_path(device):
             assert torch.equal(*bodies)
 
 
-def rounds_are_like_one_call_after_another(device):
+def an_owner_relays_what_a_worker_would_send(device):
+    """In three calls, given the sum. The error of a tile that is not applied is neither sent nor changed."""
     settings = Compression(chunk=8, topk=5, vector_density=1, transform="identity", beta=1.0, alpha=1.0)
-    gradient, results = torch.randn(8, 16, device=device), []
-    for build, rounds in ((TileCompressor, 1), (TileCompressor, 3), (FusedCompressor, 3)):
-        layout = Layout.of([gradient], replace(settings, rounds=rounds))
-        bodies, buffers = torch.zeros(3, layout.body_bytes, dtype=torch.uint8, device=device), layout.new_buffers()
-        for number, rows in enumerate(bodies.split(rounds)):
-            build(layout).compress(rows, buffers, [GradInput(gradient * (number == 0))], gradient.any(), step=0)
-        results.append([bodies, *buffers.values()])
-    assert identical(results[0], results[1])
-    assert identical(results[0], results[2])
+    layout, yes = Layout.of([torch.zeros(14, 6, device=device)], settings), torch.tensor(True, device=device)
+    plain, errors = TileCompressor(layout), torch.randn(2, 7, 6, device=device)
+    bodies, expected = torch.zeros(2, 3, layout.body_bytes, dtype=torch.uint8, device=device)
+    for body in bodies:
+        plain.compress(body, layout.new_buffers(), [GradInput(torch.randn(14, 6, device=device))], yes, step=0)
+    total, (key,) = layout.slots[0].tensor, layout.new_buffers()
+    total[:7] = 2 * errors[0]
+    plain.update(bodies, torch.tensor([[-0.5, 0]]), step=0)
+    left = {key: total.view(2, 7, 6).clone()}
+    for row in expected:
+        plain.compress(row, left, [GradInput(torch.zeros_like(total))], yes, step=0)
+
+    received = Received(bodies, weight=0.5, unit=2.0, is_applied=[torch.tensor([True, False], device=device)])
+    for compressor in (plain, FusedCompressor(layout)):
+        rows, buffers = torch.zeros_like(expected), {key: errors.clone()}
+        compressor.relay(rows, buffers, received)
+        assert identical([rows, buffers[key]], [expected, errors])
+        compressor.settle(rows, buffers, received)
+        torch.testing.assert_close(buffers[key], torch.stack([left[key][0] / 2, errors[1]]))
 
 
 def an_update_is_no_write(device):
@@ -384,7 +394,7 @@ CASES = {
     "dtypes and strides": dtypes_and_strides,
     "extreme gradients": extreme_gradients,
     "same bytes": same_bytes_as_the_torch_path,
-    "rounds": rounds_are_like_one_call_after_another,
+    "relaying": an_owner_relays_what_a_worker_would_send,
     "an update is no write": an_update_is_no_write,
     "resting": resting,
     "norms": norms,

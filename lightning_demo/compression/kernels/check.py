@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_demo.compression.compressor import TileCompressor
-from lightning_demo.compression.inputs import Conditioning, GradInput, GradInputs, Moments, moment_dtype
+from lightning_demo.compression.inputs import Conditioning, GradInput, GradInputs, Moments, Received, moment_dtype
 from lightning_demo.compression.kernels.compressor import FusedCompressor
 from lightning_demo.compression.layout import Buffers, Compression, Layout, Slot
 from lightning_demo.compression.tiling import Tiling
@@ -54,6 +54,16 @@ def check_tile(
     with_inputs = enumerate(zip(samples(of_inputs=False), samples(), strict=True))
     layout = Layout((Slot(x, tiling, index, is_orthogonalized, u.dtype) for index, (x, u) in with_inputs), settings)
     buffers = layout.new_buffers()
+    if settings.rounds:
+        for state in buffers.values():
+            state.copy_(random(*state.shape))
+        bodies = torch.zeros(_WORKERS, layout.body_bytes, dtype=torch.uint8, device=device)
+        for body in bodies:
+            inputs, proceed = list(map(GradInput, samples())), torch.ones((), dtype=torch.bool, device=device)
+            TileCompressor(layout).compress(body, layout.new_buffers(), inputs, proceed, step=0)
+        compare_relay(layout, buffers, bodies)
+        compare_overwrites(layout, buffers)
+        return
 
     def an_input(gradient: Tensor, worker: int) -> GradInput:
         """The last worker has a shared moment, and a limit on its lead."""
@@ -86,7 +96,7 @@ def check_tile(
 
 
 def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Tensor:
-    """Compress both ways from the same state. Returns the kernels' first body, and leaves their state.
+    """Compress both ways from the same state. Returns the kernels' body, and leaves their state.
 
     Rounding may settle a near-tie either way, so this compares what a tie does not change: the momentum with what
     was sent put back, and the error of what was sent.
@@ -96,16 +106,14 @@ def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Te
     for compressor in (TileCompressor(layout), FusedCompressor(layout)):
         for tensor, values in zip(state, initial, strict=True):
             tensor.copy_(values)
-        body = torch.zeros(layout.settings.rounds, layout.body_bytes, dtype=torch.uint8, device=layout.device)
+        body = torch.zeros(layout.body_bytes, dtype=torch.uint8, device=layout.device)
         finite = compressor.all_finite(inputs)
         compressor.compress(body, buffers, inputs, finite, step=0)
         result = [("the finite flag", finite.float(), 0.0)]
-        sections = body.split([bucket.tiles * bucket.codec.tile_bytes for bucket in layout.buckets], dim=1)
-        for bucket, rows in zip(layout.buckets, sections, strict=True):
+        sections = body.split([bucket.tiles * bucket.codec.tile_bytes for bucket in layout.buckets])
+        for bucket, data in zip(layout.buckets, sections, strict=True):
             left_over = buffers[bucket, "momentum"].flatten(1)
-            sent = torch.zeros_like(left_over)
-            for data in rows:
-                sent.scatter_add_(1, *bucket.codec.decode(data.view(bucket.tiles, -1)))
+            sent = torch.zeros_like(left_over).scatter_add_(1, *bucket.codec.decode(data.view(bucket.tiles, -1)))
             momentum = left_over + layout.settings.alpha * sent
             result += [("the momentum", momentum, _AFTER_NEWTON_SCHULZ if bucket.is_orthogonalized else 1e-5)]
             result += [("the packet", torch.stack([momentum.norm(dim=1), (momentum - sent).norm(dim=1)]), 5e-3)]
@@ -113,7 +121,27 @@ def compare_compress(layout: Layout, buffers: Buffers, inputs: GradInputs) -> Te
         results.append(result)
     for (name, expected, tolerance), (_, actual, _) in zip(*results, strict=True):
         require_close(name, actual, expected, tolerance)
-    return body[0]
+    return body
+
+
+def compare_relay(layout: Layout, buffers: Buffers, bodies: Tensor) -> None:
+    """The first tile is not applied. A near-tie may go either way, so rows are judged by how much they leave out."""
+    flags = [torch.arange(bucket.tiles, device=layout.device) > 0 for bucket in layout.buckets]
+    received = Received(bodies, weight=0.75, unit=3.0, is_applied=flags)
+    plain, fused = TileCompressor(layout), FusedCompressor(layout)
+
+    def left_out(compressor: TileCompressor, rows: Tensor) -> list[Tensor]:
+        copies = {key: buffer.clone() for key, buffer in buffers.items()}
+        compressor.settle(rows, copies, received)
+        return [each.flatten(1) for each in copies.values()]
+
+    plain_rows, rows = bodies.new_zeros(2, layout.settings.rounds, layout.body_bytes)
+    plain.relay(plain_rows, buffers, received)
+    fused.relay(rows, buffers, received)
+    results = left_out(fused, rows), left_out(plain, rows), left_out(plain, plain_rows)
+    for actual, expected, of_plain_rows in zip(*results, strict=True):
+        require_close("an owner's error", actual, expected, 1e-5)
+        require_close("an owner's packet", expected.norm(dim=1), of_plain_rows.norm(dim=1), 5e-3)
 
 
 def compare_take_in(layout: Layout, inputs: GradInputs) -> None:

@@ -50,13 +50,11 @@ def compress_kernel(
     right: tl.tensor,
     beta: float,
     alpha: float,
-    rounds: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
     """Update the state, and leave what ``encode_kernel`` needs in ``picks``, which starts as zeros, and ``floats``.
 
-    Both have a row for each round and tile. ``weights``, the three tables of the moments and the bases are None where
-    the rule has no use for them.
+    ``weights``, the three tables of the moments and the bases are None where the rule has no use for them.
     """
     codec: tl.constexpr = spec.codec
     tile = tl.program_id(0).to(tl.int64)
@@ -79,16 +77,12 @@ def compress_kernel(
     if limit < _INFINITY:
         limit *= tl.sqrt(tl.sum(momentum * momentum) / codec.size)
         lead = tl.minimum(tl.maximum(lead, -limit), limit)
-    wanted = momentum + lead
-
-    for turn in range(rounds):
-        momentum = _send(picks, floats, turn * tl.num_programs(0) + tile, momentum, wanted, alpha, spec)
-        wanted = momentum
+    momentum = send(picks, floats, tile, momentum, momentum + lead, alpha, spec)
     tl.store(momenta + in_state, momentum, inside)
 
 
 @triton.jit
-def _send(
+def send(
     picks: tl.tensor,
     floats: tl.tensor,
     row: tl.tensor,

@@ -1,6 +1,6 @@
 """The tile compressor, as a few launches for each shape of tile."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import inf
 from operator import is_
 from typing import Any
@@ -10,11 +10,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_demo.compression.compressor import Changes, TileCompressor
-from lightning_demo.compression.inputs import GradInput, GradInputs, moment_dtype
+from lightning_demo.compression.inputs import GradInput, GradInputs, Received, moment_dtype
 from lightning_demo.compression.kernels.codec import encode_kernel
 from lightning_demo.compression.kernels.compress import compress_kernel, square_kernel
 from lightning_demo.compression.kernels.direction import FACTORS, take_in_kernel
 from lightning_demo.compression.kernels.overwrites import drop_kernel, signature_kernel, writes_kernel
+from lightning_demo.compression.kernels.relay import relay_kernel, settle_kernel
 from lightning_demo.compression.kernels.spec import TileSpec
 from lightning_demo.compression.kernels.tables import TensorTable, tile_places
 from lightning_demo.compression.kernels.transform import split_dct
@@ -45,6 +46,12 @@ class _BucketPlan:
         self.ruler = torch.arange(max(spec.block_height, spec.block_width), dtype=torch.float16, device=device)
         self.forward = basis(spec.height, spec.block_height, False), basis(spec.width, spec.block_width, False)
         self.inverse = basis(spec.height, spec.block_height, True), basis(spec.width, spec.block_width, True)
+
+    def new_picks(self, packets: int) -> tuple[Tensor, Tensor]:
+        """Room for what is chosen, until it is encoded."""
+        codec, shape = self.bucket.codec, (packets, self.bucket.tiles)
+        picks = torch.zeros(*shape, codec.k, dtype=torch.int32, device=self.ruler.device)
+        return picks, picks.new_empty(*shape, 1 if codec.value_bits == 1 else codec.k, dtype=torch.float32)
 
 
 class FusedCompressor(TileCompressor):
@@ -87,21 +94,44 @@ class FusedCompressor(TileCompressor):
             weights = self._weights.of(self._params) if settings.has_l2 else None
             factors = upload(_factors(inputs), torch.float32, device)
             moments = (*self._moments(inputs), _shared(inputs, device)) if settings.normalizes else (None, None, None)
-            for plan, rows in zip(self._plans, self._sections(body.view(settings.rounds, -1)), strict=True):
-                bucket, codec = plan.bucket, plan.bucket.codec
-                picks = torch.zeros(len(rows), bucket.tiles, codec.k, dtype=torch.int32, device=device)
-                floats = picks.new_empty(*picks.shape[:2], 1 if codec.value_bits == 1 else codec.k, dtype=torch.float32)
+            for plan, data in zip(self._plans, self._sections(body), strict=True):
+                picks, floats = plan.new_picks(1)
                 self._launch(
                     compress_kernel,
                     plan,
-                    *(picks, floats, buffers[bucket, "momentum"]),
+                    *(picks, floats, buffers[plan.bucket, "momentum"]),
                     *(*plan.places, gradients, weights, *moments, factors, proceed),
-                    *(*plan.forward, settings.beta, settings.alpha, settings.rounds),
+                    *(*plan.forward, settings.beta, settings.alpha),
                     num_warps=plan.spec.warps,
                     maxnreg=plan.spec.registers(_COMPRESSING_AT_ONCE),
                 )
-                for arguments in zip(rows, picks, floats, strict=True):
+                self._launch(encode_kernel, plan, data, picks, floats, num_warps=1)
+
+    @override
+    def relay(self, rows: Tensor, buffers: Buffers, received: Received) -> None:
+        with on_device(self.layout.device):
+            for plan, data, terms in self._terms_of_sums(rows, buffers, received):
+                picks, floats = plan.new_picks(len(data))
+                options = {"num_warps": plan.spec.warps, "maxnreg": plan.spec.registers(_COMPRESSING_AT_ONCE)}
+                self._launch(relay_kernel, plan, picks, floats, *terms, **options)
+                for arguments in zip(data, picks, floats, strict=True):
                     self._launch(encode_kernel, plan, *arguments, num_warps=1)
+
+    @override
+    def settle(self, rows: Tensor, buffers: Buffers, received: Received) -> None:
+        with on_device(self.layout.device):
+            for plan, data, terms in self._terms_of_sums(rows, buffers, received):
+                options = {"num_warps": plan.spec.warps, "maxnreg": plan.spec.registers(_COMPRESSING_AT_ONCE)}
+                self._launch(settle_kernel, plan, data, data.stride(0), *terms, **options)
+
+    def _terms_of_sums(
+        self, rows: Tensor, buffers: Buffers, received: Received
+    ) -> Iterator[tuple[_BucketPlan, Tensor, tuple[Any, ...]]]:
+        """For each bucket: its plan, its bytes in ``rows``, and the arguments that an owner's two kernels share."""
+        buckets = zip(self._plans, self._sections(rows), self._sections(received.bodies), strict=True)
+        for (plan, data, bodies), is_applied in zip(buckets, received.is_applied, strict=True):
+            terms = buffers[plan.bucket, "momentum"], is_applied, bodies, bodies.stride(0), len(bodies)
+            yield plan, data, (*terms, received.weight, received.unit, plan.ruler, len(rows))
 
     @override
     def take_in(self, inputs: GradInputs, proceed: Tensor) -> None:

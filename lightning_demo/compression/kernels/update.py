@@ -39,7 +39,7 @@ def update_kernel(
     step_size, decay = tl.load(rates + 2 * slot), tl.load(rates + 2 * slot + 1)
     if (step_size != 0) | (decay != 0):
         prefetch_tile(weights, slot, place, spec)
-        direction = _sum(records, stride, workers, ruler, spec)
+        direction = sum_packets(records, stride, workers, ruler, spec)
         if left is not None:
             direction = transform(direction, left, right, spec)
         if phi == "sign":
@@ -95,7 +95,9 @@ def changes_kernel(
 
 
 @triton.jit
-def _sum(records: tl.tensor, stride: tl.tensor, workers: tl.tensor, ruler: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def sum_packets(
+    records: tl.tensor, stride: tl.tensor, workers: tl.tensor, ruler: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
     """Add up the workers' coefficients, in rank order.
 
     Scattering values to (row, column) is the product of two matrices with a one-hot line for each value. Tensor cores

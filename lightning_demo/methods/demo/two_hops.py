@@ -1,7 +1,6 @@
 """The two-hop exchange of DeMo's packets, in which each owner keeps what it has left out for a later step."""
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -19,7 +18,9 @@ from lightning_demo.sync.two_hops import ROWS, TileRun, TwoHops
 
 
 class PacketTwoHops(TwoHops):
-    """Its errors are in the units of the momentum, and change only once an exchange has succeeded."""
+    """It keeps its errors from step to step, and saves them."""
+
+    _unit = float(ROWS)  # which puts them in the units of the momentum
 
     def __init__(self, topology: Topology, traffic: Traffic, plan: Plan) -> None:
         runs, chunk = [], plan.rule.options.chunk
@@ -32,25 +33,23 @@ class PacketTwoHops(TwoHops):
         super().__init__(topology, traffic, runs, settings, plan.device, plan.format.size, plan.packet_bytes)
         self._plan = plan
         self._loaded: Errors = {}
-        self._errors = [torch.zeros_like(each) for each in self.left_out()]
-        by_run, sizes = self.by_run(self._errors), list(map(len, self._errors))
-        # For each of the errors, the parameter of each tile, as a row of the plan's rates.
+        by_run = self.by_run(self._errors)
+        # For each tile that this worker owns: its parameter, as a row of the plan's rates.
         row_of = {index: row for row, index in enumerate(plan.by_index)}
         rows = [row_of[run.param] for run, tiles in by_run.items() for _ in range(len(tiles))]
-        self._rows = upload(rows, torch.int64, plan.device).view(-1, 1, 1).split(sizes)
-        self._is_applied: list[Tensor] = []
-        # And the place of each tile among all that this rank compresses.
+        self._rows = upload(rows, torch.int64, plan.device)
+        # And its place among all that this rank compresses.
         starts = dict(zip(runs, accumulate((len(run.tiles) for run in runs), initial=0), strict=False))
         places = [starts[run] + tile - run.tiles.start for run in by_run for tile in self._owned(run)]
-        self._places_of_tiles = upload(places, torch.int64, plan.device).split(sizes)
+        self._places_of_tiles = upload(places, torch.int64, plan.device)
 
     def drop(self, is_dropped: Tensor) -> None:
         """Forget the errors of these tiles. No exchange may be under way."""
         self._take_loaded()
-        # The compressor has a bucket for each that has tiles, and touches only those that are dropped.
-        buffers = dict(zip(self._buffers, filter(len, self._errors), strict=True))
-        flags = [is_dropped[places] for places in self._places_of_tiles if len(places)]
-        self._compressor.drop_overwritten(buffers, [each.float() for each in flags], flags)
+        if self._tiles:
+            flags = is_dropped[self._places_of_tiles]
+            changes, always = (list(each.split(self._tiles)) for each in (flags.float(), flags))
+            self._compressor.drop_overwritten(self._buffers, changes, always)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -81,24 +80,12 @@ class PacketTwoHops(TwoHops):
     @override
     def _start(self, payload: Tensor) -> tuple[Pending, Pending]:
         self._take_loaded()
-        rows, headers = super()._start(payload)
-
-        @cache
-        def received() -> Tensor:
-            result = rows()
-            for errors, left_out, is_applied in zip(self._errors, self.left_out(), self._is_applied, strict=True):
-                torch.where(is_applied, left_out.div_(ROWS), errors, out=errors)
-            return result
-
-        return received, headers
+        return super()._start(payload)
 
     @override
-    def _begin_sums(self, sums: Sequence[Tensor], headers: Tensor) -> None:
+    def _are_applied(self, headers: Tensor) -> Tensor:
         """The errors of a parameter that this step will not move stay where they are."""
-        step_sizes = self._plan.rates_to_apply(headers)[:, 0]
-        self._is_applied = [step_sizes[rows] != 0 for rows in self._rows]
-        for errors, each, is_applied in zip(self._errors, sums, self._is_applied, strict=True):
-            torch.mul(errors, ROWS * is_applied, out=each)
+        return self._plan.rates_to_apply(headers)[:, 0][self._rows] != 0
 
     def _owned(self, run: TileRun) -> range:
         return run.owned(self._topology.worker, self._topology.workers)
