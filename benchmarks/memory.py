@@ -1,8 +1,8 @@
 """Optimizer state and peak memory on GPT-2's layers, beside AdamW's. Linux only.
 
 Each optimizer runs in a fresh process, with no network. The peak is the most that the kernel (or CUDA's allocator) held
-during five steps, above the weights and gradients. The state includes what an owner of tiles keeps in two hops, and
-scratch is the peak less the state.
+during three steps, above the weights and gradients. The state includes what an owner of tiles keeps in two hops, and
+scratch is the peak less the state. It is also measured on half of the model, as only the packets should make it grow.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def measure(name: str, shapes: Shapes, device: str) -> tuple[int, int, int]:
     build(with_gradients([(128, 128), (128,)], device)).step()  # loads the code, which is not the optimizer's memory
     params = with_gradients(shapes, device)
     before, optimizer = peak_bytes(device), build(params)
-    for _ in range(5):
+    for _ in range(3):  # the second moments are shared in the second
         for param in params:
             param.grad.normal_()
         optimizer.step()
@@ -64,16 +64,19 @@ def main() -> None:
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that glibc returns what is freed
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo"])  # which any optimizer imports
-    adamw_peak = 0
+    shapes, adamw_peak = MODELS["tiny" if args.quick else args.model], 0
     for name in list(VARIANTS)[: 2 if args.quick else None]:
-        with context.Pool(1) as pool:
-            weights, state, peak = pool.apply(
-                measure, (name, MODELS["tiny" if args.quick else args.model], args.device)
-            )
+        results = []
+        for part in (shapes, shapes[: len(shapes) // 2]):
+            with context.Pool(1) as pool:
+                results.append(pool.apply(measure, (name, part, args.device)))
+        (weights, state, peak), (_, half_state, half_peak) = results
         adamw_peak = adamw_peak or peak
         print(
-            f"{name:<21} state {state / weights:.2f}x the weights, scratch {(peak - state) / 1e6:5.1f} MB,"
-            f" peak {peak / 1e6:.0f} MB ({peak / adamw_peak:.2f}x AdamW's)"
+            f"{name:<21} state {state / weights:.2f}x the weights, scratch {(peak - state) / 1e6:5.1f} MB"
+            f" ({(half_peak - half_state) / 1e6:5.1f} on half), peak {peak / 1e6:.0f} MB"
+            f" ({peak / adamw_peak:.2f}x AdamW's)",
+            flush=True,
         )
 
 

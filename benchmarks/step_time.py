@@ -59,7 +59,7 @@ class Echo(Communicator):
             if sent:  # every owner answers with the tiles that it was sent, in each of its rows
                 tiles = [each[len(each) - size // ROWS :] for each, size in zip(sent, from_each, strict=True)]
                 self._past.append(tiles[0])
-                return torch.cat(tiles).repeat_interleave(ROWS)
+                return torch.cat([each for each in tiles for _ in range(ROWS)])
             sent.extend(data.split(list(to_each)))
             received = sent[0].repeat(self.size, 1)
             for row, tiles in zip(received[1:], cycle(self._past), strict=False):

@@ -44,6 +44,25 @@ class TileRun(NamedTuple):
     def owned(self, worker: int, workers: int) -> range:
         return self.tiles[(worker - self.param - self.tiles.start) % workers :: workers]
 
+    def owners(self, workers: int) -> np.ndarray:
+        return (np.arange(self.tiles.start, self.tiles.stop) + self.param) % workers
+
+
+class _Block(NamedTuple):
+    """Tiles of one shape that follow each other in a payload."""
+
+    span: slice
+    tile_bytes: int
+    order: Tensor  # its tiles, sorted by their owners
+    sizes: list[int]  # the bytes that each owner has
+    places: Tensor  # where each tile starts in all that the owners send back, for each of the ``ROWS``
+
+    def by_owner(self, payload: Tensor) -> Sequence[Tensor]:
+        return payload[self.span].view(-1, self.tile_bytes).index_select(0, self.order).view(-1).split(self.sizes)
+
+    def rows_in(self, answers: Tensor) -> Tensor:
+        return answers.unfold(0, self.tile_bytes, 1)[self.places].flatten(1)
+
 
 class TwoHops(Reducer):
     """The result has ``ROWS`` payloads whose mean stands for the workers' mean, and then this worker's own payload.
@@ -87,7 +106,7 @@ class TwoHops(Reducer):
             if len(errors):
                 tiling = Tiling(len(errors) * height, width, height, width, row_dims=1)
                 slots.append(Slot(errors.view(-1, width), tiling))
-        self._places, self._sizes = _by_owner(list(chain(*self._counts)), settings, workers, device)
+        self._blocks, self._sizes = _find_blocks(list(chain(*self._counts)), settings, workers, device)
 
         self._layout = layout = Layout(slots, settings)
         self._compressor = choose_compressor(layout, lambda verdict: [verdict])(layout)  # no other rank repeats it
@@ -140,9 +159,9 @@ class TwoHops(Reducer):
 
         # Each worker sends each tile's Q to its owner.
         for_all = torch.cat([payload[: self._header], payload[self._end :]])
-        messages = [each for tiles in payload[self._places].split(self._sizes) for each in (for_all, tiles)]
+        parts = zip([for_all] * workers, *(block.by_owner(payload) for block in self._blocks), strict=True)
         to_each, from_each = [len(for_all) + size for size in self._sizes], [len(for_all) + owned] * workers
-        received = all_to_all(torch.cat(messages), to_each, from_each).view(workers, -1)
+        received = all_to_all(torch.cat(list(chain(*parts))), to_each, from_each).view(workers, -1)
         headers, bodies = received[:, : self._header], received[:, len(for_all) :]
 
         # E <- E + mean(Q). Then, ROWS times: Q' = topk(E);  E <- E - Q'
@@ -152,9 +171,11 @@ class TwoHops(Reducer):
 
         # Each owner sends its Q' to every worker.
         from_each = [ROWS * size for size in self._sizes]
-        tiles = all_to_all(own_rows.T.flatten().repeat(workers), [ROWS * owned] * workers, from_each)
+        answers = all_to_all(own_rows.flatten().repeat(workers), [ROWS * owned] * workers, from_each)
         rows = payload.new_zeros(ROWS + 1, len(payload))
-        rows[:ROWS, self._places], rows[ROWS] = tiles.view(-1, ROWS).T, payload
+        for block in self._blocks:
+            rows[:ROWS, block.span] = block.rows_in(answers)
+        rows[ROWS] = payload
         rows[0, self._end :] = received[0, self._header : len(for_all)]
         return rows, headers, own_rows, bodies, is_applied
 
@@ -166,24 +187,38 @@ class TwoHops(Reducer):
         return headers.new_ones(sum(self._tiles), dtype=torch.bool)
 
 
-def _by_owner(
+def _find_blocks(
     runs: Sequence[TileRun], settings: Compression, workers: int, device: torch.device
-) -> tuple[Tensor, list[int]]:
-    """The places of a payload's bytes in the order of their owners, and how many each owns.
+) -> tuple[list[_Block], list[int]]:
+    """And how many bytes each worker owns. An owner's bytes are in the order of ``runs``."""
+    stretches = _stretches(runs, settings)
+    owners = [np.concatenate([run.owners(workers) for run in its_runs]) for _, its_runs in stretches]
+    tile_bytes = [settings.codec(its_runs[0].tiling).tile_bytes for _, its_runs in stretches]
+    sizes = [nbytes * np.bincount(each, minlength=workers) for nbytes, each in zip(tile_bytes, owners, strict=True)]
+    totals = sum(sizes, np.zeros(workers, dtype=np.int64))
 
-    The host sorts the tiles, and the device fills in their bytes.
-    """
-    tiles = [np.zeros((3, 0), dtype=np.int64)]
+    blocks, starts = [], ROWS * (totals.cumsum() - totals)  # of the next block, in each owner's first row
+    for (span, _), its_owners, nbytes, its_sizes in zip(stretches, owners, tile_bytes, sizes, strict=True):
+        order = its_owners.argsort(kind="stable")
+        in_first_row = (starts - (its_sizes.cumsum() - its_sizes))[its_owners] + nbytes * order.argsort()
+        places = in_first_row + np.arange(ROWS)[:, None] * totals[its_owners]
+        table = upload([order.tolist(), *places.tolist()], torch.int64, device)
+        blocks.append(_Block(span, nbytes, table[0], its_sizes.tolist(), table[1:]))
+        starts += its_sizes
+    return blocks, totals.tolist()
+
+
+def _stretches(runs: Sequence[TileRun], settings: Compression) -> list[tuple[slice, list[TileRun]]]:
+    """The runs that make up each block, with its bytes in the payload."""
+    stretches: list[tuple[slice, list[TileRun]]] = []
     for run in runs:
-        numbers, nbytes = np.arange(len(run.tiles)), settings.codec(run.tiling).tile_bytes
-        owners = (run.tiles.start + run.param + numbers) % workers
-        tiles.append(np.stack([owners, run.start + nbytes * numbers, np.full_like(numbers, nbytes)]))
-    table = np.concatenate(tiles, axis=1)
-    owners, starts, sizes = table[:, table[0].argsort(kind="stable")]
-    shifts, repeats = upload([(starts - (sizes.cumsum() - sizes)).tolist(), sizes.tolist()], torch.int64, device)
-    total = int(sizes.sum())
-    places = shifts.repeat_interleave(repeats, output_size=total).add_(torch.arange(total, device=device))
-    return places, np.bincount(owners, sizes, minlength=workers).astype(np.int64).tolist()
+        start, its_runs = run.start, []
+        if stretches and stretches[-1][0].stop == start and _shape(stretches[-1][1][0]) == _shape(run):
+            span, its_runs = stretches.pop()
+            start = span.start
+        its_runs.append(run)
+        stretches.append((slice(start, run.start + len(run.tiles) * settings.codec(run.tiling).tile_bytes), its_runs))
+    return [(span, its_runs) for span, its_runs in stretches if span.stop > span.start]
 
 
 def _shape(run: TileRun) -> tuple[int, int]:

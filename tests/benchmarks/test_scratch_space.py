@@ -29,5 +29,5 @@ def test_only_the_state_and_the_packets_grow_with_the_model(monkeypatch, workers
     monkeypatch.setattr(layout, "CPU_SLAB", SIDE**2 // 2)
     small, large = map(partial(peak, workers), (3, 6))
     weights = 3 * SIDE**2 * 4
-    packets = 24 * weights * 74 / (4 * 4096)  # the places of an owner's bytes alone are as large as eight
+    packets = 16 * weights * 74 / (4 * 4096)  # a fifteenth of the weights, and so less than an owner's tiles
     assert large - small == pytest.approx(copies * weights, abs=packets)
