@@ -24,6 +24,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import DataLoader
 
 from lightning_demo import CommSavings, DeMoStrategy, MTDAOStrategy
+from lightning_demo.methods.demo.rules import TOPKS
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from shakespeare import GPT, load_windows
@@ -74,6 +75,7 @@ class Recorder(L.Callback):
         self.due = {round(run.steps * (point + 1) / run.evaluations) for point in range(run.evaluations)}
         self.snapshots: list[tuple[int, float, Tensor]] = []
         self.readings: list[dict[str, float]] = []
+        self.topks: set[float] = set()
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: Any) -> None:
         if trainer.global_step == 0:
@@ -84,6 +86,7 @@ class Recorder(L.Callback):
 
     def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: Any) -> None:
         step = trainer.global_step
+        self.topks.add(float(trainer.callback_metrics.get("demo/topk", TOPKS[0])))
         if step in self.due:
             weights = parameters_to_vector(module.parameters()).detach()
             self.snapshots.append((step, time.perf_counter() - self.began, weights))
@@ -98,6 +101,7 @@ class Recorder(L.Callback):
         dist.all_reduce(starved, dist.ReduceOp.MAX)
         return {
             "processor": processor(),
+            "raised_topk": len(self.topks) > 1,
             "warm_up_seconds": first["seconds"],
             **each | {"step_starved_seconds": float(starved)},
             "curve": [[step, seconds, self._validate(weights)] for step, seconds, weights in self.snapshots],

@@ -1,7 +1,9 @@
-"""Tables and a picture from the results of wall_clock.py. docs/measurements.md shows the whole runs."""
+"""Tables and a picture from the results of wall_clock.py, which it can also put into the docs."""
 
 import argparse
+import re
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from math import inf
 from pathlib import Path
@@ -9,7 +11,7 @@ from statistics import fmean
 
 from hosts import Wire
 from link_job import Run
-from wall_clock_results import DEFAULT_PATH, FIXED_PERIOD, TOLERANCE, Entry, Results, label_of, name_of
+from wall_clock_results import DEFAULT_PATH, FIXED_PERIOD, LEAN, TOLERANCE, Entry, Results, label_of, name_of
 
 from lightning_demo.cli import forecast, models
 from lightning_demo.cli.explanation import title
@@ -20,7 +22,8 @@ from lightning_demo.units import show_bytes
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from shakespeare import GPT
 
-DDP = Run("ddp", 0)
+ROOT = Path(__file__).parents[1]
+DDP, DEMO, MTDAO, ALONE = (Run(method, 0) for method in ("ddp", "demo", "mtdao", "no_exchange"))
 # Colours that stay apart for colour-blind readers.
 COLOURS = {
     "DeMo": "#0072B2",
@@ -34,10 +37,13 @@ COLOURS = {
 }
 
 
+def markdown(columns: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = (f"| {' | '.join(map(str, row))} |" for row in (columns, ["---"] * len(columns), *rows))
+    return "\n".join(lines).replace(" --- ", "---")
+
+
 def print_table(heading: str, columns: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n{heading}\n")
-    for row in (columns, ["---"] * len(columns), *rows):
-        print(f"| {' | '.join(map(str, row))} |".replace(" --- ", "---"))
+    print(f"\n{heading}\n\n{markdown(columns, rows)}")
 
 
 def show(number: float, form: str) -> str:
@@ -56,14 +62,18 @@ def pace(entry: Entry) -> str:
     return f"{step_ms(entry):.0f} ms" + "†" * entry.was_disturbed
 
 
-def whole_runs(results: Results) -> None:
-    ddp, rows = results.best_curve(DDP), []
+def sooner(results: Results, entry: Entry) -> float:
+    """How many times sooner than DDP a whole run reached the target, or 0."""
+    return results.crossing(results.best_curve(DDP))[1] / results.crossing(entry)[1]
+
+
+def whole_runs(results: Results) -> str:
+    rows = []
     for entry in headline(results):
         seconds = results.crossing(entry)[1]
-        sooner = show(seconds, "{:.1f} s"), f"{results.crossing(ddp)[1] / seconds:.1f}×" if seconds < inf else ""
-        rows.append((label_of(entry.run), show_bytes(entry.record["step_bytes"]), pace(entry), *sooner))
-    columns = ("Method", "Bytes a step", "Time a step", "Time to the target", "Sooner than DDP")
-    print_table(str(ddp.wire), columns, rows)
+        times = show(seconds, "{:.1f} s"), f"{sooner(results, entry):.1f}×" if seconds < inf else ""
+        rows.append((label_of(entry.run), show_bytes(entry.record["step_bytes"]), pace(entry), *times))
+    return markdown(("Method", "Bytes a step", "Time a step", "Time to the target", "Sooner than DDP"), rows)
 
 
 def curves(results: Results) -> None:
@@ -76,15 +86,15 @@ def curves(results: Results) -> None:
     print_table("Losses", columns, sorted(rows, key=lambda row: float(row[3].replace("–", "inf"))))
 
 
-def links(results: Results, wires: Sequence[Wire]) -> None:
+def links(results: Results, wires: Sequence[Wire]) -> str:
     fastest = [results.fastest(wire) for wire in wires]
 
     def cell(entry: Entry) -> str:
         settings = label_of(entry.run).removeprefix(name_of(entry.run))
         return f"{show(results.seconds_to_target(entry), '{:.1f} s')} ({pace(entry)}{settings})"
 
-    rows = ([name, *(cell(each[name]) for each in fastest)] for name in fastest[0])
-    print_table("Time to the target (and a step), from the curves and the stretches", ["Method", *wires], rows)
+    names = sorted(fastest[0], key=lambda name: results.seconds_to_target(fastest[0][name]))
+    return markdown(["Method", *wires], ([name, *(cell(each[name]) for each in fastest)] for name in names))
 
 
 def overlap(results: Results, wires: Sequence[Wire]) -> None:
@@ -103,7 +113,7 @@ def overlap(results: Results, wires: Sequence[Wire]) -> None:
 
 def predictions(results: Results, wires: Sequence[Wire]) -> None:
     """`plan` is given the link as it was set up, and the time of a step with no exchange."""
-    alone = list(results.select("stretch", like=Run("no_exchange", 0)))
+    alone = list(results.select("stretch", like=ALONE))
     params = models.from_count(
         sum(param.numel() for param in GPT(alone[0].run.width, alone[0].run.layers).parameters())
     )
@@ -116,7 +126,7 @@ def predictions(results: Results, wires: Sequence[Wire]) -> None:
         for each in (forecast.ddp(params, cluster), *demo, *mtdao):
             name = title(each) + ", fixed period" * (each.method == "mtdao")
             entry = results.fastest(wire).get(name)
-            if entry is None:
+            if entry is None or entry.record.get("raised_topk"):  # the forecast is for the first topk
                 continue
             record = entry.record
             row = rows.setdefault(name, [name, f"{each.sent_bytes / record['step_bytes'] - 1:+.0%}"])
@@ -152,22 +162,66 @@ def draw(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def section(results: Results, wires: Sequence[Wire]) -> str:
+    """What docs/measurements.md shows between its two marks."""
+    ddp, alone = results.best_curve(DDP), fmean(map(step_ms, results.select("stretch", like=ALONE)))
+    notes = [f"Each host has one core of an {ddp.record['processor']}, on which a step alone takes {alone:.0f} ms."]
+    if any(entry.run.options == LEAN for entry in results.entries):
+        notes.append("The *lean* MT-DAO averages only the weights, in bf16.")
+    if any(entry.was_disturbed for entry in results.entries):
+        notes.append("A † marks a run during which the machine was busy.")
+    notes.append(f"These are whole runs at {ddp.wire}.")
+    other_links = (
+        "Losses do not depend on the link. The next table therefore gives the time to the target from the same curves,"
+        " at the time a step that was measured on each link, which is in brackets."
+    )
+    other_wires = [wire for wire in wires if wire != ddp.wire] or wires
+    return "\n\n".join([wrap(" ".join(notes)), whole_runs(results), wrap(other_links), links(results, other_wires)])
+
+
+def summary(results: Results) -> str:
+    """The README's paragraph."""
+    demo, mtdao = (sooner(results, results.best_curve(each)) for each in (DEMO, MTDAO))
+    peers = [entry for entry in headline(results) if entry.run.method not in ("demo", "mtdao", "ddp")]
+    return wrap(
+        f"At {results.best_curve(DDP).wire}, DeMo [came within {TOLERANCE:.0%} of DDP's final loss]"
+        f"(docs/measurements.md#on-a-slow-link) {demo:.1f} times sooner than DDP, and MT-DAO {mtdao:.1f} times sooner."
+        f" The best of torch's own ways of sending less did so {sooner(results, peers[0]):.1f} times sooner."
+    )
+
+
+def wrap(text: str) -> str:
+    return textwrap.fill(text, 120, break_long_words=False, break_on_hyphens=False)
+
+
+def publish(results: Results, wires: Sequence[Wire], root: Path) -> None:
+    texts = {root / "docs/measurements.md": section(results, wires), root / "README.md": summary(results)}
+    draw(results, root / "docs/wall_clock.png")
+    for path, text in texts.items():
+        before, _, after = re.split(r"(?s)(?<=<!-- wall clock -->\n)(.*?)(?=\n<!-- end -->)", path.read_text("utf-8"))
+        path.write_text(before + text + after, "utf-8")
+    (root / DEFAULT_PATH.relative_to(ROOT)).write_bytes(results.path.read_bytes())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default=DEFAULT_PATH, help="default: the published ones")
     parser.add_argument("--picture", type=Path, help="a file to draw in; needs pip install '.[benchmarks]'")
+    parser.add_argument("--publish", action="store_true", help="replace the results in the docs and the README")
     args = parser.parse_args()
     results = Results(args.results)
     if not any(results.select("stretch", like=DDP)):
         parser.error(f"{args.results} has no stretch of DDP. Let wall_clock.py finish first.")
     wires = list(dict.fromkeys(entry.wire for entry in results.select("stretch")))
-    links(results, wires)
-    whole_runs(results)
+    print(f"\nTime to the target (and a step), from the curves and the stretches\n\n{links(results, wires)}")
+    print(f"\n{results.best_curve(DDP).wire}\n\n{whole_runs(results)}")
     curves(results)
     overlap(results, wires)
     predictions(results, wires)
     if args.picture:
         draw(results, args.picture)
+    if args.publish:
+        publish(results, wires, ROOT)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from dataclasses import replace
 import hosts
 import link_job
 import pytest
+import wall_clock_report
 from benchmark_scripts import BENCHMARKS, run_benchmark
 from commands import ROOT, succeed
 
@@ -165,10 +166,25 @@ def test_the_wall_clock_benchmark_runs_resumes_and_reports(forked_ranks, monkeyp
     assert size["DDP, fp16 hook"] == pytest.approx(size["DDP"] / 2, rel=0.15)
 
 
-def test_the_picture_is_drawn(tmp_path):
+def test_publishing_draws_the_picture_and_replaces_only_the_figures(tmp_path):
     pytest.importorskip("matplotlib")
-    run_benchmark("wall_clock_report", "--picture", tmp_path / "picture.png")
-    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+    pages = [tmp_path / "README.md", tmp_path / "docs/measurements.md"]
+    for folder in ("docs", "benchmarks/results"):
+        (tmp_path / folder).mkdir(parents=True)
+    for page in pages:
+        page.write_bytes((ROOT / page.relative_to(tmp_path)).read_bytes().replace(b"clock -->\n", b"clock -->\nSTALE"))
+    results = wall_clock_report.Results(wall_clock_report.DEFAULT_PATH)
+    wall_clock_report.publish(results, [hosts.Wire(1000)], tmp_path)
+    assert (tmp_path / "docs/wall_clock.png").read_bytes().startswith(b"\x89PNG")
+    assert wall_clock_report.Results(tmp_path / "benchmarks/results/wall_clock.jsonl").entries == results.entries
+    for page, figure in zip(pages, ("times sooner", "| Method | 1 Gbit/s |"), strict=True):
+        old, new = (
+            re.split("<!-- wall clock -->|<!-- end -->", each.read_text(encoding="utf-8"))
+            for each in (ROOT / page.relative_to(tmp_path), page)
+        )
+        assert (new[0], new[2:]) == (old[0], old[2:])
+        assert figure in new[1]
+        assert "STALE" not in new[1]
 
 
 def test_the_docs_hold_the_published_results():
