@@ -13,11 +13,12 @@ from accelerate.local_sgd import LocalSGD
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from accelerate_plugin import checkpoints, local_metrics, patches, schedule
+from accelerate_plugin import checkpoints, elastic, local_metrics, patches, schedule
 from accelerate_plugin.contract import refusal
 from accelerate_plugin.patches import Original, unwrap, wrap
 from accelerate_plugin.session import Session, job_of, require_session, session_of
 from accelerate_plugin.wrappers import UNEVEN_INPUTS, PreparedOptimizer, Replica
+from lightning_demo.distributed.elastic.process_group import is_joining
 from lightning_demo.options import switch
 from lightning_demo.replicas import sharding
 from lightning_demo.replicas.node_replica import NodeReplica, shares_buffers
@@ -153,9 +154,22 @@ def _prepare_optimizer(original: Original, accelerator: Any, optimizer: Optimize
     return prepared
 
 
+def _prepare_data_loader(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = original(accelerator, *args, **kwargs)
+    elastic.refuse_dispatcher(prepared)
+    return prepared
+
+
 def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if job_of(accelerator) is None:
+    job, folders = job_of(accelerator), [output_dir]
+    if job is None:
         return original(accelerator, output_dir, *args, **kwargs)
+    while not job.try_save(lambda: folders.append(_write_state(original, accelerator, output_dir, *args, **kwargs))):
+        require_session(accelerator).has_resumed = True  # so that an unfinished folder's number is passed over
+    return folders[-1]
+
+
+def _write_state(original: Original, accelerator: Any, output_dir: Any, *args: Any, **kwargs: Any) -> Any:
     project = accelerator.project_configuration
     save = checkpoints.FolderSave(accelerator, project.save_on_each_node)
     staging, limit = None, project.total_limit
@@ -184,11 +198,13 @@ def _save_state(original: Original, accelerator: Any, output_dir: Any = None, *a
 
 
 def _load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    require_session(accelerator).has_resumed = True
+    if is_joining():  # it is about to get newer state, and the job may be writing to that folder
+        return None
     if input_dir is not None:
         checkpoints.finish_interrupted_save(accelerator, input_dir)
     elif accelerator.project_configuration.automatic_checkpoint_naming:
         input_dir = checkpoints.newest_completed(accelerator)
-    require_session(accelerator).has_resumed = True
     folders: list[str] = []
 
     def read_ours(models: list[Module], folder: str) -> None:
@@ -235,6 +251,14 @@ def _wait_for_everyone(original: Original, accelerator: Any) -> Any:
     return original(accelerator)
 
 
+def _init_trackers(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    if not accelerator.is_main_process:  # under min_workers, it may be later
+        require_session(accelerator).start_trackers = functools.partial(
+            original, weakref.proxy(accelerator), *args, **kwargs
+        )
+    return original(accelerator, *args, **kwargs)
+
+
 def _log(
     original: Original,
     accelerator: Any,
@@ -245,6 +269,9 @@ def _log(
 ) -> Any:
     # The figures ride on the script's own records, so they share its step axis.
     session = require_session(accelerator)
+    if session.start_trackers is not None and accelerator.is_main_process:
+        session.start_trackers()
+        session.start_trackers = None
     session.logged_steps, session.last_log_step = session.savings.totals()["steps"], step
     session.savings.add_logged(values)
     return original(accelerator, {**session.savings.figures(), **values}, step, *args, **kwargs)
@@ -290,6 +317,8 @@ _METHODS = {
         _prepare,
         _prepare_model,
         _prepare_optimizer,
+        _prepare_data_loader,
+        _init_trackers,
         _save_state,
         _load_state,
         _get_state_dict,

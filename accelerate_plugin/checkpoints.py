@@ -35,8 +35,8 @@ class FolderSave(Save):
     def __init__(self, accelerator: Any, on_each_node: bool) -> None:
         super().__init__(require_session(accelerator).job)
         self._accelerator, self._optimizers = accelerator, prepared_optimizers(accelerator)
-        self._has_rank_file = self.is_together and (accelerator.process_index > 0 or on_each_node)
-        self._writes_main_files = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
+        self._has_rank_file = self.is_together and (not self.is_first or on_each_node)
+        self._writes_main_files = accelerator.is_local_main_process if on_each_node else self.is_first
         if self._optimizers and not self.is_together:
             self.warn_of_partial()
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from accelerate_plugin import checkpoints, trainer_schedule
+from accelerate_plugin import checkpoints, elastic, trainer_schedule
 from accelerate_plugin.accelerator import extend_accelerator
 from accelerate_plugin.patches import Original, wrap
-from accelerate_plugin.session import Session, job_of, session_of
+from accelerate_plugin.session import Session, job_of, require_session, session_of
+from lightning_demo.distributed.elastic.process_group import current_world, is_joining
 from lightning_demo.options.trial import Trial
 from lightning_demo.replicas import sharding
 
@@ -19,7 +20,7 @@ from lightning_demo.replicas import sharding
 def extend_trainer(module: ModuleType) -> None:
     wrap(module.Trainer, save_optimizer_and_scheduler=_save, load_optimizer_and_scheduler=_load, save_model=_save_model)
     wrap(module.Trainer, move_model_to_device=_move, evaluate=_average_first, log=_log, train=_train)
-    wrap(module.Trainer, create_accelerator_and_postprocess=_keep_plugin)
+    wrap(module.Trainer, load_from_checkpoint=_load_model, create_accelerator_and_postprocess=_keep_plugin)
 
 
 def _keep_plugin(original: Original, trainer: Any) -> None:
@@ -68,7 +69,14 @@ def _average_first(original: Original, trainer: Any, *args: Any, **kwargs: Any) 
     return original(trainer, *args, **kwargs)
 
 
+def _load_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    if not is_joining():  # which gets its state from the job
+        original(trainer, *args, **kwargs)
+
+
 def _load(original: Original, trainer: Any, checkpoint: str | None) -> None:
+    if is_joining():
+        return
     if checkpoint is None or session_of(trainer.accelerator) is None:
         original(trainer, checkpoint)
         return
@@ -98,7 +106,11 @@ def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if session is None:
         return original(trainer, *args, **kwargs)
     with _averaging_at_epoch_ends(trainer), trainer_schedule.keeping_steps(trainer, *args, **kwargs):
-        result = original(trainer, *args, **kwargs)
+        if current_world() is None:
+            result = original(trainer, *args, **kwargs)
+        else:
+            loop = elastic.TrainerLoop(trainer, lambda: require_session(trainer.accelerator).job)
+            result = loop.train(partial(original, trainer), *args, **kwargs)
     job = job_of(trainer.accelerator)
     if job:
         job.finish("the end of training")

@@ -3,6 +3,7 @@
 They offer no hook for what we change. test_private_hooks.py fails when one of these moves.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -27,7 +28,8 @@ WRAPPED = {
         "save_state": "self output_dir",
         "load_state": "self input_dir",
         "get_state_dict": "self model",
-        "log": "",  # a decorator hides its parameters
+        **dict.fromkeys(("log", "init_trackers"), ""),  # a decorator hides their parameters
+        "prepare_data_loader": "self",
         "join_uneven_inputs": "self joinables even_batches",
     },
     "transformers.modeling_utils.PreTrainedModel": {"from_pretrained": ""},
@@ -36,6 +38,7 @@ WRAPPED = {
         "_save_optimizer_and_scheduler": "self output_dir",
         "_load_optimizer_and_scheduler": "self checkpoint",
         "_save_checkpoint": "self model trial",
+        "_load_from_checkpoint": "self",
         "_move_model_to_device": "self",
         **dict.fromkeys(("save_model", "evaluate", "train", "create_accelerator_and_postprocess"), "self"),
         "log": "self logs",
@@ -68,6 +71,33 @@ def change_class(prepared: Any, subclass: type) -> None:
 def trainer_checkpoint_folder(trainer: Any, trial: Any) -> Path:
     """Where a transformers ``Trainer`` would save now."""
     return Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
+
+
+def save_trainer_checkpoint(trainer: Any) -> Path:
+    trainer._save_checkpoint(trainer.model_wrapped, None)
+    return trainer_checkpoint_folder(trainer, None)
+
+
+def replace_main_process(decide: Callable[[bool], bool]) -> None:
+    """Wherever the frameworks ask whether this is rank 0. ``decide`` gets their answer."""
+
+    def answer(original: Original, owner: Any) -> bool:
+        is_usual = original(owner)
+        return is_usual if getattr(owner, "save_on_each_node", False) else decide(is_usual)
+
+    for module, owner, name in (
+        ("accelerate.state", "PartialState", "is_main_process"),
+        ("transformers.training_args", "TrainingArguments", "should_save"),
+        ("transformers.trainer", "Trainer", "is_world_process_zero"),
+    ):
+        cls = getattr(sys.modules.get(module), owner, None)
+        if cls is not None and (cls, name, decide) not in _in_place:
+            _in_place[cls, name, decide] = wrapping.wrap(cls, name, answer)
+
+
+def prepared_besides(accelerator: Any) -> tuple[list[Any], list[Any]]:
+    """The schedulers and registered objects, and the data loaders."""
+    return [*accelerator._schedulers, *accelerator._custom_objects], list(accelerator._dataloaders)
 
 
 def has_prepared(accelerator: Any) -> bool:

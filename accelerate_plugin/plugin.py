@@ -3,12 +3,14 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from accelerate import Accelerator
 from typing_extensions import Unpack
 
+from accelerate_plugin import elastic
 from accelerate_plugin.accelerator import extend_accelerator
 from accelerate_plugin.contract import REFUSED, refusal
 from accelerate_plugin.hf_trainer import extend_trainer
@@ -23,6 +25,8 @@ from lightning_demo.options.job import METHODS, JobKeywords, split_options
 from lightning_demo.options.trial import Trial
 
 _Accelerator = TypeVar("_Accelerator", bound=Accelerator)
+
+_until_attached = ExitStack()
 
 
 class _DeMoKeywords(DeMoKeywords, JobKeywords, total=False):
@@ -40,6 +44,12 @@ class Plugin:
             method, keywords = trial.choose(method, dict(keywords))
         self._options, self._job_options = split_options(METHODS[method], keywords)
 
+    def _await_accelerator(self) -> None:
+        """For a plugin that the script builds, perhaps before the process group is made."""
+        slurm.export_torch_variables()
+        _until_attached.close()
+        _until_attached.enter_context(elastic.making_groups(self._options, self._job_options))
+
     def __repr__(self) -> str:
         settings = vars(self._options) | vars(self._job_options)
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
@@ -49,6 +59,7 @@ class Plugin:
 
         For a transformers ``Trainer``, attach to ``trainer.accelerator``.
         """
+        _until_attached.close()
         trial, session = Trial.current(), session_of(accelerator)
         if trial is not None and trial.is_ddp:
             return accelerator
@@ -87,7 +98,7 @@ class DeMoPlugin(Plugin):
 
     def __init__(self, **options: Unpack[_DeMoKeywords]) -> None:
         super().__init__("demo", options)
-        slurm.export_torch_variables()
+        self._await_accelerator()
 
 
 class MTDAOPlugin(Plugin):
@@ -100,7 +111,7 @@ class MTDAOPlugin(Plugin):
 
     def __init__(self, **options: Unpack[_MTDAOKeywords]) -> None:
         super().__init__("mtdao", options)
-        slurm.export_torch_variables()
+        self._await_accelerator()
 
 
 def _check_usable(accelerator: Accelerator) -> None:

@@ -1,12 +1,13 @@
 """What the plugin keeps for one ``Accelerator``."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
 
+from accelerate_plugin.elastic import AcceleratorState
 from lightning_demo.job.loop import LoopJob
 from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
@@ -25,6 +26,7 @@ class Session:
         self.logged_steps = 0.0
         self.last_log_step: int | None = None
         self.is_saving_state = self.is_gathering_metrics = self.has_resumed = False
+        self.start_trackers: Callable[[], None] | None = None  # where the script has, on a rank that was not the first
         self.is_from_environment = False  # so that a plugin in code may replace it
         self._accelerator = accelerator
         setattr(accelerator, _ATTRIBUTE, self)
@@ -33,7 +35,10 @@ class Session:
     def job(self) -> LoopJob:
         """It starts with the first thing that is prepared for training, as making an Accelerator is no collective."""
         accelerator = self._accelerator
-        return LoopJob(self.options, self.job_options, accelerator.local_process_index, lambda: accelerator.scaler)
+        local_rank = accelerator.local_process_index
+        job = LoopJob(self.options, self.job_options, local_rank, lambda: accelerator.scaler, savings=self.savings)
+        AcceleratorState(accelerator, job)
+        return job
 
     @property
     def has_job(self) -> bool:

@@ -12,7 +12,15 @@ def extend_saves(module: ModuleType) -> None:
     wrap(module.Trainer, save_checkpoint=_save_checkpoint)
 
 
-def _save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
-    if job_of(trainer.accelerator) is not None and trainer.args.should_save:
-        checkpoints.mark_as_being_replaced(trainer_checkpoint_folder(trainer, trial))
-    return original(trainer, model, trial, *args, **kwargs)
+def _save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+    job = job_of(trainer.accelerator)
+
+    def write() -> None:
+        if job is not None and trainer.args.should_save:
+            checkpoints.mark_as_being_replaced(trainer_checkpoint_folder(trainer, trial))
+        original(trainer, model, trial, *args, **kwargs)
+
+    if job is None:
+        write()
+    while job is not None and not job.try_save(write):
+        pass

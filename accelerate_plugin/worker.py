@@ -16,6 +16,7 @@ import torch.distributed.nn.functional
 from accelerate import Accelerator, PartialState
 from filelock import FileLock
 
+from accelerate_plugin import elastic
 from accelerate_plugin.contract import GUARD_MESSAGE, GUARD_VARIABLE, LOADS_ONCE_VARIABLE, Launch
 from accelerate_plugin.patches import wrap
 from accelerate_plugin.plugin import Plugin
@@ -63,7 +64,7 @@ def _follow_environment() -> None:
         return _connect_on_cpus()
 
     _connect_on_cpus()  # transformers reads the variable before it makes a PartialState
-    _wrap_constructors(make_accelerator, find_place)
+    _wrap_constructors(plugin, make_accelerator, find_place)
     atexit.register(_destroy_gloo_group)
 
 
@@ -76,10 +77,11 @@ def _connect_on_cpus() -> bool:
     return on_cpu
 
 
-def _wrap_constructors(make_accelerator: Callable[..., None], is_on_cpu: Callable[[], bool]) -> None:
+def _wrap_constructors(plugin: Plugin, make_accelerator: Callable[..., None], is_on_cpu: Callable[[], bool]) -> None:
     def make_state(original: Callable[..., None], state: Any, cpu: bool = False, **kwargs: Any) -> None:
         # A bare PartialState() ignores ACCELERATE_USE_CPU, and would leave the processes unconnected.
-        original(state, is_on_cpu() or cpu, **kwargs)
+        with elastic.making_groups(plugin._options, plugin._job_options):
+            original(state, is_on_cpu() or cpu, **kwargs)
 
     wrap(PartialState, init=make_state)
     wrap(Accelerator, init=make_accelerator)
@@ -119,14 +121,15 @@ def _follow_launcher(launch: Launch) -> None:
         if session is not None:
             savings.append(session.savings)
 
-    _wrap_constructors(make_accelerator, lambda: launch.on_cpu)
+    _wrap_constructors(plugin, make_accelerator, lambda: launch.on_cpu)
 
     # The worker's own children inherit its environment, by then without the guard.
     if os.environ.get(GUARD_VARIABLE) == GUARD_MESSAGE:
         del os.environ[GUARD_VARIABLE]
         if launch.device is not None:
             os.environ[GUARD_VARIABLE] = launch.device
-        handshake_at_launch(plugin._options, launch.on_cpu)
+        if plugin._job_options.min_workers is None:  # or the job may be running already
+            handshake_at_launch(plugin._options, launch.on_cpu)
         atexit.register(_finish, savings)
 
 

@@ -154,6 +154,10 @@ class _FrontEnd:
         self._patches, self._job_patches = ExitStack(), ExitStack()
         self._patches.enter_context(wrap(Optimizer, "__init__", self._build_optimizer))
         self._patches.enter_context(wrap(DistributedDataParallel, "__init__", self._build_wrapper))
+        if self._job_options.min_workers is not None:
+            from lightning_demo.distributed.elastic.process_group import making_elastic_groups
+
+            self._patches.enter_context(making_elastic_groups(self._options, self._job_options))
         request.expect_job(asked_by)
 
     def close(self) -> None:
@@ -213,6 +217,7 @@ class _FrontEnd:
         from lightning_demo.job.plain import PlainJob
 
         self.job = job = PlainJob(self._options, self._job_options, device)
+        job.before_joining = lambda: self._take_over_new_optimizers(is_at_step=True)
         for patch in (
             wrap(DistributedDataParallel, "forward", self._forward),
             wrap(DistributedDataParallel, "register_comm_hook", self._register_comm_hook),

@@ -23,7 +23,7 @@ def remembering_unscaled_losses() -> AbstractContextManager[Any]:
     def scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if isinstance(scaled, Tensor) and scaled is not outputs:
-            scaled._demo_unscaled = outputs.detach()  # type: ignore[attr-defined]
+            scaled._demo_unscaled = outputs  # type: ignore[attr-defined]
         return scaled
 
     return wrap(GradScaler, "scale", scale)

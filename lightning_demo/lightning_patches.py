@@ -4,8 +4,8 @@ Installing ``lightning`` brings four packages, each with classes of its own. All
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -96,6 +96,27 @@ class TrainerPatches:
         self._around(connector, name, lambda _: handler())
         return lambda: original("agreed by all ranks", None)
 
+    def start_at(self, progress: Mapping[str, Any], go_to_batch: Callable[[], None]) -> None:
+        """From ``on_train_start``: begin the epoch of :func:`progress_before_batch` as usual, and then at its batch.
+
+        Lightning's own way to resume would also repeat or skip hooks, depending on where the checkpoint was saved.
+        """
+        fit_loop = self._trainer.fit_loop
+        loop = fit_loop.epoch_loop
+
+        def start_epoch(start_fetching: Callable[[], None]) -> None:
+            del loop.on_run_start
+            fetcher = training_fetcher(self._trainer)
+            fetched = fetcher.fetched
+            start_fetching()
+            fetcher.fetched = fetched
+            _load_progress(fit_loop, progress)
+            go_to_batch()
+            fetcher.fetched = max(fetcher.fetched, loop.batch_progress.current.ready)
+
+        _load_progress(fit_loop, progress)
+        self._around(loop, "on_run_start", start_epoch)
+
     def exit_as_on_sigterm(self) -> NoReturn:
         connector = self._trainer._signal_connector
         connector.received_sigterm = True
@@ -110,6 +131,51 @@ class TrainerPatches:
         original = require(type(owner), name)
         setattr(owner, name, lambda *args, **kwargs: around(lambda: original(owner, *args, **kwargs)))
         self._placed.append((owner, name))
+
+
+def training_fetcher(trainer: Any) -> Any:
+    """The iterator of the training batches. ``iter`` starts it again."""
+    return trainer.fit_loop._data_fetcher
+
+
+@contextmanager
+def as_before_batch(trainer: Any) -> Iterator[None]:
+    """From ``on_train_batch_start``, by when Lightning has counted the batch."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    now = progress.state_dict()
+    progress.total.ready, progress.current.ready = progress.total.ready - 1, progress.current.ready - 1
+    progress.is_last_batch = False
+    try:
+        yield
+    finally:
+        progress.load_state_dict(now)
+
+
+def progress_before_batch(trainer: Any) -> dict[str, Any]:
+    with as_before_batch(trainer):
+        counters = {name: each.state_dict() for name, each in _progress_in(trainer.fit_loop)}
+    return {"counters": counters, "batches_that_stepped": trainer.fit_loop.epoch_loop._batches_that_stepped}
+
+
+def _load_progress(fit_loop: Any, progress: Mapping[str, Any]) -> None:
+    for name, each in _progress_in(fit_loop):
+        each.load_state_dict(progress["counters"][name])
+    fit_loop.epoch_loop._batches_that_stepped = progress["batches_that_stepped"]
+
+
+def _progress_in(loop: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in vars(loop).items():
+        bases = {cls.__name__ for cls in type(value).__mro__}
+        if "_BaseProgress" in bases:
+            yield prefix + name, value
+        elif "_Loop" in bases:
+            yield from _progress_in(value, f"{prefix}{name}.")
+
+
+def memory_of_saves(checkpoint_callback: Any) -> dict[str, Any]:
+    """What a ``ModelCheckpoint`` decides by, besides its state dict."""
+    names = ("dirpath", "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+    return {name: value for name, value in vars(checkpoint_callback).items() if name in names}
 
 
 def start_method_of(strategy: Any) -> str:

@@ -1,9 +1,11 @@
 """Every patch of torch and every use of its private names. test_private_hooks.py fails when one of them moves."""
 
 import inspect
+import json
+import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache, partial, wraps
@@ -85,7 +87,7 @@ def timeout_of(group: Any) -> timedelta:
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
     """Of the group's later collectives."""
-    if timeout_of(group) != timeout:
+    if not isinstance(group, PythonProcessGroup) and timeout_of(group) != timeout:
         (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
@@ -96,6 +98,61 @@ def collectives_begun() -> int:
         return 0 if group is None else int(group._get_sequence_number_for_group())
     except RuntimeError:  # a backend that does not count
         return 0
+
+
+class PythonProcessGroup(dist.ProcessGroup):
+    """What torch asks of a group that has no backend in C++, and the older names of three collectives."""
+
+    def __init__(self, rank: int, size: int, backend: str, name: str) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self._backend, self._name = backend, name
+
+    def collectives_begun(self) -> int:
+        raise NotImplementedError
+
+    def getBackendName(self) -> str:
+        return self._backend
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
+    def _set_group_name(self, name: str) -> None: ...
+
+    def _set_group_desc(self, description: str) -> None: ...
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.collectives_begun()
+
+    def _allgather_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single(*args, **kwargs)
+
+    def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single(*args, **kwargs)
+
+    def alltoall_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.all_to_all_single(*args, **kwargs)
+
+
+def announce_agents(store: dist.Store, ranks_of_each: Sequence[int]) -> None:
+    """What torchrun's agents, all but the first, write to its store as they start."""
+    for node, ranks in list(enumerate(ranks_of_each))[1:]:
+        role = {"role": os.environ["ROLE_NAME"], "rank": node, "local_world_size": ranks}
+        store.set(f"torchelastic/role_info/{node}", json.dumps(role))
+
+
+def release_agents(store: dist.Store) -> None:
+    """From the barrier at which torchrun's agents wait once their ranks have ended."""
+    store.set("torchelastic/agent/terminal_state/last_member", "")
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    """Also in a mapping that torch does not know, such as a tokenizer's batch."""
+    for leaf in tree_leaves(item):
+        yield from tensors_in(dict(leaf)) if isinstance(leaf, Mapping) else [leaf] * isinstance(leaf, Tensor)
 
 
 class HookedOptimizer(Optimizer):
@@ -229,8 +286,9 @@ def calling_around_collectives(around: Callable[[str, Any, list[Tensor], Callabl
         _collective_callers.append(around)
         stack.callback(_collective_callers.remove, around)
         for kind, (names, place) in COLLECTIVE_METHODS.items():
-            for name in vars(dist.ProcessGroup).keys() & names:
-                stack.enter_context(wrap(dist.ProcessGroup, name, partial(collective, kind, place)))
+            for cls in (dist.ProcessGroup, *PythonProcessGroup.__subclasses__()):
+                for name in vars(cls).keys() & names:
+                    stack.enter_context(wrap(cls, name, partial(collective, kind, place)))
         yield
 
 

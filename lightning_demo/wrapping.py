@@ -18,6 +18,10 @@ Around = Callable[..., Any]  # it gets the original function, and then the call'
 _REMOVED = "_demo_removed"  # on a wrapper that was taken off: itself, and what it had replaced
 
 
+class _Property(property):
+    """Unlike a plain one, it can be marked."""
+
+
 def wrap(owner: Any, name: str, around: Around) -> ExitStack:
     """Have ``owner.name(...)`` call ``around(original, ...)``, until the result is closed or its ``with`` block ends.
 
@@ -54,14 +58,16 @@ def wrap_everywhere(function: Callable[..., Any], around: Around) -> ExitStack:
 def _wrap(stored: Any, function: Any, around: Around, replace: Callable[[Any, Any], None]) -> ExitStack:
     """``stored`` is the function as its owner holds it, which may be a descriptor."""
     is_class_method = isinstance(stored, classmethod)  # it must get the subclass that it is called on
-    original = stored.__func__ if is_class_method else function
+    original: Any = stored.__func__ if is_class_method else stored.fget if isinstance(stored, property) else function
     call = partial(around, original)
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
-    ours: Any = classmethod(wrapper) if is_class_method else wrapper
+    ours: Any = (
+        classmethod(wrapper) if is_class_method else _Property(wrapper) if isinstance(stored, property) else wrapper
+    )
 
     def remove() -> None:
         nonlocal call

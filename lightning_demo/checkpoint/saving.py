@@ -15,6 +15,7 @@ from lightning_demo.checkpoint.rank_files import RankFiles
 from lightning_demo.checkpoint.shard_files import older_shards, write_shards
 from lightning_demo.checkpoint.staging import Staging
 from lightning_demo.distributed import context
+from lightning_demo.distributed.elastic.process_group import is_leader
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.optim.state_dicts import consolidate
 from lightning_demo.sync.checkpoint import KEY, merge
@@ -22,6 +23,10 @@ from lightning_demo.sync.engine import Engine, has_engine
 from lightning_demo.sync.params import tensors_of
 
 _MOST_GATHERED_PARAMETERS = 1 << 20  # of all workers together, which is at most 16 MiB of state
+
+
+class SaveInterrupted(RuntimeError):
+    """Under ``min_workers``: a worker was lost before its part was complete. All that are left raise it."""
 
 
 class _Job(Protocol):
@@ -72,6 +77,16 @@ class Save:
         return bool(self.of_rank_0(workers > 1 and workers * numbers > _MOST_GATHERED_PARAMETERS))
 
     @property
+    def is_first(self) -> bool:
+        """Whether this rank writes the main file. It is the one that has gathered the others' state."""
+        return self._world.rank == 0 if self.is_together else is_leader()
+
+    @property
+    def may_be_in_background(self) -> bool:
+        """Not where it might have to be made again."""
+        return self._context is None or self._context.elastic is None
+
+    @property
     def has_rank_files(self) -> bool:
         return bool(self._entries)
 
@@ -116,7 +131,7 @@ class Save:
         for pointer in self._pointers:
             pointer.update(self.whereabouts(folder))
         if self.is_together:
-            self._job.require("the end of its rank file")
+            self._require("the end of its rank file")
             # Listed now, as a later save may have begun by the time they are removed.
             ranks_on_disk, older = files.survey(self.id)
             self.shares_rank_0s_disk = 0 in ranks_on_disk
@@ -158,9 +173,19 @@ class Save:
         )
         return f"{path}.partial"
 
+    def require_whole(self) -> None:
+        """Before anything is replaced. Collective, if the ranks are saving together."""
+        elastic = self._context and self._context.elastic
+        if self.is_together and elastic and not elastic.is_whole():
+            raise SaveInterrupted("A worker was lost during this save, so the last checkpoint is kept. Save again.")
+
+    def _require(self, occasion: str) -> None:
+        self._job.require(occasion)
+        self.require_whole()
+
     def _wait(self, occasion: str) -> None:
         if self.is_together and not self.is_in_background:
-            self._job.require(occasion)
+            self._require(occasion)
         elif self.is_together and self._context is not None:
             self._context.barrier.require_in_background(occasion, self.id)
 

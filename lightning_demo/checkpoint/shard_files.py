@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn import Module
 
 from lightning_demo.checkpoint.folders import Folder
+from lightning_demo.distributed.elastic.process_group import is_joining
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.torch_patches import is_dtensor
 
@@ -43,6 +44,8 @@ def read_shards(saved: Mapping[str, Any], folder: Folder, module: Module) -> Map
     """What to pass to the module's ``load_state_dict``, whether it is sharded or not. Call it on every rank."""
     if POINTER not in saved:
         return saved
+    if is_joining():
+        return module.state_dict()
     import torch.distributed.checkpoint as dcp
 
     from lightning_demo.checkpoint.shard_reader import METADATA, ShardReader

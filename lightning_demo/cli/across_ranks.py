@@ -51,9 +51,9 @@ def examine(device_type: str | None, local_rank: int, timeout: float) -> Iterato
         )
         return
     try:
-        yield from _merge(Communicator().all_gather_object(own))
+        yield from _merge([[Finding(*each) for each in theirs] for theirs in Communicator().all_gather_object(own)])
         topology = context.join(local_rank, options, {})
-        hardware = topology.world.all_gather_object(Hardware.of(device))
+        hardware = [Hardware(*each) for each in topology.world.all_gather_object(Hardware.of(device))]
         yield _check_ranks(topology, hardware)
         yield from _check_hardware(hardware)
         yield from _check_links(topology, device)

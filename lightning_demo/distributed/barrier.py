@@ -71,7 +71,7 @@ class StoreBarrier:
             for _ in watchdog.poll(watchdog.grace_period):
                 if self._store.add(self._key(topic), 0) % _ROUND:
                     return True
-                if watchdog.cause or watchdog.count_leaving() == watchdog.size:
+                if watchdog.cause or watchdog.are_all_leaving():
                     break
         return False
 
@@ -121,7 +121,7 @@ class StoreBarrier:
                     caught_up_at = waited
                 # A rank with no new heartbeat is not late. It may be cut off, and is waited for as DDP would.
                 is_late = waited - caught_up_at > watchdog.grace_period and peer != before
-                reason = "" if peer.barrier == key else self._why_absent(key, watchdog.successor, peer, is_late)
+                reason = "" if peer.barrier == key else self._why_successor_is_absent(peer, is_late)
                 if reason:
                     return reason
                 checked_at, before = waited, peer
@@ -133,19 +133,24 @@ class StoreBarrier:
             watchdog.sound(f"Rank {watchdog.rank} waited at {key.rpartition('/')[2]}, but {reason}.")
         return reason
 
-    def _why_absent(self, key: str, rank: int, peer: Heartbeat, is_late: bool) -> str:
-        """Why a rank will not arrive, or "" if it still may."""
-        ours, is_required = self._watchdog.heartbeat(), key.endswith(_REQUIRED)
-        if peer.has_exited:
-            return f"rank {rank} exited after {peer.steps} steps"
-        if peer.steps > ours.steps:
-            return f"rank {rank} {_AHEAD} {peer.steps}"
-        if peer.sharded_passes > ours.sharded_passes and self._shares_worker_with_successor:
-            return f"rank {rank} has begun the forward pass of step {peer.steps + 1}"
-        if peer.collectives > ours.collectives and (is_late or not is_required):
-            return f"rank {rank} is waiting in a collective that the script started after {peer.steps} steps"
-        prefix, _, topic = peer.barrier.rpartition("/")
-        # A rank at another optional barrier will give that one up.
-        if prefix == key.rpartition("/")[0] and (topic.endswith(_REQUIRED) or not is_required):
-            return f"rank {rank} reached {topic.rstrip(_REQUIRED + _PATIENT)} instead"
-        return f"rank {rank} is busy elsewhere" if is_late and not key.endswith((_REQUIRED, _PATIENT)) else ""
+    def _why_successor_is_absent(self, peer: Heartbeat, is_late: bool) -> str:
+        watchdog = self._watchdog
+        return why_absent(watchdog.heartbeat(), watchdog.successor, peer, is_late, self._shares_worker_with_successor)
+
+
+def why_absent(ours: Heartbeat, rank: int, peer: Heartbeat, is_late: bool, shares_worker: bool) -> str:
+    """Why a rank will not arrive at the barrier where ``ours`` waits, or "" if it still may."""
+    key, is_required = ours.barrier, ours.barrier.endswith(_REQUIRED)
+    if peer.has_exited:
+        return f"rank {rank} exited after {peer.steps} steps"
+    if peer.steps > ours.steps:
+        return f"rank {rank} {_AHEAD} {peer.steps}"
+    if peer.sharded_passes > ours.sharded_passes and shares_worker:
+        return f"rank {rank} has begun the forward pass of step {peer.steps + 1}"
+    if peer.collectives > ours.collectives and (is_late or not is_required):
+        return f"rank {rank} is waiting in a collective that the script started after {peer.steps} steps"
+    prefix, _, topic = peer.barrier.rpartition("/")
+    # A rank at another optional barrier will give that one up.
+    if prefix == key.rpartition("/")[0] and (topic.endswith(_REQUIRED) or not is_required):
+        return f"rank {rank} reached {topic.rstrip(_REQUIRED + _PATIENT)} instead"
+    return f"rank {rank} is busy elsewhere" if is_late and not key.endswith((_REQUIRED, _PATIENT)) else ""

@@ -1,7 +1,6 @@
 """Collectives among a group of ranks."""
 
 import io
-import pickle
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from lightning_demo.differences import describe_differences
 from lightning_demo.distributed.all_to_all import Exchanges, InThread, OnSideStream
+from lightning_demo.distributed.serialization import bytes_of, dumps, loads
 from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.ops.reductions import checksum
 
@@ -21,6 +21,9 @@ _GATHER_CHUNK_BYTES = 64 << 20  # from all ranks together
 _all_gather_into_tensor = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 Pending = Callable[[], Tensor]  # call it once, to wait for the result
+# What takes the place of exchanges among all ranks once one is lost. It gets a function that stacks a row from each of
+# the first so many live ranks, which take turns if they are too few.
+AfterLoss = Callable[[Callable[[Tensor, int], Tensor]], tuple[Tensor, ...]]
 
 
 class Communicator:
@@ -102,7 +105,9 @@ class Communicator:
     def sum_(self, tensor: Tensor) -> Tensor:
         return self.start_sum_(tensor)()
 
-    def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+    def start_exchanges(
+        self, exchanges: Exchanges, device: torch.device, after_loss: AfterLoss = lambda _: ()
+    ) -> Callable[[], tuple[Tensor, ...]]:
         """Start a function that makes all-to-all exchanges on ``device``. Other collectives may overtake it."""
         group: Any = self.group or dist.group.WORLD
         sending = sending_device(backends_of(group), device)
@@ -117,12 +122,13 @@ class Communicator:
         return result
 
     def all_gather_object(self, item: Any) -> list[Any]:
+        """Of plain data. A named tuple arrives as a plain one."""
         if self.size == 1:
             return [item]
-        data = pickle.dumps(item)
+        data = dumps(item)
         longest = int(self.all_gather(torch.tensor(len(data), device="cpu")).max())
         padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
-        return [pickle.loads(row.numpy().data) for row in self.all_gather(padded)]
+        return [loads(bytes_of(row)) for row in self.all_gather(padded)]
 
     def differences(self, description: Mapping[str, Any]) -> str:
         """What differs between the ranks' descriptions, in the words of a message. Empty if nothing does."""
@@ -157,7 +163,14 @@ class Communicator:
             return [state]
         own = io.BytesIO()
         torch.save(state, own)
-        data = torch.frombuffer(own.getbuffer(), dtype=torch.uint8)
+        states = []
+        for file in self._gather_files(torch.frombuffer(own.getbuffer(), dtype=torch.uint8)):
+            with file:
+                file.seek(0)
+                states.append(torch.load(file, map_location="cpu", weights_only=True))
+        return states
+
+    def _gather_files(self, data: Tensor) -> list[io.BytesIO]:
         sizes = self.all_gather(torch.tensor(len(data), device="cpu")).tolist()
         files = [io.BytesIO() for _ in sizes] if self.rank == 0 else []
         chunk = self._stage(data.new_zeros(min(max(sizes), _GATHER_CHUNK_BYTES // self.size)))
@@ -168,12 +181,7 @@ class Communicator:
             self._wait(dist.gather(chunk, parts or None, self._global_rank(0), group=self.group, async_op=True), chunk)
             for file, part, size in zip(files, parts, sizes, strict=False):
                 file.write(part[: max(size - start, 0)].cpu().numpy().data)
-        states = []
-        for file in files:
-            with file:
-                file.seek(0)
-                states.append(torch.load(file, map_location="cpu", weights_only=True))
-        return states
+        return files
 
     def _wait(self, work: Any, sent: Tensor) -> None:
         if self.watchdog is None:

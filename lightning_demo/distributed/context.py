@@ -7,7 +7,7 @@ import sys
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from multiprocessing.util import Finalize
 from typing import Any
@@ -19,6 +19,10 @@ from lightning_demo.differences import describe_differences
 from lightning_demo.distributed import open_files
 from lightning_demo.distributed.barrier import StoreBarrier
 from lightning_demo.distributed.communicator import Communicator, backends_of
+from lightning_demo.distributed.elastic.communicator import topology_of
+from lightning_demo.distributed.elastic.process_group import current_world
+from lightning_demo.distributed.elastic.votes import ElasticBarrier
+from lightning_demo.distributed.elastic.world import ElasticWorld
 from lightning_demo.distributed.topology import Topology, ranks_per_worker
 from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.options.job import JobOptions
@@ -26,11 +30,11 @@ from lightning_demo.torch_patches import set_timeout, timeout_of
 
 
 class DistributedContext:
-    """Exists only where there are several ranks."""
+    """Exists only where there are several ranks. It has an ``elastic`` world under ``min_workers``."""
 
-    def __init__(self, topology: Topology, watchdog: Watchdog, nodes: int) -> None:
-        self.topology, self.watchdog, self.nodes = topology, watchdog, nodes
-        self.barrier = StoreBarrier(watchdog, topology.intra_node.size)
+    def __init__(self, topology: Topology, watchdog: Watchdog, nodes: int, elastic: ElasticWorld | None = None) -> None:
+        self.topology, self.watchdog, self.nodes, self.elastic = topology, watchdog, nodes, elastic
+        self.barrier = StoreBarrier(watchdog, topology.intra_node.size) if elastic is None else ElasticBarrier(elastic)
         self.exit_hooks: list[Callable[[], None]] = []  # run while the other ranks can still be reached
         self._world, self._pid, self._has_left = weakref.ref(dist.group.WORLD), os.getpid(), False
 
@@ -65,10 +69,43 @@ def current() -> DistributedContext | None:
 def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> Topology:
     """Check that the ranks' settings agree, form their topology, and start a watchdog. Call it on every rank."""
     global _current
-    world, previous = Communicator(), current()
-    if world.size == 1:
+    elastic = current_world()
+    if Communicator().size == 1:
         ranks_per_worker([0], options.ranks_per_worker)
         return Topology.of_group()
+    if elastic is None and options.min_workers is not None:
+        raise RuntimeError(
+            "min_workers must be known before the process group is made, and this one was made without it. Build the"
+            " plugin before the Accelerator or the TrainingArguments, call lightning_demo.ddp.enable() before"
+            " init_process_group(), or set the options in the file that LIGHTNING_DEMO names."
+        )
+    _current = _connect(local_rank, options, settings) if elastic is None else _connect_elastic(elastic, settings)
+    # atexit runs before the frameworks' handlers destroy the group; a spawned worker only runs the finalizer.
+    atexit.unregister(leave)
+    atexit.register(leave)
+    Finalize(None, leave, exitpriority=1)
+    return _current.topology
+
+
+def _connect_elastic(world: ElasticWorld, settings: Mapping[str, Any]) -> DistributedContext:
+    """All fits share the world's watchdog, as a rank that fell silent between two would be dropped."""
+    ours = current()
+    if ours is None:
+        ours = DistributedContext(topology_of(world), world.watchdog, world.nodes, world)
+    world.watchdog.check()
+    world.watchdog.arm()
+    _require_same(ours.topology.world.all_gather_object(settings))
+    return ours
+
+
+def _require_same(all_settings: Sequence[Mapping[str, Any]]) -> None:
+    differences = describe_differences(all_settings)
+    if differences:
+        raise RuntimeError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
+
+
+def _connect(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> DistributedContext:
+    world, previous = Communicator(), current()
     if _current is not None:
         _current.watchdog.stop()
     timeout, is_sound = apply_timeout(options), previous is None or not previous.watchdog.cause
@@ -79,9 +116,7 @@ def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> T
     own = {**settings, **vars(options), "report": None}, local_rank, uuid.uuid4().hex[:8], is_sound
     gathered = world.all_gather_object((*own, open_files.raise_limit()))
     all_settings, local_ranks, names, sound, rooms = zip(*gathered, strict=True)
-    differences = describe_differences(all_settings)
-    if differences:
-        raise RuntimeError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
+    _require_same(all_settings)
     node_size = ranks_per_worker(local_ranks, options.ranks_per_worker, whole_node=bool(options.shard))
     if previous is None:  # later fits share the groups
         sockets = open_files.sockets_of_groups(backends_of(None).values(), world.size // node_size, node_size)
@@ -95,12 +130,7 @@ def join(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> T
     watchdog.liveness.watch(topology.world.all_gather_object(watchdog.liveness.address)[watchdog.successor])
     topology.supervise(watchdog)
     watchdog.start()
-    _current = DistributedContext(topology, watchdog, nodes=max(local_ranks.count(0), 1))
-    # atexit runs before the frameworks' handlers destroy the group; a spawned worker only runs the finalizer.
-    atexit.unregister(leave)
-    atexit.register(leave)
-    Finalize(None, leave, exitpriority=1)
-    return topology
+    return DistributedContext(topology, watchdog, nodes=max(local_ranks.count(0), 1))
 
 
 def apply_timeout(options: JobOptions) -> float:
@@ -124,10 +154,7 @@ def _on_sigterm(number: int, frame: Any) -> None:
     if context is None:
         signal.raise_signal(number)
     else:
-        # From a thread, as the signal may have interrupted a call to the store.
-        threading.Thread(
-            target=context.watchdog.sound, args=(f"Rank {context.watchdog.rank} received SIGTERM.",)
-        ).start()
+        context.watchdog.report_signal("SIGTERM")
         raise SystemExit(128 + number)
 
 

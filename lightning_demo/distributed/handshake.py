@@ -15,6 +15,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from lightning_demo.differences import describe_differences
+from lightning_demo.distributed.elastic.process_group import current_world
 from lightning_demo.options import Options
 from lightning_demo.torch_patches import default_store
 
@@ -37,7 +38,7 @@ def handshake_at_launch(options: Options, on_cpu: bool) -> None:
 
 
 def handshake_in_group(options: Options, on_cpu: bool) -> None:
-    if dist.is_initialized() and not _is_done:
+    if dist.is_initialized() and not _is_done and current_world() is None:  # which has compared the settings
         store = _launcher_store() or default_store()
         _handshake(store, dist.get_rank(), dist.get_world_size(), options, on_cpu, _SCRIPT_SECONDS)
 

@@ -85,7 +85,8 @@ class Topology:
 
     def name(self, worker: int) -> str:
         """A worker in the words of a message."""
-        first, count = worker * self.intra_node.size, self.intra_node.size
+        count = self.intra_node.size
+        first = (self.world.global_ranks or [0])[worker * count]
         return f"rank {first}" if count == 1 else f"ranks {first} to {first + count - 1}"
 
 

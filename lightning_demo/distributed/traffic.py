@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+
+from lightning_demo.distributed.elastic.roster import Event
 
 SCRIPT_FIELDS = ("script_collectives", "script_bytes", "script_seconds")
 # Bytes are a whole worker's on the slow link, except node_bytes: what one rank sends within its worker.
@@ -37,6 +39,7 @@ class JobFacts(NamedTuple):
     model: str = ""  # its name, or those of several
     parameters: int = 0
     started_at: float | None = None  # in seconds since the epoch
+    events: Sequence[Event] = ()  # under min_workers; the list grows as they happen
 
 
 class Traffic:

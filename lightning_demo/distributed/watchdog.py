@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -47,24 +48,43 @@ class Clock(Protocol):
     def sleep(self, seconds: float, /) -> None: ...
 
 
+class Peers(Protocol):
+    """The ranks of a job that goes on without those that it loses."""
+
+    @property
+    def live(self) -> list[int]: ...
+    @property
+    def staying(self) -> int: ...
+    def make_store(self) -> Store: ...
+    def drop_silent(self) -> None: ...
+    def close(self, why: str) -> None: ...
+
+
 class Watchdog:
     """A thread on each rank that sends heartbeats, checks the next rank's, and shares the job's first failure.
 
     A silent rank only earns a warning, as it may be suspended or hold the GIL. As under DDP, the job fails once a rank
-    has waited for it for ``timeout``.
+    has waited for it for ``timeout``. With ``peers``, a rank that is silent, or fails by itself, only leaves the job.
 
     ``store`` defaults to the process group's. A test passes its own with a ``clock``, and calls :meth:`tick` itself.
     """
 
     def __init__(
-        self, name: str, rank: int, size: int, timeout: float, store: dist.Store | None = None, clock: Clock = time
+        self,
+        name: str,
+        rank: int,
+        size: int,
+        timeout: float,
+        store: dist.Store | None = None,
+        clock: Clock = time,
+        peers: Peers | None = None,
     ) -> None:
         self.rank, self.size, self.timeout, self.clock = rank, size, timeout, clock
         # How long a suspected deadlock must last, and how long the main thread gets to act on a failure.
         self.grace_period = min(timeout / 4, _MAX_GRACE_PERIOD)
         self.interval = max(TICK_SECONDS, size / _TICKS_A_SECOND)  # between two ticks
-        self.successor = (rank + 1) % size
-        self.store, self.liveness = Store(name, timeout, store), LivenessProbe()
+        self._peers, self._own_error = peers, ""
+        self.store = Store(name, timeout, store) if peers is None else peers.make_store()
         self.steps, self.sharded_passes, self.barrier = 0, 0, ""
         self.cause = ""  # of the job's failure, once this rank knows it
         self.is_armed = True  # while training; afterwards the ranks need not stay in step
@@ -80,6 +100,19 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="lightning-demo watchdog", daemon=True)
         self.send_heartbeat()
 
+    @cached_property
+    def liveness(self) -> LivenessProbe:
+        return LivenessProbe()
+
+    @property
+    def successor(self) -> int:
+        others = self._others
+        return next((rank for rank in others if rank > self.rank), others[0] if others else self.rank)
+
+    @property
+    def _others(self) -> list[int]:
+        return [rank for rank in (range(self.size) if self._peers is None else self._peers.live) if rank != self.rank]
+
     def start(self) -> None:
         """Call it once every rank has built its watchdog."""
         self._thread.start()
@@ -91,7 +124,7 @@ class Watchdog:
 
     def hurry(self) -> None:
         """Take a silent rank for dead soon: a launcher sends SIGTERM when one has died, and waits for the rest."""
-        self._is_hurried = True
+        self._is_hurried = self._peers is None
         self._stop_waiting_for_store()
 
     def heartbeat(self) -> Heartbeat:
@@ -106,7 +139,8 @@ class Watchdog:
             self.store.write_heartbeat(self.rank, self.heartbeat())
 
     def read_successor(self) -> Heartbeat:
-        return self.store.read_heartbeats([self.successor])[self.successor]
+        (heartbeat,) = self.store.read_heartbeats([self.successor]).values()
+        return heartbeat
 
     def describe_killed_successor(self) -> str:
         """Empty unless the next rank's process is known to be gone. A collective would have noticed that by itself."""
@@ -166,11 +200,29 @@ class Watchdog:
         self._disarm()
         if isinstance(error, JobFailed) or self.cause:
             return
+        if self._peers is not None:
+            self._own_error = self.describe_own_end(error)
+            return
         own = f"Rank {self.rank} failed with {type(error).__name__}: {error}"[:2000]
         lost_peer = isinstance(error, RuntimeError) and any(word in str(error) for word in ("gloo", "NCCL"))
         self.sound((self.diagnose() if lost_peer else "") or own)
         if self.cause != own:
             self._print(self.cause)
+
+    def report_signal(self, name: str) -> None:
+        """The process is about to end on it."""
+        if self._peers is not None:
+            self._own_error = f"it has received {name}"
+        else:  # from a thread, as the signal may have interrupted a call to the store
+            threading.Thread(target=self.sound, args=(f"Rank {self.rank} received {name}.",)).start()
+
+    def describe_own_end(self, error: BaseException | None) -> str:
+        """For peers that go on. Empty if this rank has simply finished."""
+        return self._own_error or (f"it failed with {type(error).__name__}: {error}"[:500] if error else "")
+
+    def arm(self) -> None:
+        """Another fit begins."""
+        self.is_armed, self._own_error = True, ""
 
     def wait(self, work: Any, blocks_host: bool) -> None:
         """Wait for one of our collectives. Where that blocks the host, a failure of the job ends the wait."""
@@ -191,10 +243,10 @@ class Watchdog:
         except RuntimeError as error:
             self.fail(self.diagnose() or f"A collective failed on rank {self.rank} in step {self.steps}: {error}")
 
-    def count_leaving(self) -> int:
-        """Say that this rank has run out of script. Returns how many ranks have."""
+    def are_all_leaving(self) -> bool:
+        """Say that this rank has run out of script, and learn whether all have."""
         was_leaving, self._is_leaving = self._is_leaving, True
-        return self.store.add("leaving", not was_leaving)
+        return self.store.add("leaving", not was_leaving) >= (self.size if self._peers is None else self._peers.staying)
 
     def leave(self) -> None:
         """Call it as the process exits."""
@@ -204,10 +256,12 @@ class Watchdog:
         with suppress(RuntimeError):
             self.send_heartbeat()
             # The store may go down with this process, and a launcher kills the others as soon as it has exited.
-            self.count_leaving()
+            self.are_all_leaving()
             for _ in self.poll(2 * self._diagnosis_seconds if self.cause else 0):
-                if self.count_leaving() == self.size:
+                if self.are_all_leaving():
                     break
+        if self._peers is not None:
+            self._peers.close(self._own_error)
         if self.cause:
             # A group with an abandoned collective blocks in its destructor, where no Python thread can help.
             faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=os.open(os.devnull, os.O_WRONLY))
@@ -215,6 +269,8 @@ class Watchdog:
     def tick(self) -> None:
         """One round of the thread's work. It sets :attr:`cause` if the job has failed."""
         self.send_heartbeat()
+        if self._peers is not None:
+            self._peers.drop_silent()
         cause, ours, theirs = self.store.read("failure"), self.heartbeat(), self.read_successor()
         for callback in self.tick_callbacks:
             callback()
@@ -230,7 +286,8 @@ class Watchdog:
             elif self._unchanged_ticks * self.interval > self.grace_period:
                 cause = _describe_deadlock({self.rank: ours, self.successor: theirs})
                 cause = cause or self._describe_stuck_gpu(theirs)
-            self._warn_of_silence(f"Rank {self.successor}", silent_seconds)
+            if self._peers is None:
+                self._warn_of_silence(f"Rank {self.successor}", silent_seconds)
         if cause:
             self.sound(cause)
             if self.is_armed:
@@ -292,7 +349,9 @@ class Watchdog:
     def diagnose(self) -> str:
         """Why a wait for the other ranks failed, or "" if the store does not show it."""
         self._stop_waiting_for_store()
-        seconds, others = self._diagnosis_seconds, [rank for rank in range(self.size) if rank != self.rank]
+        seconds, others = self._diagnosis_seconds, self._others
+        if not others:
+            return ""
         try:
             # Reading every heartbeat is costly, so the ranks leave it to the first one.
             cause = self._await_failure(2 * seconds) if self.store.add("diagnoses", 1) > 1 else ""

@@ -1,6 +1,6 @@
 """One strategy's or one Accelerator's models and optimizers, and the points at which their ranks synchronize."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from math import inf
@@ -13,11 +13,15 @@ from torch.optim import Optimizer
 
 from lightning_demo.checkpoint.lone_saves import LoneSaves
 from lightning_demo.checkpoint.rank_files import RankFileLoader
+from lightning_demo.checkpoint.saving import SaveInterrupted
 from lightning_demo.distributed import context
+from lightning_demo.distributed.elastic.process_group import is_joining
 from lightning_demo.distributed.stragglers import Stragglers
+from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.job.skipped_steps import SkippedSteps
 from lightning_demo.job.sources import layers_of
 from lightning_demo.job.takeover import OPTIMIZERS, sort_parameters, take_over
+from lightning_demo.membership.membership import Membership
 from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
 from lightning_demo.optim.hardware import require_same_rounding
@@ -54,11 +58,14 @@ class Job:
         self._patches, self._watches_zero_grad = ExitStack(), False
         finalize(self, self._patches.close)
         self._unheld = UnheldParameters(self.topology, lambda: self._stepping_engines)
-        self.rank_files = RankFileLoader(proxy(self), job_options.allow_missing_ranks)
+        ours = context.current()
+        self.membership = None if ours is None or ours.elastic is None else Membership(self, ours.elastic, ours.barrier)
+        # What a joining rank loads is replaced by the job's state.
+        self.rank_files = RankFileLoader(proxy(self), job_options.allow_missing_ranks or is_joining())
+        self._is_saving_together = False
         self.forget()
         self.meter = Meter(self.topology, job_options, self.takes_local_steps)
         self._stragglers: Stragglers | None = None
-        ours = context.current()
         if ours is not None:
             ours.exit_hooks.append(partial(_before_exit, ref(self)))  # the context lasts as long as the process
             self._stragglers = Stragglers(ours.watchdog) if cast(Any, options).diagnostics else None
@@ -86,6 +93,11 @@ class Job:
     @property
     def _stepping_engines(self) -> list[Engine]:
         return [engine_of(each) for each in self.optimizers if not shares_nothing(each)]
+
+    @property
+    def modules(self) -> list[Module]:
+        """The models and their moving averages."""
+        return list(dict.fromkeys([*self.models, *self._with_buffers]))
 
     @property
     def weights_may_differ(self) -> bool:
@@ -141,7 +153,8 @@ class Job:
         self.optimizers.append(optimizer)
         self.rank_files.serve(engine_of(optimizer))
         self._unheld.watch()
-        self.meter.measure_link([param.tensor for param in ParamSet(optimizer.param_groups).all])
+        if self.membership is None or self.membership.world.is_as_it_began:
+            self.meter.measure_link([param.tensor for param in ParamSet(optimizer.param_groups).all])
         return line
 
     def replace_optimizers(self, optimizers: Sequence[Optimizer]) -> list[str]:
@@ -172,6 +185,8 @@ class Job:
                 yield
                 return
         engine = engine_of(optimizer) if has_engine(optimizer) else None
+        if self.membership is not None:
+            self.membership.before_step()
         self._restore_extras()  # Lightning runs the forward pass inside the step
         if self._finite_buffers.has_buffers and not self._is_told_of_losses:  # the script calls loss.backward() itself
             gradients = [local(param.grad).to_dense() for param in _params(optimizer) if param.grad is not None]
@@ -197,6 +212,8 @@ class Job:
         if self.takes_local_steps:  # the script may have exported the model since the forward pass
             self._restore_local_weights()
         self.meter.add_loss(loss, share)
+        if self.membership is not None:
+            self.membership.samples.weigh(loss)
         if isinstance(loss, Tensor):
             self._is_told_of_losses = True
             self._finite_buffers.repair(local(loss))
@@ -239,10 +256,41 @@ class Job:
             self._stragglers.note_step(sum(each.traffic.total("wait_seconds") for each in self.engines))
             traffic.stragglers = self._stragglers.figures
         self.meter.after_step(traffic)
+        if self.membership is not None:
+            self.membership.after_step()
         if self.shows_agreed_after_step:
             self.show_agreed_weights([optimizer])
         if self._lone_saves is not None:
             self._lone_saves.note_update()
+
+    @contextmanager
+    def regrouping(self, workers: int) -> Iterator[None]:
+        """Wrap a change in the workers. Afterwards, a rank that has joined is in the same state as the others."""
+        self._reshard()
+        with ExitStack() as stack:
+            for engine in self.engines:
+                stack.enter_context(engine.regrouping(workers))
+            yield
+        self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
+        for parts in map(job_parts_of, self.engines):
+            if parts.loaded_extras is not None:
+                parts.loaded_extras = {
+                    name: each for name, each in parts.loaded_extras.items() if name != "buffer_stream"
+                }
+
+    def counts(self) -> dict[str, Any]:
+        """What decides on later collectives, and so must be the same on a rank that joins."""
+        parts, watchdog = self._parts_with_state(), cast(Watchdog, self.topology.world.watchdog)
+        states = {name: parts[name].state_dict() for name in ("scaler", "skipped_steps") if parts[name] is not None}
+        return {"parts": states, "watchdog": [watchdog.steps, watchdog.sharded_passes]}
+
+    def load_counts(self, counts: Mapping[str, Any]) -> None:
+        watchdog = cast(Watchdog, self.topology.world.watchdog)
+        watchdog.steps, watchdog.sharded_passes = counts["watchdog"]
+        for name, state in counts["parts"].items():
+            if state:
+                self._parts_with_state()[name].load_state_dict(state)
+        self._buffers, self.holds_average = SharedBuffers(), True
 
     def all_arrive(self, topic: str) -> bool:
         """Whether all ranks are at this point. It never hangs if they are not."""
@@ -342,6 +390,9 @@ class Job:
         """Call it before any ``state_dict`` is taken. Returns whether all ranks take part."""
         is_alone = self.holds_shards_alone()
         is_together = not is_alone and self.swap_in_average(verify=True) and self.all_arrive("a save")
+        self._is_saving_together = is_together
+        if is_together and self.membership is not None:
+            self.membership.regroup_if_lost()
         watchdog = self.topology.world.watchdog
         if watchdog is not None and not is_together:
             watchdog.check_unless_raised()  # or a routine save would replace a whole checkpoint with a partial one
@@ -361,6 +412,21 @@ class Job:
             job_parts_of(engine).set_extras(extras, engine.steps)
         return is_together
 
+    def try_save(self, write: Callable[[], object]) -> bool:
+        """False if a worker was lost meanwhile, so that the save must be made again, from its start.
+
+        Nothing is written where the job may be going on without this rank.
+        """
+        if self.membership is None:
+            write()
+        elif self.membership.world.may_write():
+            try:
+                write()
+            except SaveInterrupted:
+                return False
+            return not self._is_saving_together or self.membership.world.is_whole()
+        return True
+
     def finish(self, occasion: str | None = None) -> None:
         """Training has ended: complete what is under way, and :meth:`swap_in_average`."""
         if occasion is not None:
@@ -374,6 +440,8 @@ class Job:
     def release(self) -> None:
         """The models are the user's again, and the ranks may part."""
         self.meter.stop()
+        if self.membership is not None:
+            self.membership.close()
         self._let_go_of_models()
         for engine in self.engines:
             engine.release_buffers()  # so that moving the state to the CPU frees the device

@@ -5,7 +5,8 @@ model holds the weights that the workers last agreed on. If all ranks evaluate, 
 """
 
 import warnings
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -17,8 +18,12 @@ from typing_extensions import override
 from lightning_demo.distributed import context
 from lightning_demo.job import request
 from lightning_demo.job.job import Job
+from lightning_demo.membership.membership import Stateful
 from lightning_demo.sync.params import tensors_of
 from lightning_demo.torch_patches import uncompiled
+
+if TYPE_CHECKING:
+    from lightning_demo.report.savings import Savings
 
 _EVALUATION, _EXPORT = "evaluates the model", "calls state_dict()"
 _COSTLY_RUN = 16  # steps in a row
@@ -26,12 +31,19 @@ _COSTLY_RUN = 16  # steps in a row
 # Not in the hooks themselves, which a copy of the model would inherit.
 _jobs: "WeakKeyDictionary[Module, ref[LoopJob]]" = WeakKeyDictionary()
 
+_latest: "list[ref[LoopJob]]" = []
+
+
+def latest_job() -> "LoopJob | None":
+    return _latest[0]() if _latest and context.current() is not None else None
+
 
 class LoopJob(Job):
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Any, savings: "Savings") -> None:
         request.cancel()
         self._hooks: list[RemovableHandle] = []
         super().__init__(*args)
+        self.savings = savings
         self._steps = 0
         self._awaits_backward = False
         # Whether each model was in train() mode in its latest pass with gradients, and in the last one before a step.
@@ -39,12 +51,20 @@ class LoopJob(Job):
         self._learning_modes: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
         self._alone_at: dict[str, int] = {}  # the last step after which the others did not join this rank
         self._averaged_at, self._averaged_in_a_row = 0, 0
+        # For rejoinable(): what the front end adds to the loop's state, and what it does before a rank joins.
+        self.carried: list[Stateful] = []
+        self.before_joining: Callable[[], None] = lambda: None
+        self.in_loop: Sequence[Stateful] = ()  # what the script has given it
+        self.loops_begun = 0
+        _latest[:] = [ref(self)]
         if context.current() is not None:
             context.report_sigterm()
 
     @override
     def add_model(self, module: Module, share_buffers: bool = True) -> None:
         super().add_model(module, share_buffers)
+        if self.membership is not None and len(self.models) == 1:
+            self._hooks.append(self.membership.samples.count_inputs_of(module))
         if _job_of(module) is not self:
             _jobs.pop(module, None)
         self._add_hooks(module)
@@ -77,6 +97,17 @@ class LoopJob(Job):
         self._steps += 1
         self._awaits_backward = False
         self._learning_modes.update(self._latest_modes)
+
+    @override
+    def counts(self) -> dict[str, Any]:
+        self.savings.collect(self.optimizers)
+        return super().counts() | {"loop": [self._steps, self._averaged_at], "savings": self.savings.totals()}
+
+    @override
+    def load_counts(self, counts: Mapping[str, Any]) -> None:
+        super().load_counts(counts)
+        self._steps, self._averaged_at = counts["loop"]
+        self.savings.restore(counts["savings"])
 
     @property
     @override

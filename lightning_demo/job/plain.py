@@ -5,6 +5,8 @@ import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
 
@@ -13,6 +15,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_demo.checkpoint.folders import write_atomically
 from lightning_demo.checkpoint.saving import Save
 from lightning_demo.distributed import context
 from lightning_demo.distributed.communicator import Communicator
@@ -49,16 +52,17 @@ class PlainJob(LoopJob):
             torch.cuda.set_device(device)  # DDP does not need that, but NCCL sends our small messages from there
         handshake_in_group(options, on_cpu=device.type == "cpu")
         self._scaler_in_step: Any = None
-        super().__init__(options, job_options, _local_rank(), lambda: self._scaler_in_step)
+        super().__init__(options, job_options, _local_rank(), lambda: self._scaler_in_step, savings=Savings())
         self.is_in_step = self._is_in_backward = self._is_saving = self._expects_backward = self._has_ended = False
         self._taken_over: WeakSet[Optimizer] = WeakSet()
         self._backed_off: dict[Any, dict[str, Any]] = {}  # the state that a scaler gets after its update
         self._barrier_at: int | None = None
-        self._savings = Savings()
-        self._report = ClosingReport(self._savings)
+        self._report = ClosingReport(self.savings)
         ours = context.current()
         if ours is not None:
             ours.exit_hooks.insert(0, self.end)
+        if self.membership is not None:
+            self.membership.save_last = self._save_last
 
     def add_ddp_model(self, module: Module, ddp_arguments: Mapping[str, Any]) -> Any:
         """Returns the process group in which DDP is to average its gradients: the worker's. Collective."""
@@ -131,7 +135,7 @@ class PlainJob(LoopJob):
         if before and scaler.get_scale() != before["scale"]:
             self._backed_off[scaler] = scaler.state_dict()
             scaler.load_state_dict(before)
-        self._savings.collect([optimizer])
+        self.savings.collect([optimizer])
         return result
 
     def update_scaler(self, update: Callable[..., None], scaler: Any, new_scale: Any = None) -> None:
@@ -166,6 +170,27 @@ class PlainJob(LoopJob):
         self.begin_save()
         self._consolidate(optimizer)
 
+    @override
+    def counts(self) -> dict[str, Any]:
+        return super().counts() | {"barrier_at": self._barrier_at}
+
+    @override
+    def load_counts(self, counts: Mapping[str, Any]) -> None:
+        super().load_counts(counts)
+        self._barrier_at = counts["barrier_at"]
+
+    def _save_last(self, name: str, is_apart: bool) -> Path:
+        """The script's own format is unknown, so this has a list of state dicts for each kind of thing."""
+        self.begin_save()
+        self._is_saving = True  # the job ends here
+        for optimizer in self.optimizers:
+            consolidate(optimizer)
+        parts: Any = {"models": self.models, "optimizers": self.optimizers, "stateful": self.in_loop}
+        contents = {kind: [each.state_dict() for each in items] for kind, items in parts.items()}
+        if self.topology.world.rank == 0:
+            write_atomically(Path(f"{name}.pt"), partial(torch.save, contents))
+        return Path(f"{name}.pt").absolute()
+
     def end(self) -> None:
         """Give every rank the final model, and print the report."""
         if self._has_ended:
@@ -176,7 +201,7 @@ class PlainJob(LoopJob):
         if not self._steps and self.topology.world.rank == 0 and sys.exc_info()[1] is None:
             print(f"lightning-demo: no optimizer took a step with {self.options.title}.", file=sys.stderr)
         self.release()
-        self._savings.collect(self.optimizers)
+        self.savings.collect(self.optimizers)
         self._report.show()
         self.forget()
 
@@ -193,7 +218,7 @@ class PlainJob(LoopJob):
 
     def _meet(self, errand: _Errand) -> set[str]:
         """If all ranks arrive, do what any of them has come for. Returns the kinds of their errands, or none."""
-        errands = self.gather_if_all_arrive("a barrier, an evaluation or a save", errand)
+        errands = [_Errand(*each) for each in self.gather_if_all_arrive("a barrier, an evaluation or a save", errand)]
         if len(errands) < self.topology.world.size:
             return set()
         kinds: set[str] = {each.kind for each in errands}

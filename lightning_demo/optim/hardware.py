@@ -38,7 +38,7 @@ def require_same_rounding(engine: Engine) -> None:
     """Collective."""
     params, options, world = tensors_of(engine.groups), engine.rule.options, engine.topology.world
     device = params[0].device if params else torch.device("meta")
-    by_rank = world.all_gather_object(Hardware.of(device)) if world.size > 1 else []
+    by_rank = [Hardware(*each) for each in world.all_gather_object(Hardware.of(device))] if world.size > 1 else []
     # Weights on the meta device have yet to be placed, and are checked again with their model.
     refusal = why_ranks_would_part(options, by_rank) if all(each.platform != "meta" for each in by_rank) else ""
     if refusal:

@@ -4,6 +4,7 @@ import io
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
@@ -36,6 +37,21 @@ def own_entry(optimizer: Optimizer) -> dict[str, Any]:
         theirs = shards.with_plain_tensors(type(optimizer).state_dict(optimizer))
     # In a list, so that merging the ranks' entries does not look inside.
     return {**_entry(engine), _OWN: {engine.topology.worker: {_shard_number(engine): [theirs]}}}
+
+
+def own_state_dict(optimizer: Optimizer) -> StateDict:
+    """With this rank's part alone, and past any wrapper that would wait for the other ranks."""
+    engine, entry = engine_of(optimizer), own_entry(optimizer)
+    if _OWN in entry:
+        (of_optimizer,) = entry[_OWN][engine.topology.worker][_shard_number(engine)]
+    else:
+        of_optimizer = {"state": {}, "param_groups": _numbered_groups(optimizer)}
+    return {**of_optimizer, checkpoint.KEY: {**entry, "partial": True}}
+
+
+def _numbered_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    numbers = count()
+    return [{**group, "params": [next(numbers) for _ in group["params"]]} for group in optimizer.param_groups]
 
 
 def _entry(engine: Engine) -> dict[str, Any]:

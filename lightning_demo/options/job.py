@@ -28,6 +28,9 @@ class JobKeywords(TypedDict, total=False):
     local_metrics: bool | None
     price: float | None
     report: str | Path | None
+    min_workers: int | None
+    drop_after: float | None
+    weigh_by_samples: bool | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,9 @@ class JobOptions(Options):
         local_metrics: Under Accelerate, keep the gathers of metrics in a training step within the worker.
         price: Of a node for an hour. The closing table then has the money that was saved.
         report: A path at which to write the closing report, with the endings ``.json`` and ``.html``.
+        min_workers: Go on when workers are lost, as long as this many are left, and let them join again.
+        drop_after: Under ``min_workers``, the seconds of silence after which a worker counts as lost.
+        weigh_by_samples: Under ``min_workers``, a rank with larger batches counts for more.
     """
 
     title = "job"
@@ -58,6 +64,9 @@ class JobOptions(Options):
     local_metrics: bool = False
     price: float | None = None
     report: str | None = None
+    min_workers: int | None = None
+    drop_after: float = 30.0
+    weigh_by_samples: bool = True
 
     def __post_init__(self) -> None:
         if self.ranks_per_worker is not None:
@@ -77,6 +86,17 @@ class JobOptions(Options):
             object.__setattr__(self, "report", str(self.report))
         if not isinstance(self.shard, bool):
             object.__setattr__(self, "shard", _class_names(self.shard))
+        if self.min_workers is not None:
+            self._check_number("min_workers", int, 1, inf)
+        self._check_number("drop_after", float, 1, 10**7, " (seconds)")
+        self._check_flag("weigh_by_samples")
+
+    def check_workers(self, workers: int) -> None:
+        if workers < (self.min_workers or 1):
+            raise ValueError(
+                f"min_workers is {self.min_workers}, but the job has only {workers} worker(s). A worker is a node, or a"
+                " rank if there is one node. Lower min_workers, or start more nodes."
+            )
 
 
 def _class_names(value: Any) -> tuple[str, ...]:

@@ -70,4 +70,4 @@ class Trial:
             ranks = 1
         if self.method not in (None, "ddp", method):
             method, keywords = str(self.method), {}
-        return method, {**keywords, **self.options, "shard": False, "ranks_per_worker": ranks}
+        return method, {**keywords, **self.options, "shard": False, "min_workers": None, "ranks_per_worker": ranks}

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_demo.distributed import context
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.elastic.process_group import current_world
 from lightning_demo.distributed.topology import group_of, ranks_per_worker
 from lightning_demo.ops.shards import local, own_rows
 from lightning_demo.options import did_you_mean
@@ -30,7 +31,8 @@ def device_mesh(device: torch.device, local_rank: int, options: JobOptions) -> D
     if not hasattr(dist.fsdp, "fully_shard"):
         raise RuntimeError(f"shard needs FSDP2, which torch {torch.__version__} lacks. Install torch 2.6 or newer.")
     world, timeout = Communicator(), context.apply_timeout(options)
-    size = ranks_per_worker(world.all_gather_object(local_rank), options.ranks_per_worker, whole_node=True)
+    elastic, local_ranks = current_world(), world.all_gather_object(local_rank)
+    size = elastic.worker_size if elastic else ranks_per_worker(local_ranks, options.ranks_per_worker, whole_node=True)
     groups = [group_of(world.size // size, size, timeout), group_of(size, 1, timeout)]
     ranks = torch.arange(world.size, device="cpu").view(-1, size)
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))

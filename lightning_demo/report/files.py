@@ -43,7 +43,7 @@ def _as_json(report: Report) -> dict[str, Any]:
         "parameters": facts.parameters,
         "workers": report.workers,
         "nodes": facts.nodes,
-        "started_at": started_at and datetime.fromtimestamp(started_at).astimezone().isoformat(timespec="seconds"),
+        "started_at": started_at and _iso_time(started_at),
         "resumed_at_step": report.resumed_at,
         "totals": dict(report.totals),
         "savings": report.savings(),
@@ -54,6 +54,17 @@ def _as_json(report: Report) -> dict[str, Any]:
         "price": facts.price,
         "estimate": report.estimate(),
         "script_collectives": [{"line": line, **each} for line, each in report.script_lines.items()],
+        "events": [
+            {
+                "time": _iso_time(event.time),
+                "step": event.step,
+                "worker": event.worker,
+                "change": "left" if event.why else "joined",
+                "why": event.why or None,
+                "workers": event.workers,
+            }
+            for event in facts.events
+        ],
         "history": [{name: _finite(value) for name, value in point.items()} for point in report.history],
         "validation": {
             name: [{"steps": steps, "value": _finite(value)} for steps, value in points]
@@ -62,12 +73,22 @@ def _as_json(report: Report) -> dict[str, Any]:
     }
 
 
+def _iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
 def _finite(number: float) -> float | None:
     return number if isfinite(number) else None
 
 
 def _as_html(report: Report) -> str:
-    parts = [pages.lead(report.summary()), *_learning(report), *_against_ddp(report), *_details(report)]
+    parts = [
+        pages.lead(report.summary()),
+        *_learning(report),
+        *_against_ddp(report),
+        *_workers(report),
+        *_details(report),
+    ]
     return pages.page(f"{report.facts.model or Path(sys.argv[0]).name} under {report.title}", parts)
 
 
@@ -85,7 +106,8 @@ def _learning(report: Report) -> Iterator[str]:
     if not report.validation:
         notes.append("No validation result was recorded.")
     if report.resumed_at:
-        notes.append(f"The run was resumed at step {report.resumed_at:,}. The plots begin there; the totals do not.")
+        how = "The rank that wrote this began" if report.facts.events else "The run was resumed"
+        notes.append(f"{how} at step {report.resumed_at:,}. The plots begin there; the totals do not.")
     yield pages.paragraph(" ".join(notes))
 
 
@@ -113,6 +135,20 @@ def _against_ddp(report: Report) -> Iterator[str]:
     yield pages.table(rows)
     yield pages.paragraph(report.basis_of_estimate())
     yield pages.stacked_bars(bars, "the time of a step", show_seconds)
+
+
+def _workers(report: Report) -> Iterator[str]:
+    events = report.facts.events
+    if not events:
+        return
+    points = [(0, events[0].workers + (1 if events[0].why else -1))]
+    for event in events:
+        points += [(event.step, points[-1][1]), (event.step, event.workers)]
+    yield pages.heading("Workers that left and joined")
+    yield pages.curves(
+        {"In the job": [*points, (max(report.totals["steps"], points[-1][0]), points[-1][1])]}, "workers"
+    )
+    yield pages.table(report.event_rows())
 
 
 def _details(report: Report) -> Iterator[str]:

@@ -23,6 +23,8 @@ class Meter:
     def __init__(self, topology: Topology, options: JobOptions, takes_local_steps: bool) -> None:
         ours, self._topology = context.current(), topology
         self._facts = JobFacts(ours.nodes if ours else 1, None, options.price, options.report, started_at=time.time())
+        if ours is not None and ours.elastic is not None:
+            self._facts = self._facts._replace(events=ours.elastic.events)
         self._script_collectives = ScriptCollectives(topology.intra_node.size, warns=takes_local_steps)
         self._last_step_at: float | None = None
         self._loss: Tensor | None = None

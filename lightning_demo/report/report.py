@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime
 
 from lightning_demo.distributed.traffic import JobFacts
 from lightning_demo.sync.link import Link
 from lightning_demo.sync.reducers import AllReduce
 from lightning_demo.units import show_bandwidth, show_bytes, show_count, show_money, show_seconds
 
-_MOST_LINES = 20  # of the script's collectives, in the table
+_MOST_LINES = 20  # of the script's collectives, and of workers that left or joined, in the table
 
 Totals = Mapping[str, float]
 
@@ -93,6 +93,10 @@ class Report:
             payload = self.totals["bf16_bytes"] / self.totals["packet_bytes"]
             lines.append(f"The papers' payload ratio (bf16 gradient / one packet): {payload:.1f}x")
         lines += filter(None, [self.basis_of_estimate()])
+        if self.facts.events:
+            heading, *events = self.event_rows()
+            shown = [heading, *events[-_MOST_LINES:]]
+            lines += ["", *(f"{time:<20}{step:>9}{workers:>9}  {what}" for what, time, step, workers in shown)]
         if self.script_lines:
             script = self.script_rows()[:_MOST_LINES]
             lines += ["", *(f"{count:>7}{size:>11}{time:>11}  {line}" for line, count, size, time in script)]
@@ -121,12 +125,23 @@ class Report:
         ]
         if totals["script_bytes"]:
             rows.append(("savings, counting the script's bytes", f"{self.savings(with_script=True):.1f}x", ""))
+        if self.facts.events:
+            left = sum(bool(event.why) for event in self.facts.events)
+            rows += [("workers that left", str(left), ""), ("  and joined", str(len(self.facts.events) - left), "")]
         estimate = self.estimate()
         if estimate is not None:
             verb, seconds = "saved" if estimate["seconds_saved"] >= 0 else "lost", abs(estimate["seconds_saved"])
             rows.append((f"time {verb} against DDP (estimate)", show_seconds(seconds), show_seconds(seconds / steps)))
             if "money_saved" in estimate:
                 rows.append((f"money {verb} (estimate)", show_money(abs(estimate["money_saved"])), ""))
+        return rows
+
+    def event_rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("Who left or joined", "time", "step", "workers")]
+        for event in self.facts.events:
+            what = f"{event.who} left, as {event.why}" if event.why else f"{event.who} joined"
+            time = f"{datetime.fromtimestamp(event.time):%Y-%m-%d %H:%M:%S}"
+            rows.append((what, time, str(event.step), str(event.workers)))
         return rows
 
     def script_rows(self) -> list[tuple[str, ...]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.elastic.process_group import current_world
 from lightning_demo.distributed.traffic import FIELDS, SCRIPT_FIELDS, JobFacts
 from lightning_demo.report.files import write_files
 from lightning_demo.report.history import History
@@ -106,14 +107,16 @@ class ClosingReport:
     """Prints the table on rank 0: when asked, or else as the process ends, for loops that have no end hook."""
 
     def __init__(self, savings: Savings) -> None:
-        self._savings, self._is_first = savings, Communicator().rank == 0  # the process group may be gone by then
+        self._savings = savings
+        self._rank, self._elastic = Communicator().rank, current_world()  # the process group may be gone by then
         self._shown_steps = 0.0
         # Unlike atexit, this also runs in a spawned or forked worker, and not in the children that it forks.
         Finalize(None, self.show, exitpriority=0)
 
     def show(self) -> None:
         steps = self._savings.totals()["steps"]
-        table = self._savings.table() if self._is_first and steps != self._shown_steps else ""
+        is_first = self._elastic.is_leader if self._elastic else self._rank == 0
+        table = self._savings.table() if is_first and steps != self._shown_steps else ""
         if table:
             self._shown_steps = steps
             print(table, flush=True)

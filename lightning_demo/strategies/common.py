@@ -17,12 +17,14 @@ from torch.optim import Optimizer
 from lightning_demo.checkpoint.folders import Folder, local_path
 from lightning_demo.checkpoint.saving import Save
 from lightning_demo.distributed.communicator import Communicator
+from lightning_demo.distributed.elastic.process_group import current_world, is_joining, is_leader, making_elastic_groups
 from lightning_demo.job.job import Job
 from lightning_demo.options import check_choice, switch
 from lightning_demo.options.job import METHODS, split_options
 from lightning_demo.options.trial import Trial
 from lightning_demo.replicas import sharding
 from lightning_demo.replicas.node_replica import DDP_ARGUMENTS, NodeReplica, shares_buffers
+from lightning_demo.strategies.elastic import Leadership
 from lightning_demo.strategies.ray_train import RayHooks
 from lightning_demo.strategies.writer import (
     Writer,
@@ -63,6 +65,7 @@ class CommonHooks(RayHooks):
         self._is_spawned = launch.get("start_method", "popen") != "popen"
         self._mesh: DeviceMesh | None = None
         self._save: Save | None = None
+        self._leadership: Leadership | None = None
         self._splits_state = False  # of that save, into rank files
         self._writer = Writer()
         self._skips_barrier = False
@@ -76,6 +79,11 @@ class CommonHooks(RayHooks):
             raise RuntimeError("The device mesh needs shard=True, and exists once the processes have started.")
         return self._mesh
 
+    @property
+    def is_global_zero(self) -> bool:
+        """Under ``min_workers``, another rank does rank 0's work while that is away."""
+        return cast(Any, super()).is_global_zero if self._leadership is None else is_leader()
+
     @contextmanager
     def _connecting(self) -> Iterator[None]:
         """Wrap the making of the process group."""
@@ -85,12 +93,15 @@ class CommonHooks(RayHooks):
                 f"{self._options.title} needs torch.distributed, which MPS does not support. Pass accelerator='cpu'."
             )
         try:
-            yield
+            with making_elastic_groups(self._options, self._job_options, self.local_rank):
+                yield
         except (dist.DistStoreError, dist.DistNetworkError) as error:
             raise RuntimeError(
                 f"The ranks did not all connect (timeout: {self._job_options.timeout:g} s). Check that every node was"
                 f" started, with the same MASTER_ADDR and MASTER_PORT, and can reach that port. torch says: {error}"
             ) from error
+        elastic = current_world()
+        self._leadership = None if elastic is None else Leadership(elastic)
         asked = self._num_nodes_asked_for
         if self.num_nodes != asked:
             report = rank_zero_warn if self.num_nodes < asked else rank_zero_info
@@ -169,7 +180,7 @@ class CommonHooks(RayHooks):
         self._writer.wait()
         job: Job | None = self._job
         gather = partial(job.gather_if_all_arrive, "a load") if job else Communicator().all_gather_object
-        self._loaded_path = finish_interrupted_save(path, gather)
+        self._loaded_path = path if is_joining() else finish_interrupted_save(path, gather)
         if job is not None:
             job.rank_files.last_read = self._folder_to_load()
         return self._loaded_path

@@ -1,6 +1,7 @@
 """Fabric's hooks, for either package's ``DDPStrategy``."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from lightning_utilities.core.rank_zero import rank_zero_info
@@ -34,8 +35,10 @@ class FabricHooks(CommonHooks, _Base):
     def setup_environment(self) -> None:
         with self._connecting():
             super().setup_environment()
-        self._job = LoopJob(self._options, self._job_options, self.local_rank, self._scaler)
+        self._job = LoopJob(self._options, self._job_options, self.local_rank, self._scaler, savings=self._savings)
         ClosingReport(self._savings)
+        if self._job.membership is not None:
+            self._job.membership.save_last = self._save_last
 
     @override
     def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
@@ -89,11 +92,23 @@ class FabricHooks(CommonHooks, _Base):
         if self._job is None:
             super().save_checkpoint(path, state, storage_options, filter)
             return
-        save = self._begin_save(self._job)
-        try:
-            self._write(save, lightning_patches.state_dicts(self, state, filter), path, storage_options)
-        finally:
-            self._save = None
+
+        def write() -> None:
+            save = self._begin_save(self._launched_job)
+            try:
+                self._write(save, lightning_patches.state_dicts(self, state, filter), path, storage_options)
+            finally:
+                self._save = None
+
+        while not self._job.try_save(write):
+            pass
+
+    def _save_last(self, name: str, is_apart: bool) -> Path:
+        """The script's own names are unknown, so the things of each kind are numbered."""
+        job, path = self._launched_job, Path(f"{name}.ckpt").absolute()
+        parts: Any = {"model": job.models, "optimizer": job.optimizers, "stateful": job.in_loop}
+        self.save_checkpoint(path, {f"{kind}{at or ''}": each for kind in parts for at, each in enumerate(parts[kind])})
+        return path
 
     @override
     def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:

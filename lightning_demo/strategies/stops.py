@@ -5,8 +5,9 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_info
 
+from lightning_demo.distributed.context import DistributedContext
+from lightning_demo.distributed.elastic.votes import ElasticStopVote
 from lightning_demo.distributed.stop_vote import StopVote
-from lightning_demo.distributed.watchdog import Watchdog
 from lightning_demo.lightning_patches import TrainerPatches
 
 _SHOULD_STOP, _SIGTERM, _REQUEUE = "should_stop", "SIGTERM", "SLURM's requeue signal"
@@ -15,8 +16,10 @@ _SHOULD_STOP, _SIGTERM, _REQUEUE = "should_stop", "SIGTERM", "SLURM's requeue si
 class Stops:
     """Holds a rank's request back until the batch that all ranks have agreed on."""
 
-    def __init__(self, trainer: Any, watchdog: Watchdog) -> None:
-        self._trainer, self._watchdog, self._vote = trainer, watchdog, StopVote(watchdog)
+    def __init__(self, trainer: Any, context: DistributedContext) -> None:
+        self._trainer, self._watchdog = trainer, context.watchdog
+        # A spot machine's notice is for its own worker.
+        self._vote = ElasticStopVote(context.elastic, _SIGTERM) if context.elastic else StopVote(context.watchdog)
         self._is_stopping = False  # all ranks have should_stop set, though min_epochs may keep them going
         self.is_exiting = False
         self._patches = TrainerPatches(trainer)

@@ -8,11 +8,21 @@ from typing_extensions import override
 from lightning_demo.distributed import context
 from lightning_demo.job.job import Job
 from lightning_demo.lightning_patches import Callback, pl
+from lightning_demo.strategies.elastic import TrainerLoop
 
 
 class SyncCallback(Callback):
     def __init__(self) -> None:
         self.is_in_step = False
+        self._loop: TrainerLoop | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"is_in_step": False, "_loop": None}
+
+    def end(self) -> None:
+        if self._loop is not None:
+            self._loop.end()
+        self.is_in_step, self._loop = False, None
 
     @override
     def on_train_start(self, trainer: "pl.Trainer", pl_module: "pl.LightningModule") -> None:
@@ -33,6 +43,14 @@ class SyncCallback(Callback):
                     job.add_moving_average(held)
         if job.takes_local_steps and pl_module.automatic_optimization and trainer.estimated_stepping_batches > 0:
             job.expect_steps(trainer.estimated_stepping_batches)
+        if job.membership is not None:
+            self._loop = TrainerLoop(trainer, job.membership)
+            self._loop.begin()
+
+    @override
+    def on_train_batch_start(self, trainer: "pl.Trainer", pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._loop is not None:
+            self._loop.pass_point(batch_idx)
 
     @override
     def on_train_batch_end(self, trainer: "pl.Trainer", *_: Any, **__: Any) -> None:

@@ -13,6 +13,7 @@ from lightning_demo import lightning_patches
 from lightning_demo.callbacks import CommSavings
 from lightning_demo.checkpoint.shard_files import read_shards
 from lightning_demo.distributed import context
+from lightning_demo.distributed.elastic.process_group import current_world, is_joining
 from lightning_demo.job import request
 from lightning_demo.job.job import Job
 from lightning_demo.lightning_patches import pl
@@ -102,7 +103,9 @@ class TrainerHooks(CommonHooks, _Base):
         self._job = Job(self._options, self._job_options, self.local_rank, self._scaler)
         ours = context.current()
         if ours is not None:
-            self._stops = Stops(self.lightning_module.trainer, ours.watchdog)
+            self._stops = Stops(self.lightning_module.trainer, ours)
+        if self._leadership is not None:
+            self._leadership.loggers = self.lightning_module.trainer.loggers
         self.model = self._set_up_model(self._job, self.model)
 
     @property
@@ -122,6 +125,8 @@ class TrainerHooks(CommonHooks, _Base):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._job is not None:  # here, so that the hooks at the start of a batch still see the agreed weights
             self._sync_callback.is_in_step = True
+            if self._job.membership is not None:
+                self._job.membership.samples.count(args[:1])
             self._job.note_forward_pass()
             self._job.restore_local()
         return super().training_step(*args, **kwargs)
@@ -174,7 +179,11 @@ class TrainerHooks(CommonHooks, _Base):
         if save is None or self._job is None:
             super().save_checkpoint(checkpoint, filepath, storage_options)
             return
-        self._write(save, checkpoint, filepath, storage_options)
+        if not self._job.try_save(lambda: self._write(save, checkpoint, filepath, storage_options)):
+            assert self.lightning_module is not None
+            self.lightning_module.trainer.save_checkpoint(
+                filepath, "optimizer_states" not in checkpoint, storage_options
+            )
         if self._sync_callback.is_in_step:
             self._job.restore_local()
 
@@ -185,6 +194,9 @@ class TrainerHooks(CommonHooks, _Base):
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
+        elastic = current_world()
+        if elastic is not None and not elastic.may_write():
+            return
         if not (self._always_has_parts or self._writer.has_parts(filepath)):
             super().remove_checkpoint(filepath)
         elif self.local_rank == 0:
@@ -202,14 +214,16 @@ class TrainerHooks(CommonHooks, _Base):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with self._loading(self.optimizers):
-            super().load_optimizer_state_dict(checkpoint)
+        if not is_joining():
+            with self._loading(self.optimizers):
+                super().load_optimizer_state_dict(checkpoint)
 
     @override
     def teardown(self) -> None:
         if self._stops is not None:
             self._stops.remove()
-        self._stops, self._sync_callback.is_in_step = None, False
+        self._stops = None
+        self._sync_callback.end()
         if self._job is not None:
             self._job.release()
         super().teardown()

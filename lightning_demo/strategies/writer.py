@@ -35,7 +35,8 @@ class Writer:
     def write_single_file(self, strategy: Any, save: Save, contents: Any, path: Any, options: Any) -> None:
         if save.is_after_failure and self.has_parts(path):
             path = save.beside(path)
-        if not strategy.is_global_zero:
+        save.require_whole()
+        if not save.is_first:
             return
         io, local = strategy.checkpoint_io, local_path(path)
         if local is None or not _is_plain(io):
@@ -58,11 +59,12 @@ class Writer:
         contents = contents | dict(zip(sharded, save.write_parts(folder, [*sharded.values()]), strict=True))
         # Each disk gets a copy, except under Ray, which would upload all of them to one name.
         needs_copy = claim is not None and not (save.shares_rank_0s_disk or strategy.is_under_ray)
-        writes = strategy.is_global_zero or needs_copy
+        writes = save.is_first or needs_copy
         # AsyncCheckpointIO does not say when a file is complete, so our own thread does its work.
-        is_async = _is_async(io)
+        is_async = _is_async(io) and save.may_be_in_background
+        io = io.checkpoint_io if _is_async(io) else io
         if is_async:
-            io, save.is_in_background = io.checkpoint_io, True
+            save.is_in_background = True
             contents = writes and apply_to_collection(contents, Tensor, lambda tensor: tensor.detach().clone())
 
         def write_main_file() -> None:

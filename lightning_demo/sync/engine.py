@@ -3,7 +3,8 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,6 +49,9 @@ class Profile(NamedTuple):
     message_bytes: float  # from a rank to one other worker, in one exchange
     weights_may_differ: bool = False  # between workers, while they train
     note: str = ""  # for the start-up line
+    # Names in its saved state: what a worker has yet to send, and what all workers have in common.
+    unsent_state: tuple[str, ...] = ()
+    shared_state: tuple[str, ...] = ()
 
 
 class Outcome(NamedTuple):
@@ -135,6 +139,23 @@ class Engine(ABC):
     def finish(self) -> None:
         """Complete what is still under way when training ends. Collective, but starts nothing on the slow link."""
 
+    @contextmanager
+    def regrouping(self, workers: int) -> Iterator[None]:
+        """Wrap a change in the topology's workers, between two steps. Collective, with those that join at its end.
+
+        About so many ``workers`` go on.
+        """
+        self._settle(workers)
+        yield
+        self._follow_workers()
+
+    def record_updates(self, record: Callable[[Mapping[str, Any]], None] | None) -> bool:
+        """Pass on each later update of the weights, for a joining rank's :meth:`replay`. False if it cannot."""
+        return False
+
+    def replay(self, update: Mapping[str, Any]) -> None:
+        """Local."""
+
     def save(self) -> dict[str, Any]:
         """This rank's part of a checkpoint entry. Local."""
         return {"norm_estimates": {self.topology.world.rank: self._clipping.estimator.state_dict()}, **self._save()}
@@ -183,6 +204,14 @@ class Engine(ABC):
         self.state, self.steps = defaultdict(dict, state), saved["step"] if saved else 0
         self._lock_step.start_again(self.topology)
         self._clipping.start_again(saved["norm_estimates"].get(self.topology.world.rank) if saved else None)
+
+    def _settle(self, workers: int) -> None:
+        """Leave nothing that depends on the number of workers."""
+        self.finish()
+
+    def _follow_workers(self) -> None:
+        """One that has just loaded another's state must from here on make the same collectives as the others."""
+        Engine._set_topology(self, self.topology)
 
     def _exchanges(self) -> int:
         """How many there have been."""

@@ -3,6 +3,7 @@
 It travels in bf16 and is added up in fp32. All ranks get the same bits.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -37,7 +38,12 @@ def _across_workers(values: Tensor, topology: Topology, traffic: Traffic) -> Ten
     moved = _cost(len(values), topology.workers) * topology.intra_node.size
     traffic.add(sent_bytes=moved, received_bytes=moved)
     with traffic.timing("wait_seconds", values.device):
-        return topology.replicate.start_exchanges(partial(_exchange, values, topology.workers), values.device)()[0]
+        exchange, after_loss = (partial(each, values, topology.workers) for each in (_exchange, _after_loss))
+        return topology.replicate.start_exchanges(exchange, values.device, after_loss)()[0]
+
+
+def _after_loss(values: Tensor, workers: int, rows_of_first: Callable[[Tensor, int], Tensor]) -> tuple[Tensor]:
+    return (rows_of_first(values.bfloat16(), workers).float().mean(dim=0).bfloat16().float(),)
 
 
 def _takes_one_hop(length: int, workers: int) -> bool:

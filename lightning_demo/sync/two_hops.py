@@ -1,6 +1,6 @@
 """An exchange whose bytes do not grow with the workers: each tile's owner sums it, and compresses the sum again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import chain, groupby
 from typing import NamedTuple
@@ -143,12 +143,14 @@ class TwoHops(Reducer):
 
     @override
     def _start(self, payload: Tensor) -> tuple[Pending, Pending]:
-        results = cache(self._topology.replicate.start_exchanges(partial(self._exchange, payload), payload.device))
+        exchange, after_loss = partial(self._exchange, payload), partial(self._after_loss, payload)
+        results = cache(self._topology.replicate.start_exchanges(exchange, payload.device, after_loss))
 
         @cache
         def received() -> Tensor:
-            rows, _, own_rows, bodies, is_applied = results()
-            if self._tiles:
+            rows, _, *of_owner = results()
+            if self._tiles and of_owner:
+                own_rows, bodies, is_applied = of_owner
                 self._compressor.settle(own_rows, self._buffers, self._received(bodies, is_applied))
             return rows
 
@@ -185,6 +187,11 @@ class TwoHops(Reducer):
     def _are_applied(self, headers: Tensor) -> Tensor:
         """For each tile that this worker owns, whether this exchange's result will be used."""
         return headers.new_ones(sum(self._tiles), dtype=torch.bool)
+
+    def _after_loss(self, payload: Tensor, rows_of_first: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, Tensor]:
+        """Some tiles have no owner until the workers regroup, so a few workers' payloads stand for the mean."""
+        headers = rows_of_first(payload[: self._header], self._topology.workers)
+        return torch.cat([rows_of_first(payload, ROWS), payload[None]]), headers
 
 
 def _find_blocks(

@@ -21,7 +21,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import _lightning_demo_hook
 from accelerate_plugin import hf_trainer, patches
-from lightning_demo import DeMoStrategy, torch_patches
+from lightning_demo import DeMoStrategy, lightning_patches, torch_patches
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.lightning_patches import TrainerPatches, evaluate_without_inference_mode, state_dicts
 from lightning_demo.options.job import LAUNCH_VARIABLE, SWITCH_VARIABLE
@@ -167,6 +167,18 @@ def test_lightning_loops_and_signal_handlers(package):
     assert trainer.received_sigterm
 
 
+@pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
+def test_lightning_progress_and_memory_of_saves(package):
+    trainer = package.Trainer(accelerator="cpu", logger=False)
+    counters = lightning_patches.progress_before_batch(trainer)["counters"]
+    assert {"epoch_progress", "epoch_loop.batch_progress", "epoch_loop.scheduler_progress"} <= counters.keys()
+    assert "epoch_loop.automatic_optimization.optim_progress" in counters
+    assert "self.on_run_start(" in inspect.getsource(type(trainer.fit_loop.epoch_loop).run)
+    assert lightning_patches.training_fetcher(trainer) is None
+    memory = lightning_patches.memory_of_saves(trainer.checkpoint_callback)
+    assert {"dirpath", "_last_global_step_saved", "_last_checkpoint_saved"} <= memory.keys()
+
+
 def test_lightning_loops_inference_mode():
     trainer = lightning.Trainer(accelerator="cpu", logger=False)
     assert trainer.test_loop.inference_mode is True
@@ -190,6 +202,9 @@ def test_accelerate_attributes():
     assert patches.prepared_optimizers(accelerator) == [optimizer]
     scheduler = accelerator.prepare(torch.optim.lr_scheduler.StepLR(optimizer, 1))
     assert patches.prepared_schedulers(accelerator) == [scheduler]
+    accelerator.register_for_checkpointing(model)
+    loader = accelerator.prepare(torch.utils.data.DataLoader([0]))
+    assert patches.prepared_besides(accelerator) == ([scheduler, model], [loader])
     assert model._is_accelerate_prepared
     forget_accelerate()
 
@@ -247,7 +262,7 @@ def private_touches(tree, ours):
 def test_patches_and_private_names_stand_in_one_file_for_each_framework():
     paths = [path for package in ("lightning_demo", "accelerate_plugin") for path in (ROOT / package).rglob("*.py")]
     trees = {path: ast.parse(path.read_text(encoding="utf-8")) for path in paths}
-    ours = {"_replace"}  # of a named tuple
+    ours = {"_replace", "_asdict"}  # of a named tuple
     for node in (node for tree in trees.values() for node in ast.walk(tree)):
         if isinstance(node, ast.FunctionDef):
             ours.add(node.name)

@@ -1,7 +1,7 @@
 """One rank's side of DeMo."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,12 +14,14 @@ from lightning_demo.compression.tiling import Tiling
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.methods.demo import adam, checkpoint, second_moments
 from lightning_demo.methods.demo.inputs import Gradients, Inputs
+from lightning_demo.methods.demo.masters import MASTER
 from lightning_demo.methods.demo.moments import absorb_aliases, add_aliases
 from lightning_demo.methods.demo.own import OwnSteps
 from lightning_demo.methods.demo.packets import Packets, Sent
 from lightning_demo.methods.demo.rules import TOPKS, DeMoRule
 from lightning_demo.methods.demo.stand_in import StandIn
 from lightning_demo.methods.demo.statistics import Statistics
+from lightning_demo.methods.demo.two_hops import PacketTwoHops
 from lightning_demo.methods.demo.worker_weights import WorkerWeights
 from lightning_demo.methods.demo.workspace import Workspace
 from lightning_demo.ops.shards import local
@@ -149,6 +151,33 @@ class DeMoEngine(Engine):
                 self._connect(broadcast=True)
                 packets.apply_loaded(packets.drop_overwritten())
 
+    @override
+    def _settle(self, workers: int) -> None:
+        self.finish()
+        self._packets.check_headers()
+        if isinstance(self._space.reducer, PacketTwoHops):
+            self._space.flat_state()
+            self._space.reducer.hand_back(self.state, workers)
+
+    @override
+    def _follow_workers(self) -> None:
+        super()._follow_workers()
+        self._connected_sizes = self.topology.workers, self.topology.intra_node.size
+        self._space.plan_again(self._space.plan.params, keep_errors=False)
+
+    @override
+    def record_updates(self, record: Callable[[Mapping[str, Any]], None] | None) -> bool:
+        self._packets.record = record
+        return not self._space.plan.matrices  # or a worker's ranks would have to replay together
+
+    @override
+    def replay(self, update: Mapping[str, Any]) -> None:
+        if update["level"] != self.rule.level:
+            self.rule = replace(self.rule, level=update["level"])
+            self._space.plan_again(self._space.plan.params, keep_errors=False)
+        with self.own.updating_outside_a_step() if self.own else nullcontext():
+            self._packets.replay(update)
+
     @property
     @override
     def is_synchronized(self) -> bool:
@@ -167,7 +196,9 @@ class DeMoEngine(Engine):
         plan, topology = self._space.plan, self.topology
         sent = self._space.reducer.cost(plan.worker_bytes, topology.workers, plan.header_bytes).sent_bytes
         message = (sent / max(topology.workers - 1, 1) or plan.worker_bytes) / topology.intra_node.size
-        return Profile(sent, self._ddp_bytes(), message, self._weights.may_differ, self._start_up_note())
+        return Profile(
+            sent, self._ddp_bytes(), message, self._weights.may_differ, self._start_up_note(), ("momentum",), (MASTER,)
+        )
 
     def _ddp_bytes(self) -> float:
         return AllReduce.cost(self._space.plan.gradient_bytes, self.topology.workers).sent_bytes

@@ -1,6 +1,6 @@
 """A packet's way, from its header through the exchange to the update of the weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
@@ -54,6 +54,7 @@ class Packets:
         self._space, self._inputs, self._lock_step, self._current = space, inputs, lock_step, current
         self.agree_on({}, [])
         self._sent: Sent | None = None
+        self.record: Callable[[Mapping[str, Any]], None] | None = None
         self.start_again()
 
     def agree_on(self, description: dict[str, Any], checksummed: list[Param]) -> None:
@@ -204,6 +205,13 @@ class Packets:
         known = self.headers.statistics().after(samples, saved["step"])
         self.headers = ReceivedHeaders(self._engine.rule.options.overlap, saved["skipped"], known)
 
+    def replay(self, update: Mapping[str, Any]) -> None:
+        """Unless the other rank's parameters have changed since this one loaded its state."""
+        plan = self._space.plan
+        if update["fingerprint"] == self._fingerprint:
+            bodies = Bodies(*(each.to(plan.device) for each in update["bodies"]))
+            plan.update(bodies, update["rates"].to(plan.device), self._engine.groups, update["step"])
+
     def announce(self, description: dict[str, Any]) -> None:
         """Tell of new parameters in a packet of the old size, which a rank that has none can pair with."""
         plan = self._space.plan
@@ -260,6 +268,9 @@ class Packets:
             rates = rates if overwritten is None else rates * ~overwritten.unsqueeze(1)
             self._space.note_weights(plan.update(bodies, rates, self._engine.groups, step))
         self._broadcast_matrices(plan)
+        if self.record is not None and plan is self._space.plan:
+            meaning = {"fingerprint": self._fingerprint, "level": plan.rule.level}
+            self.record({**meaning, "bodies": bodies, "rates": rates, "step": step})
 
     def _broadcast_matrices(self, plan: Plan) -> None:
         node = self._engine.topology.intra_node

@@ -14,6 +14,7 @@ from lightning_demo.distributed.traffic import Traffic
 from lightning_demo.methods.demo.checkpoint import Errors, held_tiles, spread_errors
 from lightning_demo.methods.demo.plan import Plan
 from lightning_demo.ops.transfers import upload
+from lightning_demo.sync.params import State
 from lightning_demo.sync.two_hops import ROWS, TileRun, TwoHops
 
 
@@ -50,6 +51,15 @@ class PacketTwoHops(TwoHops):
             flags = is_dropped[self._places_of_tiles]
             changes, always = (list(each.split(self._tiles)) for each in (flags.float(), flags))
             self._compressor.drop_overwritten(self._buffers, changes, always)
+
+    def hand_back(self, state: State, workers: int) -> None:
+        """Before the tiles get other owners: move the errors into this worker's buffer, which so many will average."""
+        self._take_loaded()
+        for run, error in self.by_run(self._errors).items():
+            if len(error):
+                momentum = state[self._plan.by_index[run.param].tensor]["momentum"]
+                momentum[self._owned(run).start - run.tiles.start :: self._topology.workers].add_(error, alpha=workers)
+                error.zero_()
 
     @override
     def state_dict(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from lightning_demo.methods.mtdao.own import OwnLocalSteps
 from lightning_demo.methods.mtdao.rules import TYPICAL_PERIOD, WEIGHTS, MTDAORule
 from lightning_demo.methods.mtdao.schedule import Schedule
 from lightning_demo.methods.mtdao.sharing import share_gradients
-from lightning_demo.methods.mtdao.state import ANCHOR, adopt, anchors_of, entry_of
+from lightning_demo.methods.mtdao.state import ANCHOR, ERROR, OUTER_STATE, adopt, anchors_of, entry_of
 from lightning_demo.methods.mtdao.worker import MASKING_DEVICES, Worker
 from lightning_demo.sync.checkpoint import choose_sources
 from lightning_demo.sync.engine import Foreign, LocalStepsEngine, Outcome, Profile
@@ -125,8 +125,9 @@ class MTDAOEngine(LocalStepsEngine):
         sent = sum(
             rule.wire(n, p).cost(p.tensor.shape, workers)[0] / every for n, p, every in periods if every != "never"
         )
+        shared = (ANCHOR, WEIGHTS, *OUTER_STATE)
         message = sent * rule.weights_every / self.topology.world.size
-        return Profile(sent, self._ddp_bytes(params), message, weights_may_differ=True, note=self._start_up_note())
+        return Profile(sent, self._ddp_bytes(params), message, True, self._start_up_note(), (ERROR,), shared)
 
     def _ddp_bytes(self, params: Sequence[Param]) -> float:
         nbytes = sum(param.tensor.numel() * param.tensor.element_size() for param in params)
@@ -207,6 +208,21 @@ class MTDAOEngine(LocalStepsEngine):
         self._worker.settle_counts()
         self._averager.wait()
         self.expect_steps(self.steps)
+
+    @override
+    def _settle(self, workers: int) -> None:
+        if self.topology.workers == 1:
+            self._worker.agree_alone()
+        elif self._averager.started_at is not None:
+            self.swap_in_average()
+
+    @override
+    def _follow_workers(self) -> None:
+        super()._follow_workers()
+        self.rule = replace(self.rule)  # with new wires, whose first use may be collective
+        self._averager.start_again(None)
+        self._averager.connect()
+        self._connected_ranks = self.topology.world.size
 
     @override
     def release_buffers(self) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_demo.methods.mtdao.schedule import MTDAOHolder
 from lightning_demo.methods.mtdao.script import ScriptChanges
-from lightning_demo.methods.mtdao.state import anchors_of, entry_of
+from lightning_demo.methods.mtdao.state import anchors_of, drop_pending, entry_of
 from lightning_demo.ops.transfers import HostCopy
 from lightning_demo.sync.header import LockStep
 from lightning_demo.sync.params import Entry, Param, ParamSet, tensors_of
@@ -81,6 +81,18 @@ class Worker:
         """The script may be in inference mode, whose tensors could not be updated afterwards, or hold a graph."""
         with torch.inference_mode(False), torch.no_grad(), unseen_by_autograd(tensors_of(self._engine.groups)):
             yield
+
+    def agree_alone(self) -> None:
+        """The only worker never averages. Its weights become those that the next to join starts from."""
+        self.restore_local()
+        with self.between_passes():
+            self.follow_script()
+            for param, anchor in anchors_of(self.params(), self._engine.state).items():
+                anchor.copy_(param.weights)
+                drop_pending(self._engine.state[param.tensor])
+        self.script.agreed.note_new_anchors()
+        self.script.remember(self._engine.state)
+        self.has_drifted = False
 
     def show_agreed_weights(self) -> None:
         script, state = self.script, self._engine.state
