@@ -1,4 +1,4 @@
-"""Two hosts on one Linux machine: private network namespaces, joined by a link of a given speed.
+"""Hosts on one Linux machine: private network namespaces, joined by a link of a given speed or through a switch.
 
 It needs iproute2, util-linux, and root or user namespaces. The machine's own interfaces are never touched, and the
 hosts have no route to anything but each other.
@@ -10,15 +10,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 INTERFACE = "wire"
-ADDRESSES = ("192.0.2.1", "192.0.2.2")
+ADDRESSES = tuple(f"192.0.2.{number}" for number in range(1, 255))
 # What may pass at once after a pause, in seconds of the link. A large burst would carry a small packet for free.
 _BURST_SECONDS = 0.001
+# A namespace lasts as long as a process in it. This one ends with its input, so also if we are killed.
+_HOLDER = ("sh", "-c", "echo && exec cat")
 
 
 class Refused(RuntimeError):
@@ -47,13 +49,11 @@ def link_bytes() -> float:
 class Hosts:
     """Get one from :func:`two_hosts`."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack, self._is_root, self._jobs = stack, os.geteuid() == 0, 0
-        self._pids: list[int] = []
-        # A namespace lasts as long as a process in it. This one ends with its input, so also if we are killed.
-        holder = ["sh", "-c", "echo && exec cat"]
-        self._pids.append(self._start_helper(["unshare", "--net", *["--map-root-user"] * (not self._is_root), *holder]))
-        self._pids.append(self._start_helper(self._inside(0, "unshare", "--net", *holder)))
+    def __init__(self, stack: ExitStack, count: int = 2) -> None:
+        self._stack, self._count, self._is_root, self._jobs = stack, count, os.geteuid() == 0, 0
+        self._pids = [self._start_helper(["unshare", "--net", *["--map-root-user"] * (not self._is_root), *_HOLDER])]
+        for _ in range(count - 1):
+            self._add_namespace()
 
     def connect(self, wire: Wire) -> None:
         if wire.round_trip_ms:
@@ -63,14 +63,8 @@ class Hosts:
             self._configure(1, f"ip link set far name {INTERFACE}")
         else:
             self._configure(0, f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {self._pids[1]}")
-        for host, address in enumerate(ADDRESSES):
-            self._configure(host, f"ip address add {address}/30 dev {INTERFACE}")
-            self._configure(host, f"ip link set {INTERFACE} up")
-            self._configure(host, "ip link set lo up")
-            if wire.megabits is not None:
-                burst = max(round(wire.megabits * 1e6 / 8 * _BURST_SECONDS), 3000)
-                shape = f"tbf rate {wire.megabits}mbit burst {burst} latency 400ms"
-                self._configure(host, f"tc qdisc add dev {INTERFACE} root {shape}")
+        for host in range(2):
+            self._bring_up(host, wire)
 
     def set_link(self, is_up: bool) -> None:
         self._configure(1, f"ip link set {INTERFACE} {'up' if is_up else 'down'}")
@@ -85,9 +79,9 @@ class Hosts:
     def environments(self, ranks_per_host: int = 1) -> Iterator[dict[str, str]]:
         """The variables of each rank of a new job."""
         self._jobs += 1
-        for rank in range(2 * ranks_per_host):
+        for rank in range(self._count * ranks_per_host):
             place = {
-                **{"RANK": rank, "WORLD_SIZE": 2 * ranks_per_host, "NODE_RANK": rank // ranks_per_host},
+                **{"RANK": rank, "WORLD_SIZE": self._count * ranks_per_host, "NODE_RANK": rank // ranks_per_host},
                 **{"LOCAL_RANK": rank % ranks_per_host, "LOCAL_WORLD_SIZE": ranks_per_host},
                 **{"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": 29500 + self._jobs},
                 **{"GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""},
@@ -114,6 +108,21 @@ class Hosts:
                     raise RuntimeError("\n".join(logs))
                 is_running = None in statuses
 
+    def _add_namespace(self) -> None:
+        self._pids.append(self._start_helper(self._inside(0, "unshare", "--net", *_HOLDER)))
+
+    def _bring_up(self, host: int, wire: Wire) -> None:
+        self._configure(host, f"ip address add {ADDRESSES[host]}/24 dev {INTERFACE}")
+        self._configure(host, f"ip link set {INTERFACE} up")
+        self._configure(host, "ip link set lo up")
+        self._shape(host, INTERFACE, wire)
+
+    def _shape(self, host: int, interface: str, wire: Wire) -> None:
+        if wire.megabits is not None:
+            burst = max(round(wire.megabits * 1e6 / 8 * _BURST_SECONDS), 3000)
+            shape = f"tbf rate {wire.megabits}mbit burst {burst} latency 400ms"
+            self._configure(host, f"tc qdisc add dev {interface} root {shape}")
+
     def _inside(self, host: int, *command: Any) -> list[str]:
         user = [] if self._is_root else ["--user", "--preserve-credentials"]
         return ["nsenter", f"--target={self._pids[host]}", "--net", *user, *map(str, command)]
@@ -135,15 +144,54 @@ class Hosts:
             raise Refused(f"{command}: {result.stderr.strip()}")
 
 
+class Switch(Hosts):
+    """Each host has a link of its own to a switch. Get one from :func:`switched_hosts`."""
+
+    def connect(self, wire: Wire) -> None:
+        if wire.round_trip_ms:
+            raise ValueError("A switch's links cannot be delayed.")
+        self._add_namespace()
+        self._split_off: Collection[int] = ()
+        for bridge in ("main", "apart"):
+            self._configure(-1, f"ip link add name {bridge} up type bridge")
+        for host in range(self._count):
+            self._configure(-1, f"ip link add port{host} type veth peer name {INTERFACE} netns {self._pids[host]}")
+            self._configure(-1, f"ip link set port{host} master main up")
+            self._shape(-1, f"port{host}", wire)
+            self._bring_up(host, wire)
+
+    def split_off(self, hosts: Collection[int]) -> None:
+        """They reach only each other, and nobody is told."""
+        self._split_off = hosts
+        for host in hosts:
+            self._configure(-1, f"ip link set port{host} master apart")
+
+    def mend(self) -> None:
+        for host in self._split_off:
+            self._configure(-1, f"ip link set port{host} master main")
+        self._split_off = ()
+
+
+_Hosts = TypeVar("_Hosts", bound=Hosts)
+
+
+def two_hosts(wire: Wire) -> AbstractContextManager[Hosts]:
+    return _connected(Hosts, wire)
+
+
+def switched_hosts(count: int, wire: Wire) -> AbstractContextManager[Switch]:
+    return _connected(lambda stack: Switch(stack, count), wire)
+
+
 @contextmanager
-def two_hosts(wire: Wire) -> Iterator[Hosts]:
+def _connected(build: Callable[[ExitStack], _Hosts], wire: Wire) -> Iterator[_Hosts]:
     with ExitStack() as stack:
         try:
-            hosts = Hosts(stack)
+            hosts = build(stack)
             hosts.connect(wire)
         except (Refused, FileNotFoundError) as error:
             raise Refused(
-                f"Cannot build two network namespaces and a link ({wire}): {error}. That needs Linux with iproute2 and"
+                f"Cannot build network namespaces and their links ({wire}): {error}. That needs Linux with iproute2 and"
                 " util-linux, and root or user namespaces."
             ) from None
         yield hosts

@@ -16,18 +16,16 @@ import signal
 import sys
 import tempfile
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 import torch._dynamo
+from forks import fork_script
 from hosts import Hosts, Refused, Wire, two_hosts
 from soak_job import SAVE_EVERY, STEP_SECONDS, Job
-
-from lightning_demo.distributed import context
 
 FAULTS = ("kill", "freeze", "cut", "full disk", "brief freeze", "brief cut")
 PROBLEMS = ("hangs", "wrong blame", "failed resumes", "false alarms")
@@ -35,23 +33,15 @@ _START_SECONDS = 90
 
 
 class Attempt:
-    """One start of a job's two ranks. They are forked, so that the imports are paid for once."""
+    """One start of a job's two ranks."""
 
     def __init__(self, job: Job, hosts: Hosts, folder: Path) -> None:
         self._logs, self.pids, self._running = [folder / f"{rank}.log" for rank in range(2)], [], {0, 1}
         for rank, environment in enumerate(hosts.environments()):
-            self._logs[rank].write_text("")
-            (disk := folder / f"disk{rank * job.has_own_disks}").mkdir(exist_ok=True)
-            sys.stdout.flush()
-            if pid := os.fork():
-                self.pids.append(pid)
-                continue
-            hosts.enter(rank)
-            os.chdir(disk)
-            os.environ.update(environment)
-            for stream in (1, 2):
-                os.dup2(os.open(self._logs[rank], os.O_WRONLY | os.O_APPEND), stream)
-            _run_as_script(job, rank)
+            disk = folder / f"disk{rank * job.has_own_disks}"
+            disk.mkdir(exist_ok=True)
+            script, enter = partial(job.run, rank), partial(hosts.enter, rank)
+            self.pids.append(fork_script(script, enter, disk, environment, self._logs[rank]))
 
     def output(self, rank: int) -> str:
         return self._logs[rank].read_text(errors="replace")
@@ -82,18 +72,6 @@ class Attempt:
         for rank in range(2):
             self.send(rank, signal.SIGKILL)
         self.wait_until(lambda: not self.running(), _START_SECONDS)
-
-
-def _run_as_script(job: Job, rank: int) -> NoReturn:
-    """End as the interpreter would on an error, without returning into the parent's code."""
-    try:
-        job.run(rank)
-    except BaseException as error:
-        traceback.print_exc()
-        sys.last_value = error
-        context.leave()
-    finally:
-        os._exit(1)
 
 
 def inflict(fault: str, victim: int, attempt: Attempt, hosts: Hosts, timeout: float, rng: random.Random) -> str:

@@ -1,0 +1,1 @@
+"""Jobs whose nodes leave and join, for min_workers.py."""
