@@ -144,7 +144,9 @@ class _MemoryCommunicator(Communicator):
         return lambda: tensor.copy_(total())
 
     @override
-    def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+    def start_exchanges(
+        self, exchanges: Exchanges, device: torch.device, after_loss: object = None
+    ) -> Callable[[], tuple[Tensor, ...]]:
         def all_to_all(data: Tensor, to_each: Sequence[int], from_each: Sequence[int]) -> Tensor:
             sent = self._network.start(self.rank, "an all-to-all", data.split(list(to_each)), list)
             return torch.cat([parts[self.rank] for parts in sent()])

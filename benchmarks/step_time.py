@@ -49,7 +49,9 @@ class Echo(Communicator):
     def start_all_gather(self, tensor: Tensor) -> Pending:
         return lambda: tensor.expand(self.size, *tensor.shape).contiguous()
 
-    def start_exchanges(self, exchanges: Exchanges, device: torch.device) -> Callable[[], tuple[Tensor, ...]]:
+    def start_exchanges(
+        self, exchanges: Exchanges, device: torch.device, after_loss: object = None
+    ) -> Callable[[], tuple[Tensor, ...]]:
         """Each peer sends the tiles of another of the last steps, as the sum of equal ones would be all ties."""
         if exchanges.func.__module__ == small_means.__name__:
             return partial(exchanges, lambda data, *_: data)

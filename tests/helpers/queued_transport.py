@@ -162,7 +162,7 @@ def queued_collectives():
     def count_collectives(_):
         return stream.collectives_begun
 
-    def start_exchanges(communicator, exchanges, device):
+    def start_exchanges(communicator, exchanges, device, after_loss=None):
         return OnSideStream(exchanges, communicator.group or dist.group.WORLD, device).result
 
     reads = {name: after_waiting(getattr(torch.Tensor, name)) for name in _READS_ON_THE_HOST}
