@@ -219,7 +219,7 @@ def _stretches(runs: Sequence[TileRun], settings: Compression) -> list[tuple[sli
     """The runs that make up each block, with its bytes in the payload."""
     stretches: list[tuple[slice, list[TileRun]]] = []
     for run in runs:
-        start, its_runs = run.start, []
+        start, its_runs = run.start, list[TileRun]()
         if stretches and stretches[-1][0].stop == start and _shape(stretches[-1][1][0]) == _shape(run):
             span, its_runs = stretches.pop()
             start = span.start

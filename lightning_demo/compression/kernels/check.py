@@ -57,11 +57,11 @@ def check_tile(
     if settings.rounds:
         for state in buffers.values():
             state.copy_(random(*state.shape))
-        bodies = torch.zeros(_WORKERS, layout.body_bytes, dtype=torch.uint8, device=device)
-        for body in bodies:
+        sent = torch.zeros(_WORKERS, layout.body_bytes, dtype=torch.uint8, device=device)
+        for body in sent:
             inputs, proceed = list(map(GradInput, samples())), torch.ones((), dtype=torch.bool, device=device)
             TileCompressor(layout).compress(body, layout.new_buffers(), inputs, proceed, step=0)
-        compare_relay(layout, buffers, bodies)
+        compare_relay(layout, buffers, sent)
         compare_overwrites(layout, buffers)
         return
 
