@@ -44,7 +44,7 @@ class Moments(NamedTuple):
     def part(self, rows: slice, cols: int) -> "Moments":
         first, second = (None if each is None else each.view(-1, cols)[rows] for each in (self.first, self.second))
         assert first is not None
-        return Moments(first, second, self.shared and self.shared._replace(rows=self.shared.rows[rows]))
+        return Moments(first, second, self.shared and self.shared.part(rows))
 
 
 class GradInput(NamedTuple):

@@ -24,10 +24,19 @@ class SharedMoment(NamedTuple):
     limits: Tensor
     cols: Tensor
     rows: Tensor
+    row_factors: Tensor | None = None  # on the result: see :func:`row_factors`
 
     @classmethod
-    def of(cls, packed: Tensor, cols: int) -> "SharedMoment":
-        return cls(*packed.split([2, cols, len(packed) - 2 - cols]))
+    def of(cls, packed: Tensor, cols: int, row_factors: Tensor | None = None) -> "SharedMoment":
+        limits, of_cols, of_rows = packed.split([2, cols, len(packed) - 2 - cols])
+        return cls(limits, of_cols, of_rows, row_factors)
+
+    def part(self, rows: slice) -> "SharedMoment":
+        factors = None if self.row_factors is None else self.row_factors[rows]
+        return self._replace(rows=self.rows[rows], row_factors=factors)
+
+    def addresses(self) -> list[int]:
+        return [0 if part is None else part.data_ptr() for part in self]
 
     def in_place_of(self, own: Tensor, bias: float, scratch: Tensor) -> Tensor:
         """``own`` is too small by the factor ``bias``, and so is the result.
@@ -36,7 +45,8 @@ class SharedMoment(NamedTuple):
         """
         shared, least, most = scratch
         torch.outer(self.rows * bias, self.cols, out=shared)
-        return shared.clamp_(torch.mul(own, self.limits[0], out=least), torch.mul(own, self.limits[1], out=most))
+        shared.clamp_(torch.mul(own, self.limits[0], out=least), torch.mul(own, self.limits[1], out=most))
+        return shared if self.row_factors is None else shared.mul_(self.row_factors.unsqueeze(1))
 
 
 def marginals(matrix: Tensor) -> Tensor:
@@ -58,6 +68,32 @@ def packed(own: Tensor, mean: Tensor, cols: int, workers: int) -> Tensor:
     distances = (own - mean).abs() / (own + mean).clamp(min=TINY)
     spread = (SPREAD_FOR_DISTANCE * (distances[:cols].mean() + distances[cols:].mean())).exp().view(1)
     return torch.cat([1 / spread.clamp(max=MOST_LOWER_SPREAD * workers), spread, _relative(mean[:cols]), mean[cols:]])
+
+
+def signed_row_sizes(matrix: Tensor, step: int) -> Tensor:
+    """Each row's root mean square, with the sign of one of its elements, another at each step.
+
+    The workers' mean of these keeps its size only where their rows point the same way.
+
+    >>> signed_row_sizes(torch.tensor([[1.0, -7.0], [2.0, 2.0]]), step=1)
+    tensor([-5.,  2.])
+    """
+    rows, cols = matrix.shape
+    chosen = (torch.arange(rows, device=matrix.device) + step) % cols
+    return matrix.square().mean(dim=1).sqrt() * matrix.gather(1, chosen.unsqueeze(1)).squeeze(1).sign()
+
+
+def row_factors(firsts: Tensor, seconds: Tensor, gains: Tensor) -> Tensor:
+    """What takes the gain off the rows whose gradient is steady and the same on all workers, as a rare token's is.
+
+    The gain makes up for noise that those rows do not have. Under DDP, Adam's steps for them would be no longer than
+    the learning rate. ``firsts`` is the workers' mean of the first moment's :func:`signed_row_sizes`, and ``seconds``
+    that of the second moment's row means.
+
+    >>> row_factors(firsts=torch.tensor([0.1, 1.5, -3.0]), seconds=torch.tensor(9.0), gains=torch.tensor(4.0))
+    tensor([ 1.,  4., 16.])
+    """
+    return (gains.square() * (firsts.square() / seconds.clamp(min=TINY)).clamp(max=1)).clamp(min=1)
 
 
 def _relative(means: Tensor) -> Tensor:

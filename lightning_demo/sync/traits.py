@@ -26,6 +26,7 @@ class Traits(NamedTuple):
     is_linear: bool = True  # its step grows with the gradient, as SGD's does
     memory: float = 0.0  # what a gradient adds to all later steps, over what it adds to the next
     is_adam: bool = False  # it takes Adam's steps
+    is_sign: bool = False  # all elements of a step have one size, as under Lion
     decay: float = 0.0  # a step shrinks the weights by this times lr times weight_decay, whatever the gradient
     is_elementwise: bool = False  # it divides each element by the size of that element's gradients
     rounds: bool = True  # a step below the weights' resolution is lost
@@ -83,6 +84,7 @@ def _common(found: Sequence[Traits]) -> Traits:
         is_linear=any(each.is_linear for each in found),
         memory=min(each.memory for each in found),
         is_adam=all(each.is_adam for each in found),
+        is_sign=any(each.is_sign for each in found),
         decay=min(each.decay for each in found),
         is_elementwise=all(each.is_elementwise for each in found),
         rounds=all(each.rounds for each in found),
@@ -114,6 +116,7 @@ class _Trial:
             is_linear=bool(self._steps(8 * gradients)[-1].norm() > 4 * steps[-1].norm()),
             memory=self._memory(steps),
             is_adam=self._is_adam(steps),
+            is_sign=bool(steps[-1].abs().std() < 0.1 * steps[-1].abs().mean()),
             decay=self._decay(steps),
             is_elementwise=_is_close(self._steps(factors * large)[-1], self._steps(large)[-1], 0.1),
             rounds=not is_16_bit or self._rounds(),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from losses.optimizers import Lion
 from node_jobs import topology_of
 from ranks import identical, rank, snapshot
 from recording import through_a_file
@@ -55,6 +56,55 @@ def with_everything_sent_and_equal_gradients():
 
 def test_workers_that_agree_and_send_everything_take_adams_steps(ranks):
     ranks(3).run(with_everything_sent_and_equal_gradients)
+
+
+def steps_of_steady_rows(update):
+    """In units of the learning rate. Two rows have one steady gradient on all workers, and the others have noise."""
+    param, steady = nn.Parameter(torch.zeros(64, 64)), 0.01 * noise(2, 64, seed=99).sign()
+    optimizer = start("AdamW", [param], 1e-3, topk=4096, value_bits=32, update=update)
+    for step in range(24):
+        before = param.detach().clone()
+        param.grad = torch.cat([steady, noise(62, 64, seed=4 * step + rank())])
+        optimizer.step()
+    steps = (before - param.detach()) / 1e-3
+    return (steps[:2] * steady.sign()).mean().item(), steps[2:].square().mean().sqrt().item(), steps
+
+
+def test_the_gain_lengthens_only_the_steps_that_noise_has_shortened(ranks):
+    # The expected lengths are those of Adam's steps under DDP.
+    (steady, noisy, fused), (_, _, own) = (ranks(4).run(steps_of_steady_rows, each)[0] for each in ("adam", "own"))
+    assert steady == pytest.approx(1, rel=0.1)
+    assert noisy == pytest.approx((0.1 / 1.9 * (1 + 0.9**24) / (1 - 0.9**24)) ** 0.5, rel=0.1)
+    torch.testing.assert_close(fused, own, atol=0.02, rtol=0)
+
+
+def change_when_topk_rises(exchange):
+    """Of the weights, in a step whose own length is next to nothing."""
+    param = nn.Parameter(noise(64, 64, seed=0))
+    optimizer = start("AdamW", [param], 0.5, exchange=exchange)
+    take_steps(optimizer, 2)
+    assert engine_of(optimizer).rule.topk == 64
+    optimizer.param_groups[0]["lr"], before = 1e-6, param.detach().clone()
+    take_steps(optimizer, 1, 2)
+    assert engine_of(optimizer).rule.topk == 256
+    return (param.detach() - before).abs().max().item()
+
+
+@pytest.mark.parametrize("exchange", ["all_gather", "two_hops"])
+def test_a_backlog_that_raises_topk_does_not_land_on_the_weights(ranks, exchange):
+    assert max(ranks(2).run(change_when_topk_rises, exchange)) < 1e-4
+
+
+def first_topk(cls):
+    optimizer = cls([nn.Parameter(noise(64, 64, seed=0))], 1e-4)
+    take_over(optimizer, DeMoOptions())
+    take_steps(optimizer, 1)
+    return engine_of(optimizer).rule.topk
+
+
+def test_topk_starts_higher_for_steps_that_compress_worse(ranks):
+    classes = torch.optim.AdamW, torch.optim.RMSprop, Lion
+    assert [ranks(2).run(first_topk, cls)[0] for cls in classes] == [64, 256, 1024]
 
 
 def topks_of(lr, skew, **options):

@@ -262,7 +262,7 @@ def test_the_other_kernels_compile():
         compressor.changes(torch.zeros(compressor.layout.body_bytes, dtype=torch.uint8), 0.5)
         list(results_of(FusedOps(weights)))
         sketch_in_kernel(weights, 1021, 0, weights[0].device)
-    assert len(compiled) == 10
+    assert len(compiled) == 11
     assert not any("atom." in kernel.asm["ptx"] for kernel in compiled.values())
     assert re.search(r"ld\.global[.\w:]*\.v4", compiled["undo_kernel"].asm["ptx"])
 

@@ -54,7 +54,9 @@ def inputs_for(layout, gradients, conditioning=PLAIN, number=1):
     def moments(slot):
         first, second = torch.rand(2, *slot.tensor.shape, device=layout.device).to(moment_dtype(slot.tensor.dtype))
         own, mean = torch.rand(2, slot.tiling.rows + slot.tiling.cols, device=layout.device)
-        shared = shared_moment.SharedMoment.of(shared_moment.packed(own, mean, slot.tiling.cols, 1), slot.tiling.cols)
+        packed = shared_moment.packed(own, mean, slot.tiling.cols, 1)
+        row_factors = 1 + torch.rand(slot.tiling.rows, device=layout.device) if slot.index % 2 else None
+        shared = shared_moment.SharedMoment.of(packed, slot.tiling.cols, row_factors)
         return Moments(first - 0.5, *(() if slot.is_orthogonalized else (second, shared if number > 1 else None)))
 
     return [

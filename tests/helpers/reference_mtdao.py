@@ -153,7 +153,7 @@ class DefaultReference:
         self.anchors = [weight.detach().double().clone() for weight in weights]
         self.copies = [[Worker(anchor, self.settings) for _ in range(workers)] for anchor in self.anchors]
         self.workers, self.steps, self.weights_at, self.moments_at = workers, 0, 0, 0
-        self.target, self.differ = 1.0, False
+        self.target, self.differ, self.trial = 1.0, False, 12
         self.own = self.mean = self.persistence = self.spread = self.count = 0
         self.deviations = None
 
@@ -165,7 +165,7 @@ class DefaultReference:
         if self.steps == self.weights_at + 1:
             self.first = log_norms
             self.sketches = torch.stack([sketch(own, 127, 0, torch.device("cpu")) for own in gradients]).double()
-        if self.differ or self.steps <= 12:
+        if self.differ or self.steps <= self.trial:
             gradients = [[sum(each) / self.workers for each in zip(*gradients, strict=True)]] * self.workers
         for worker, own in enumerate(gradients):
             for copies, g in zip(self.copies, own, strict=True):
@@ -215,7 +215,8 @@ class DefaultReference:
             self.differ, self.target, self.settings.gain = True, 8, 1.0
             return
         excess = min(self.own / self.mean, self.workers)
-        self.settings.gain = math.sqrt(1 + (excess - 1) * (1 - 0.999 ** (t - 12)) / (1 - 0.999**t))
+        self.settings.gain = math.sqrt(1 + (excess - 1) * (1 - 0.999 ** (t - self.trial)) / (1 - 0.999**t))
         allowed = max(0.12 * (excess / self.workers) ** 2 * min(max(0.1 * t / 15, 1), 2), 0.02)
         self.target *= math.exp(min(max(1.5 * (allowed - growth - 2 * persistence), -0.7), 0.7))
         self.target = 1.0 if stride > 0.04 else max(min(self.target, t / 8, 64), 1.0)
+        self.trial += t == self.trial and stride > 0.04

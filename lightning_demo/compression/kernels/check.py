@@ -72,9 +72,8 @@ def check_tile(
         first, second = random(2, height, width).to(moment_dtype(gradient.dtype))
         if not settings.normalizes or is_orthogonalized:
             return GradInput(gradient, how, 2, Moments(first) if is_orthogonalized else None)
-        shared = SharedMoment(
-            torch.tensor([0.5, 2.0]).to(device, torch.float32), random(width).abs(), random(height).abs()
-        )
+        limits = torch.tensor([0.5, 2.0]).to(device, torch.float32)
+        shared = SharedMoment(limits, random(width).abs(), random(height).abs(), 1 + random(height).abs())
         moments = Moments(first, second.abs(), shared if is_last else None)
         return GradInput(gradient, how, 2, moments)
 

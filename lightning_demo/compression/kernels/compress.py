@@ -9,6 +9,7 @@ from lightning_demo.compression.kernels.direction import (
     LEAD,
     LEAD_LIMIT,
     SCALE,
+    SHARED_PARTS,
     direction_of,
     load_input,
     take_in,
@@ -68,7 +69,7 @@ def compress_kernel(
     direction = load_input(gradients, weights, factors, slot, place, spec)
     if firsts is not None:
         moments = take_in(direction, firsts, seconds, factors, slot, place, spec)
-        direction = direction_of(direction, moments, shared + 3 * slot, factors, place, spec)
+        direction = direction_of(direction, moments, shared + SHARED_PARTS * slot, factors, place, spec)
     if left is not None:
         direction = transform(direction, left, right, spec)
     momentum = beta * tl.load(momenta + in_state, inside, other=0.0) + tl.load(factors + SCALE) * direction

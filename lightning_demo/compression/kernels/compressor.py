@@ -13,7 +13,7 @@ from lightning_demo.compression.compressor import Changes, TileCompressor
 from lightning_demo.compression.inputs import GradInput, GradInputs, Received, moment_dtype
 from lightning_demo.compression.kernels.codec import encode_kernel
 from lightning_demo.compression.kernels.compress import compress_kernel, square_kernel
-from lightning_demo.compression.kernels.direction import FACTORS, take_in_kernel
+from lightning_demo.compression.kernels.direction import FACTORS, SHARED_PARTS, take_in_kernel
 from lightning_demo.compression.kernels.overwrites import drop_kernel, signature_kernel, writes_kernel
 from lightning_demo.compression.kernels.relay import relay_kernel, settle_kernel
 from lightning_demo.compression.kernels.spec import TileSpec
@@ -234,7 +234,7 @@ class FusedCompressor(TileCompressor):
 
 def _shared(inputs: GradInputs, device: torch.device) -> Tensor:
     parts = (each and each.moments and each.moments.shared for each in inputs)
-    return upload([[part.data_ptr() for part in each] if each else [0] * 3 for each in parts], torch.int64, device)
+    return upload([each.addresses() if each else [0] * SHARED_PARTS.value for each in parts], torch.int64, device)
 
 
 def _factors(inputs: GradInputs) -> list[float]:

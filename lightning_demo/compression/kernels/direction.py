@@ -5,9 +5,11 @@ import triton.language as tl
 
 from lightning_demo.compression.kernels.orthogonalize import orthogonalize
 from lightning_demo.compression.kernels.tiles import ABSENT, kind_of, load_tile, locate, store_tile
+from lightning_demo.ops.shared_moment import SharedMoment
 
 # The places in a slot's row of ``factors``.
 SIGN, L2, NEW_IN_FIRST, BETA2, NEW_IN_SECOND, BIAS, EPS, SCALE, LEAD, LEAD_LIMIT, FACTORS = map(tl.constexpr, range(11))
+SHARED_PARTS = tl.constexpr(len(SharedMoment._fields))
 
 
 @triton.jit
@@ -51,7 +53,7 @@ def direction_of(
     place: tl.tuple,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    """``shared`` points to the addresses of the three parts of a ``SharedMoment``, which are 0 if there is none."""
+    """``shared`` points to the addresses of the parts of a ``SharedMoment``, which are 0 if there is none."""
     first, second = moments
     if spec.is_orthogonalized:
         direction = orthogonalize(first, gradient != 0, spec)
@@ -70,7 +72,11 @@ def in_place_of(own: tl.tensor, shared: tl.tensor, bias: tl.tensor, place: tl.tu
     across = load_line(tl.load(shared + 1), left, cols, spec.block_width)
     down = load_line(tl.load(shared + 2), top, rows, spec.block_height) * bias
     common = tl.reshape(down[:, None] * across[None, :], own.shape)
-    return tl.minimum(tl.maximum(common, own * tl.load(limits)), own * tl.load(limits + 1))
+    common = tl.minimum(tl.maximum(common, own * tl.load(limits)), own * tl.load(limits + 1))
+    if tl.load(shared + 3) != 0:
+        row_factors = load_line(tl.load(shared + 3), top, rows, spec.block_height)
+        common *= tl.reshape(tl.broadcast_to(row_factors[:, None], spec.block_height, spec.block_width), own.shape)
+    return common
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_demo.compression.inputs import Moments, moment_dtype
+from lightning_demo.methods.demo.parameter_ops import FirstMoment
 from lightning_demo.methods.demo.second_moments import shared_of
 from lightning_demo.ops.shards import own_rows
 from lightning_demo.sync.params import Entry, Param, State
@@ -37,6 +38,14 @@ def gain_for(gain: float, beta2: float, count: int, steps: int) -> float:
     if count <= steps:
         return gain
     return sqrt(1 + (gain**2 - 1) * (1 - beta2**steps) / (1 - beta2**count))
+
+
+def first_moment(
+    values: Tensor | None, betas: Sequence[float], count: int, gain: float, steps: int
+) -> FirstMoment | None:
+    if values is None or not count:
+        return None
+    return FirstMoment(values, 1 - float(betas[0]) ** count, gain_for(gain, float(betas[1]), count, steps))
 
 
 def adopt(foreign: Mapping[Tensor, Mapping[str, Any]], params: Sequence[Param]) -> State:

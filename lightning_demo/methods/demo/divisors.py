@@ -28,7 +28,7 @@ class Divisor:
 
     def __init__(self, param: Param, group: Group, traits: Traits, entry: Entry, theirs: Mapping[str, Any]) -> None:
         self._weights, self._traits, self._entry, self._theirs = param.weights, traits, entry, theirs
-        self._view = view_of(param.weights.shape)
+        self._param, self._view = param, view_of(param.weights.shape)
         self.beta = float(group["betas"][1]) if traits.is_adam else _BETA
         self._eps = max(group["eps"], _TINY) if traits.is_adam and isinstance(group.get("eps"), float) else _TINY
 
@@ -47,23 +47,25 @@ class Divisor:
     def moment(self, their_steps: int) -> SecondMoment | None:
         """``their_steps`` is the optimizer's count for the parameter."""
         if self._is_adams and their_steps:
-            values = local(self._theirs[adam.SECOND]).to(self._weights.device).reshape(self._weights.shape)
-            return SecondMoment(values, 1 - self.beta**their_steps)
+            return SecondMoment(self._like_weights(self._theirs[adam.SECOND]), 1 - self.beta**their_steps)
         return self._running_mean() if _SQUARES in self._entry else None
 
     def rescaling(self, their_steps: int) -> Rescaling | None:
         """What gives the optimizer's step the common divisor."""
-        if second_moments.SHARED not in self._entry:
-            return None
-        shared = self._entry[second_moments.SHARED] = self._entry[second_moments.SHARED].to(self._weights.device)
-        own = self.moment(their_steps)
-        return own and Rescaling(own, shared.view(2 + self._view.rows + self._view.cols), self._eps * own.bias**0.5)
+        shared = second_moments.shared_of(self._param, self._entry)
+        own = shared and self.moment(their_steps)
+        return Rescaling(own, shared, self._eps * own.bias**0.5) if shared and own else None
+
+    def adams_first_moment(self) -> Tensor | None:
+        moment = self._theirs.get(adam.FIRST)
+        return self._like_weights(moment) if self._is_adams and _is_plain(moment) else None
+
+    def _like_weights(self, moment: Any) -> Tensor:
+        return local(moment).to(self._weights.device).reshape(self._weights.shape)
 
     @property
     def _is_adams(self) -> bool:
-        moment = self._theirs.get(adam.SECOND)
-        is_plain = isinstance(moment, Tensor) and type(local(moment)) is Tensor and moment.is_floating_point()
-        return self._traits.is_adam and is_plain and "step" in self._theirs
+        return self._traits.is_adam and _is_plain(self._theirs.get(adam.SECOND)) and "step" in self._theirs
 
     @property
     def _shape_of_squares(self) -> tuple[int, ...]:
@@ -74,3 +76,7 @@ class Divisor:
         squares = self._entry[_SQUARES] = self._entry[_SQUARES].to(self._weights.device).contiguous()
         bias = 1 - self.beta ** self._entry[_COUNT]
         return SecondMoment(squares.view(self._shape_of_squares), bias, is_factored=not self._traits.is_elementwise)
+
+
+def _is_plain(moment: object) -> bool:
+    return isinstance(moment, Tensor) and type(local(moment)) is Tensor and moment.is_floating_point()

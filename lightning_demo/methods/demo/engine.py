@@ -86,7 +86,7 @@ class DeMoEngine(Engine):
         elif self._weights.has_stand_in:
             self._weights.offer_stand_in(self._weights.changes_in(packet, plan, self._gain(known)), self._is_managed)
         if self.topology.workers > 1 and self.rule.sends_steps and second_moments.is_due(step + 1, self.rule.level):
-            self._share_second_moments(sent)
+            self._share_second_moments(sent, self._gain(known))
         return Outcome(was_skipped=packets.all_overflowed, overflowed_elsewhere=packets.should_back_off)
 
     def _catch_up(self) -> None:
@@ -105,18 +105,24 @@ class DeMoEngine(Engine):
     def _choose_topk(self, known: Statistics) -> None:
         if not self.rule.chooses_topk:
             return
-        level = max(known.next_level(self.rule.level, self.topology.workers, self.steps), self._least_level)
+        wanted = known.next_level(self.rule.level, self.topology.workers, self.steps)
+        level, was_strained = max(wanted, self._least_level), wanted > self.rule.level
         if level != self.rule.level:
             self.rule = replace(self.rule, level=level)
-            self._space.plan_again(self._space.plan.params, keep_errors=True)
+            self._space.plan_again(self._space.plan.params, keep_errors=not was_strained)
             self._space.follow_overwrites()
+        if was_strained:  # larger packets would let the whole backlog out at once, and the loss would spike
+            for buffer in self._space.flat_state().buffers.values():
+                buffer.zero_()
         self.diagnostics["demo/topk"] = self.rule.topk
 
     @property
     def _least_level(self) -> int:
-        """Only Adam's steps have been found to do well on the least topk."""
+        """Only Adam's steps have been found to do well on the least topk. Among signs, top-k finds little to skip."""
         if self.own is None or self.topology.workers == 1:
             return 0
+        if any(traits.is_sign for traits in self.own.traits):
+            return 2
         return 0 if all(traits.is_adam for traits in self.own.traits) else 1
 
     def _gain(self, known: Statistics) -> float:
@@ -131,12 +137,14 @@ class DeMoEngine(Engine):
         is_strained = self.rule.chooses_topk and known.is_strained(0, self.rule.level, self.topology.workers)
         return self.rule.options.overlap and not is_strained
 
-    def _share_second_moments(self, sent: Sent) -> None:
+    def _share_second_moments(self, sent: Sent, gain: float) -> None:
         self._packets.settle_counts()
-        moments = self._inputs.second_moments(self._space.plan)
+        plan, options = self._space.plan, self.rule.options
+        seconds = self._inputs.second_moments(plan)
         # Ranks that are out of step would not all come. The check of the headers will say so.
-        if moments and self._packets.are_in_step(sent):
-            second_moments.share(self, moments, self.rule.options.fused)
+        if seconds and self._packets.are_in_step(sent):
+            firsts = self._inputs.first_moments(plan, gain) if options.gain is None else {}  # a given gain stays whole
+            second_moments.share(self, seconds, firsts, options.fused)
 
     @override
     def finish(self) -> None:

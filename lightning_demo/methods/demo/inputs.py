@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_demo.compression.inputs import GradInput
 from lightning_demo.methods.demo import adam
-from lightning_demo.methods.demo.parameter_ops import SecondMoment
+from lightning_demo.methods.demo.parameter_ops import FirstMoment, SecondMoment
 from lightning_demo.methods.demo.plan import Plan, weights_in_model
 from lightning_demo.methods.demo.rules import DeMoRule
 from lightning_demo.methods.demo.statistics import sketch_gradients
@@ -28,6 +28,9 @@ class Inputs(Protocol):
 
     def second_moments(self, plan: Plan) -> dict[Param, SecondMoment | None]:
         """Of the same parameters on every worker."""
+
+    def first_moments(self, plan: Plan, gain: float) -> dict[Param, FirstMoment | None]:
+        """Of those that take Adam's steps, once their second moments have been read."""
 
     def rates(self, group_index: int) -> tuple[float, float]:
         """The (step size, decay) of ``X <- (1 - decay) X - step size * update``."""
@@ -71,6 +74,14 @@ class Gradients:
                 beta2 = engine.rule.conditioning(engine.groups[param.group_index]).beta2
                 bias = 1 - beta2 ** entry["step"] if adam.SECOND in entry else 0
                 moments[param] = SecondMoment(entry[adam.SECOND], bias) if bias else None
+        return moments
+
+    def first_moments(self, plan: Plan, gain: float) -> dict[Param, FirstMoment | None]:
+        engine, moments = self._engine, {}
+        for param in self.second_moments(plan):
+            entry, how = engine.state[param.tensor], engine.rule.conditioning(param.group)
+            betas = how.beta1, how.beta2
+            moments[param] = adam.first_moment(entry.get(adam.FIRST), betas, entry["step"], gain, engine.steps + 1)
         return moments
 
     def rates(self, group_index: int) -> tuple[float, float]:

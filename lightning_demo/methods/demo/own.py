@@ -17,7 +17,7 @@ from lightning_demo.methods.demo.dispatch import choose_ops
 from lightning_demo.methods.demo.divisors import Divisor
 from lightning_demo.methods.demo.inputs import DeMoHolder
 from lightning_demo.methods.demo.masters import MASTER, MasterWeights
-from lightning_demo.methods.demo.parameter_ops import ParameterOps, SecondMoment, Squaring, Undoing
+from lightning_demo.methods.demo.parameter_ops import FirstMoment, ParameterOps, SecondMoment, Squaring, Undoing
 from lightning_demo.methods.demo.plan import Plan, weights_in_model
 from lightning_demo.methods.demo.stand_in import StandIn
 from lightning_demo.methods.demo.statistics import sketch_gradients
@@ -72,6 +72,15 @@ class OwnSteps(OwnOptimizer):
         self._their_steps.wait()
         counts = self._their_steps.latest
         return {p: each.moment(counts.get(p.index, 0)) for p, each in divisors.items() if each is not None}
+
+    def first_moments(self, plan: Plan, gain: float) -> dict[Param, FirstMoment | None]:
+        moments: dict[Param, FirstMoment | None] = {}
+        for param in plan.params.trainable:
+            if self.traits[param.group_index].is_adam:
+                divisor, count = self._divisor(param), self._their_steps.latest.get(param.index, 0)
+                values, betas = divisor and divisor.adams_first_moment(), param.group["betas"]
+                moments[param] = adam.first_moment(values, betas, count, gain, self._engine.steps + 1)
+        return moments
 
     def rates(self, group_index: int) -> tuple[float, float]:
         group, traits = self._engine.groups[group_index], self.traits[group_index]

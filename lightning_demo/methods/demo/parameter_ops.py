@@ -24,6 +24,14 @@ class SecondMoment(NamedTuple):
         return shared_moment.rank_one(self.values, cols) if self.is_factored else self.values.float().reshape(-1, cols)
 
 
+class FirstMoment(NamedTuple):
+    """Adam's running mean of one parameter's gradients."""
+
+    values: Tensor
+    bias: float  # the factor by which they are too small
+    gain: float  # on the parameter's steps
+
+
 class Squaring(NamedTuple):
     """The parameter's gradient joins a moment, whose values are in fp32."""
 
@@ -36,7 +44,7 @@ class Rescaling(NamedTuple):
     """A step was divided by the root of ``own``, and should have been by that of ``shared``."""
 
     own: SecondMoment
-    shared: Tensor  # a packed ``SharedMoment``
+    shared: SharedMoment
     eps: float
 
 
@@ -108,6 +116,17 @@ class ParameterOps:
                 parts.append(shared_moment.marginals(moment.matrix(view.cols)) / moment.bias)
         return torch.cat(parts)
 
+    def signed_row_sizes(self, tensors: Sequence[Tensor | None], step: int) -> Tensor:
+        """Each tensor's, or zeros, end to end."""
+        parts = []
+        for weights, tensor in zip(self.weights, tensors, strict=True):
+            view = view_of(weights.shape)
+            if tensor is None:
+                parts.append(weights.new_zeros(view.rows, dtype=torch.float32))
+            else:
+                parts.append(shared_moment.signed_row_sizes(tensor.float().reshape(-1, view.cols), step))
+        return torch.cat(parts)
+
     def shared_moments(self, own: Tensor, means: Tensor, workers: int) -> Sequence[Tensor]:
         """Packed, from this worker's :meth:`marginals` and the mean of all workers'."""
         views = [view_of(weights.shape) for weights in self.weights]
@@ -152,9 +171,9 @@ def _step_between(before: Tensor, after: Tensor, how: Undoing) -> Tensor:
     step = (decayed * (1 - how.decay) if how.decay else decayed).to(dtype) - after
     if how.rescaling is None:
         return step
-    (moment, packed, eps), cols = how.rescaling, view_of(step.shape).cols
-    own = moment.matrix(cols)
-    shared = SharedMoment.of(packed, cols).in_place_of(own, moment.bias, own.new_empty(3, *own.shape))
+    moment, common, eps = how.rescaling
+    own = moment.matrix(view_of(step.shape).cols)
+    shared = common.in_place_of(own, moment.bias, own.new_empty(3, *own.shape))
     return step * own.sqrt().add_(eps).div_(shared.sqrt_().add_(eps)).reshape(step.shape)
 
 

@@ -18,7 +18,7 @@ _SMOOTHING = 0.9
 _GROWTH, _LEAST_GROWTH = 0.12, 0.02  # that a period may cause in the logarithm of a worker's gradient norm
 _MEMORY, _MOST_MEMORIES = 15, 2  # a momentum that remembers n times this many steps bears n times the growth
 _RESPONSE, _LARGEST_RESPONSE = 1.5, 0.7  # of the period's logarithm to the growth
-_LONGEST_STRIDE = 0.04  # at which the period may leave 1
+_LONGEST_STRIDE = 0.04  # at which the trial may end, and the period may leave 1
 _TRIAL = 12  # steps on shared gradients that open a run, while the workers are compared
 _MOST_READINGS = 64  # in the means that say whether the workers differ
 _SLOWEST_DECAY = 0.999  # that an optimizer's second moment is taken to have
@@ -42,6 +42,7 @@ class Pace:
     spread: float = 0.0  # the mean standard deviation, among the workers, of the logarithm of the gradient's norm
     deviations: list[list[float]] = field(default_factory=list)
     workers_differ: bool = False
+    trial_goes_on: bool = False  # as the steps have been too long to be taken alone
     trial_end: int = 0  # the step, and how many the optimizer had taken by then
     age_at_trial_end: int = 0
 
@@ -51,7 +52,7 @@ class Pace:
 
     @property
     def shares_gradients(self) -> bool:
-        return self.workers_differ or self.readings < _TRIAL
+        return self.workers_differ or self.readings < _TRIAL or self.trial_goes_on
 
     def weights_are_due(self, step: int) -> bool:
         return step >= self.weights_at + self.period
@@ -75,9 +76,10 @@ class Pace:
         sketches, has_gradient = readings[..., 4:].reshape(len(readings), -1), (first > 0) & (last > 0)
         if not has_gradient.any():
             return
-        self._compare_workers(sketches, np.log(first[has_gradient]))
-        if self.readings <= _TRIAL:
+        if self.shares_gradients:
             self.trial_end, self.age_at_trial_end = step, age
+            self.trial_goes_on = bool(stride > _LONGEST_STRIDE)
+        self._compare_workers(sketches, np.log(first[has_gradient]))
         if self.readings < _TRIAL:
             return
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_demo.methods.demo.kernels.launch import FusedOps
 from lightning_demo.methods.demo.parameter_ops import ParameterOps, Rescaling, SecondMoment, Squaring, Undoing, view_of
+from lightning_demo.ops.shared_moment import SharedMoment
 from lightning_demo.ops.triton_support import require_close
 from lightning_demo.sync.params import Param
 
@@ -62,11 +63,16 @@ def results_of(ops: ParameterOps) -> Iterator[tuple[str, Sequence[Tensor], float
     moments = [each.moment for each in squarings]
     yield "the second moment", [each.values for each in moments], 1e-5
     own = ops.marginals(moments)
-    shared = ops.shared_moments(own, own * (0.5 + random(len(own))), workers=1)
-    yield "the shared moment", [own, *shared], 1e-5
+    packed = ops.shared_moments(own, own * (0.5 + random(len(own))), workers=1)
+    yield "the shared moment", [own, *packed], 1e-5
+    yield "the sizes of the rows", [ops.signed_row_sizes(weights, step=5)], 1e-5
 
     copies = [(each + random(*each.shape)).to(each.dtype) for each in weights]
-    rescalings = (Rescaling(*each, eps=0.1) for each in zip(moments, shared, strict=True))
+    rescalings = []
+    for each, moment, numbers in zip(weights, moments, packed, strict=True):
+        view = view_of(each.shape)
+        row_factors = None if moment.is_factored else 1 + random(view.rows)
+        rescalings.append(Rescaling(moment, SharedMoment.of(numbers, view.cols, row_factors), eps=0.1))
     ops.undo_steps(copies, [Undoing(0.1, not each.own.is_factored, each) for each in rescalings])
     yield "the weights", weights, 0.0
     yield "the step", copies, 1e-5

@@ -12,11 +12,12 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_demo.compression.codec import TileCodec
+from lightning_demo.compression.kernels.direction import SHARED_PARTS
 from lightning_demo.compression.kernels.spec import TileSpec
 from lightning_demo.compression.kernels.tables import TensorTable, tile_places
 from lightning_demo.compression.tiling import Tiling
 from lightning_demo.methods.demo.kernels.changes import scattered_kernel
-from lightning_demo.methods.demo.kernels.moments import marginals_kernel, pack_kernel, squares_kernel
+from lightning_demo.methods.demo.kernels.moments import marginals_kernel, pack_kernel, row_sizes_kernel, squares_kernel
 from lightning_demo.methods.demo.kernels.steps import masters_kernel, undo_kernel, zero_kernel
 from lightning_demo.methods.demo.parameter_ops import ParameterOps, Replaced, SecondMoment, Squaring, Undoing, view_of
 from lightning_demo.ops import batches
@@ -94,9 +95,8 @@ class FusedOps(ParameterOps):
     def undo_steps(self, copies: Sequence[Tensor], undoings: Sequence[Undoing | None]) -> None:
         rescalings = [each and each.rescaling for each in undoings]
         shared, factors = [], []
-        for how, rescaling, tiling in zip(undoings, rescalings, self._grid.tilings, strict=True):
-            start = rescaling.shared.data_ptr() if rescaling else 0
-            shared.append((start, start + 4 * 2, start + 4 * (2 + tiling.cols)))
+        for how, rescaling in zip(undoings, rescalings, strict=True):
+            shared.append(rescaling.shared.addresses() if rescaling else [0] * SHARED_PARTS.value)
             of_moment = (rescaling.own.bias, rescaling.eps) if rescaling else (1, 0)
             factors.append((1, 1 - how.decay, how.rounds, *of_moment) if how else (0, 1, 0, *of_moment))
         tables = self._grid.table("weights", self.weights), self._grid.table("copies", copies)
@@ -124,6 +124,14 @@ class FusedOps(ParameterOps):
         outs = [result.data_ptr() + 4 * start if each else 0 for each, start in zip(moments, starts, strict=True)]
         factors = self._floats([(0, 1 / each.bias if each else 0) for each in moments])
         self._grid.launch(marginals_kernel, *self._moments(moments), self._integers(outs), factors, False)
+        return result
+
+    @override
+    def signed_row_sizes(self, tensors: Sequence[Tensor | None], step: int) -> Tensor:
+        *starts, length = accumulate((tiling.rows for tiling in self._grid.tilings), initial=0)
+        result = torch.zeros(length, dtype=torch.float32, device=self._device)
+        outs = self._integers([result.data_ptr() + 4 * start for start in starts])
+        self._grid.launch(row_sizes_kernel, self._grid.table("first moments", tensors), outs, step)
         return result
 
     @override

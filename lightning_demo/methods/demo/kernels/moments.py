@@ -83,6 +83,28 @@ def marginals_kernel(
         _mix(out + 4 * cols, top, rows, tl.sum(tl.reshape(total, shape), axis=1) / cols, factors + 2 * slot)
 
 
+@triton.jit(do_not_specialize=["step"])
+def row_sizes_kernel(
+    owners: tl.tensor, slots: tl.tensor, matrices: tl.tensor, outs: tl.tensor, step: int, spec: tl.constexpr
+) -> None:
+    """``shared_moment.signed_row_sizes``, to the addresses in ``outs``. The tiles along the left edge do the work."""
+    slot, place = locate(owners, slots, spec)
+    top, left, rows, cols = place
+    if (left != 0) | (kind_of(matrices, slot) == ABSENT):
+        return
+    shape: tl.constexpr = (spec.block_height, spec.block_width)
+    index = top + tl.arange(0, spec.block_height)
+    squares, chosen, col = tl.full(shape, 0.0, tl.float32), tl.full(shape, 0.0, tl.float32), left
+    while col < cols:
+        tile = tl.reshape(load_tile(matrices, slot, (top, col, rows, cols), spec.gradient_kinds, spec), shape)
+        squares += tile * tile
+        chosen += tl.where(((index + step) % cols)[:, None] == (col + tl.arange(0, spec.block_width))[None, :], tile, 0)
+        col += spec.width
+    sizes, element = tl.sqrt(tl.sum(squares, axis=1) / cols), tl.sum(chosen, axis=1)
+    signed = tl.where(element > 0, sizes, tl.where(element < 0, -sizes, 0))
+    tl.store(tl.load(outs + slot).to(tl.pointer_type(tl.float32)) + index, signed, index < rows)
+
+
 @triton.jit
 def pack_kernel(packed: tl.tensor, own: tl.tensor, means: tl.tensor, sides: tl.tensor, most_lower: float) -> None:
     """``shared_moment.packed``, a slot a program. ``sides`` has a row of (start of the marginals, rows, columns)."""

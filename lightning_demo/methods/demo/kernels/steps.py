@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from lightning_demo.compression.kernels.direction import in_place_of
+from lightning_demo.compression.kernels.direction import SHARED_PARTS, in_place_of
 from lightning_demo.compression.kernels.tiles import kind_of, load_tile, locate, store_tile
 from lightning_demo.methods.demo.kernels.moments import load_moment
 from lightning_demo.ops.triton_floats import rounded
@@ -43,9 +43,9 @@ def undo_kernel(
     step = decayed - load_tile(weights, slot, place, spec.weight_kinds, spec)
     tl.debug_barrier()  # a thread may write elements that another has read
     store_tile(weights, slot, place, before, spec.weight_kinds, spec)
-    if tl.load(shared + 3 * slot) != 0:
+    if tl.load(shared + SHARED_PARTS * slot) != 0:
         own, eps = load_moment(matrices, factored, slot, place, spec), tl.load(factors + EPS)
-        common = in_place_of(own, shared + 3 * slot, tl.load(factors + BIAS), place, spec)
+        common = in_place_of(own, shared + SHARED_PARTS * slot, tl.load(factors + BIAS), place, spec)
         step *= (tl.sqrt(own) + eps) / (tl.sqrt(common) + eps)
     if tl.load(factors + HAS_STEP) != 0:
         store_tile(copies, slot, place, step, spec.weight_kinds, spec)
