@@ -37,7 +37,7 @@ CHOSEN_ON = (TRANSFORMER, CONVNET, DENOISING, SKEWED, SKEWED_SGD, SKEWED_RMSPROP
 HELD_OUT = (
     REGRESSION,
     WEIGHTED,
-    Study("Full fine-tune", _PRETRAINED.but(task="full"), (3e-5, 1e-4, 3e-4), is_cheap=False),
+    Study("Full fine-tune", _PRETRAINED.but(task="full"), (3e-5, 1e-4, 3e-4)),
     Study("LoRA", _PRETRAINED.but(task="lora"), (1e-3, 3e-3, 1e-2), is_cheap=False),
     Study("DPO", _PRETRAINED.but(task="preference", steps=60), (3e-5, 1e-4, 3e-4)),
     Study("Transformer, Adafactor", Run(optimizer="adafactor"), (0.025, 0.05, 0.1), is_cheap=False),
