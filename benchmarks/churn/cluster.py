@@ -98,7 +98,7 @@ class Cluster:
             if ended and not condition():
                 raise Problem("needless ends", f"node {ended[0]} has ended")
             if time.monotonic() > deadline:
-                raise Problem("hangs", f"nothing has happened for {_PATIENCE_SECONDS} s")
+                raise Problem("hangs", f"what was waited for has not happened in {_PATIENCE_SECONDS} s")
             time.sleep(0.1)
 
     def train(self, nodes: Iterable[int], steps: int = 3) -> None:
@@ -111,7 +111,8 @@ class Cluster:
         """The end of each node's log."""
         parts = []
         for process in self.nodes.values():
-            lines = [line[:400] for line in process.output.splitlines() if not re.match(r"step |saved |\s*$", line)]
+            distinct = dict.fromkeys(process.output.splitlines())
+            lines = [line[:400] for line in distinct if not re.match(r"step |saved |\s*$", line)]
             parts += [f"--- {process.log.name}, status {process.status}, after step {process.step}", *lines[-25:]]
         return "\n".join(parts)
 

@@ -98,7 +98,7 @@ class Soak:
         if fault.startswith("brief"):
             time.sleep(self._rng.uniform(0.05, 0.25) * cluster.job.options["drop_after"])
         else:
-            cluster.train(witnesses)
+            cluster.train(witnesses, _SAVE_EVERY + 1)  # MT-DAO may need nobody until a save
             self._away.update(victims)
         cluster.switch.mend()
         for node, process in zip(victims, processes, strict=True):
