@@ -223,8 +223,8 @@ def compiling(capability):
     ("capability", "tensor_cores", "options"),
     [
         (90, "wgmma.mma_async", {}),
-        (90, "wgmma.mma_async", {"topk": 1024}),
-        (90, "wgmma.mma_async", {"update": "local_muon"}),
+        slow((90, "wgmma.mma_async", {"topk": 1024})),
+        slow((90, "wgmma.mma_async", {"update": "local_muon"})),
         slow((90, "wgmma.mma_async", {"transform": "dct"})),
         slow((80, "mma.sync", {"transform": "dct"})),
     ],
