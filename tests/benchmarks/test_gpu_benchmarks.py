@@ -57,6 +57,7 @@ def test_a_result_replaces_its_own_block_and_nothing_else():
     assert "first" not in page
 
 
+@pytest.mark.slow
 def test_mtdaos_step_kernel_moves_as_many_bytes_as_adamw(warm_python):
     pytest.importorskip("triton", minversion="3.6", reason="needs Triton 3.6 or later")
     output = succeed(warm_python, BENCHMARKS / "kernel_costs.py", "--only=MT-DAO")

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from marks import mostly_slow
 from own_optimizers import ALL, build, builder, case
 from ranks import identical, rank, snapshot
 from recording import through_a_file, warnings_of
@@ -85,7 +86,7 @@ def fit(name, method):
     return first, loss_of(model, held_out).item(), snapshot(model.parameters())
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", mostly_slow(ALL, every=2))
 def test_two_workers_learn_as_much_as_under_ddp_and_end_with_one_model(ranks, name):
     first, under_ddp, _ = ranks(2).run(eagerly, fit, name, None)[0]
     assert under_ddp < first

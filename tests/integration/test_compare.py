@@ -92,6 +92,7 @@ def test_a_plain_ddp_script_with_a_loss_scaler(tmp_path, torchrun):
     assert all(0.99 < run["loss"] < 1.5 for run in results["runs"])
 
 
+@pytest.mark.slow
 def test_a_loop_that_logs_a_validation_is_judged_by_it(tmp_path, torchrun):
     command = (*torchrun(), SCRIPTS / "compared_accelerate.py", 20, "validates")
     output, results = compare(tmp_path, *UNCONFINED, "--steps", 30, "--workers", 3, "--", *command)
@@ -100,6 +101,7 @@ def test_a_loop_that_logs_a_validation_is_judged_by_it(tmp_path, torchrun):
     assert all([step for step, _ in run["validations"]] == [10, 20] for run in results["runs"])
 
 
+@pytest.mark.slow
 def test_a_transformers_trainer_that_is_stopped_in_its_warm_up(tmp_path, torchrun):
     command = (*torchrun("--nnodes", 2, "--nproc-per-node", 8), SCRIPTS / "compared_transformers.py")
     output, results = compare(tmp_path, *UNCONFINED, "--accumulate", "--", *command)

@@ -293,6 +293,7 @@ def test_a_trainer_that_keeps_its_ddp_is_refused(ranks):
     ranks(2).run(wrap_under_a_trainers_own_strategy)
 
 
+@pytest.mark.slow
 def test_example_with_the_environment_variable(warm_python):
     """Rank 0 is a fresh interpreter, as the start-up hook acts when torch is imported. Rank 1 says the same in code."""
     in_code = "import lightning_demo, train_ddp; lightning_demo.ddp.enable(); train_ddp.main()"

@@ -6,6 +6,7 @@ import sys
 import pytest
 import tiny_gpt2
 from commands import ACCELERATE, EXAMPLES, SCRIPTS, python, run_together, succeed
+from marks import slow
 from ranks import free_port, identical
 from safetensors.torch import load_file
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -54,7 +55,7 @@ def test_unmodified_script(one_node):
     assert "no step was taken" not in one_node
 
 
-@pytest.mark.parametrize("config", ["demo.yaml", "mtdao.yaml"])
+@pytest.mark.parametrize("config", ["demo.yaml", slow("mtdao.yaml")])
 def test_example_with_the_documented_command(launch, config):
     command = (ACCELERATE, "launch") if config == "demo.yaml" else launch  # the README's, in fresh interpreters
     output = succeed(*command, "--config", config, "train_accelerate.py", "--steps=40", cwd=EXAMPLES)
