@@ -6,7 +6,8 @@
   three. The step of a script's own optimizer is left out, and so is the work on samples, whose size is bounded.
 - Registers and spilled bytes, of each thread: from the binary that the same launch compiles to for sm_90.
 
-None of this is a time. A kernel may be bound by its arithmetic rather than by its bytes.
+None of this is a time. A kernel may be bound by its arithmetic rather than by its bytes. The interpreter takes minutes
+for a case with many workers.
 """
 
 import argparse
@@ -202,13 +203,13 @@ def main() -> None:
         parser.error(f"no case's name contains {args.only!r}; they are: {'; '.join(CASES)}")
     torch.set_num_threads(1)
     if args.count:
-        print(json.dumps([launches_of(CASES[name], counting_bytes) for name in names]))
+        print(json.dumps(launches_of(CASES[args.only], counting_bytes)))
         return
-    # Triton reads its switch when it is imported, so the interpreter needs a process of its own.
-    command = [sys.executable, __file__, "--count", f"--only={args.only}"]
-    counts = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}))
     print(f"Triton {triton.__version__}, sm_90")
-    for name, counted in zip(names, counts, strict=True):
+    for name in names:
+        # Triton reads its switch when it is imported, so the interpreter needs a process of its own.
+        command = [sys.executable, __file__, "--count", f"--only={name}"]
+        counted = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}))
         print(table(name, counted), flush=True)
 
 
