@@ -8,10 +8,10 @@ from math import exp, log2
 from lightning_demo.methods.demo.rules import TOPKS
 
 STEPS_FOR_LOSS = 8.6  # on the transformer under DDP, this many percent more steps lower the loss by one percent
-LOSS_OVER_DDP = {"demo": 0.02, "mtdao": 0.007}  # a mean on 16 workers, in which a lower loss counts as 0
+LOSS_OVER_DDP = {"demo": 0.018, "mtdao": 0.005}  # a mean on 16 workers, in which a lower loss counts as 0
 LOSS_OF_OVERLAP = 0.02  # under DeMo
-LOSS_OF_HALVING_TOPK = 0.018  # below the one that a run starts with, on the transformer
-GAIN_OF_TOPK = {256: 0.004, 1024: 0.007}  # over the default
+LOSS_OF_HALVING_TOPK = 0.021  # below the one that a run starts with, on the transformer
+GAIN_OF_TOPK = {256: 0.005, 1024: 0.008}  # over the default
 USUAL_TOPK = 256  # at which the runs ended
 USUAL_PERIOD = 4  # likewise, as a mean that is rounded down
 

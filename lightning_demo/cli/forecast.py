@@ -27,7 +27,7 @@ class _Work(NamedTuple):
 # Fitted to the benchmarks at this topk, on one core of an AMD EPYC and on an H100.
 _FITTED_TOPK = 64
 _WORK = {
-    ("demo", "cpu"): _Work(10e-3, 4e-9, 0.65e-9),
+    ("demo", "cpu"): _Work(50e-3, 6.6e-9, 0.5e-9),
     ("mtdao", "cpu"): _Work(6e-3, 0.7e-9),
     ("demo", "cuda"): _Work(1e-3, 2e-12, 0.45e-12),
     ("mtdao", "cuda"): _Work(1e-3, 0),

@@ -78,7 +78,7 @@ class OwnSteps(OwnOptimizer):
         for param in plan.params.trainable:
             if self.traits[param.group_index].is_adam:
                 divisor, count = self._divisor(param), self._their_steps.latest.get(param.index, 0)
-                values, betas = divisor and divisor.adams_first_moment(), param.group["betas"]
+                values, betas = divisor.adams_first_moment() if divisor else None, param.group["betas"]
                 moments[param] = adam.first_moment(values, betas, count, gain, self._engine.steps + 1)
         return moments
 
