@@ -26,9 +26,9 @@ class Traits(NamedTuple):
     is_linear: bool = True  # its step grows with the gradient, as SGD's does
     memory: float = 0.0  # what a gradient adds to all later steps, over what it adds to the next
     is_adam: bool = False  # it takes Adam's steps
-    is_sign: bool = False  # all elements of a step have one size, as under Lion
     decay: float = 0.0  # a step shrinks the weights by this times lr times weight_decay, whatever the gradient
     is_elementwise: bool = False  # it divides each element by the size of that element's gradients
+    is_sign: bool = False  # all elements of a step have one size, as under Lion
     rounds: bool = True  # a step below the weights' resolution is lost
     resolution: float = 0.0  # of 16-bit weights, relative to their size
     weight_copies: frozenset[str] = frozenset()  # state from which it writes the weights, such as an fp32 master

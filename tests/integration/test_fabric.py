@@ -97,7 +97,8 @@ def test_callback_logs_through_fabric(ranks, tmp_path):
     packet = ranks(2).run(log_savings, tmp_path)[0]
     with open(tmp_path / "metrics.csv") as file:
         totals = [float(row["comm/sent_bytes"]) for row in csv.DictReader(file)]
-    moments = 2 * (2 * (70 + 20) + (1 + 70) + (1 + 20))  # the rows and columns in bf16, from the second step on
+    # From the second step on, in bf16: the second moments' rows and columns, and the first moments' rows.
+    moments = 2 * (2 * (70 + 20) + (1 + 70) + (1 + 20) + (70 + 20 + 1 + 1))
     assert totals == [packet, 2 * packet + moments, 3 * packet + 2 * moments]
 
 

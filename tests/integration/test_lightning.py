@@ -110,9 +110,10 @@ def report(folder, own_callback):
 def test_savings_reach_the_logger_the_bar_and_the_table(ranks, tmp_path):
     (packet, bar, messages, printed), *others = ranks(3).run(report, tmp_path, own_callback=False)
     gradient_bytes = 4 * sum(param.numel() for param in network().parameters())
-    # The second moments' row and column means are shared after steps 2, 3, 4 and 6. In each of two hops, a third of
-    # them goes to both other workers, in bf16.
+    # The second moments' row and column means, and a number for each row of the first moments, are shared after steps
+    # 2, 3, 4 and 6. In each of two hops, a third of them goes to both other workers, in bf16.
     means = sum(sum(param.shape) + (param.ndim == 1) for param in Toy().parameters())
+    means += sum(len(param) if param.ndim == 2 else 1 for param in Toy().parameters())
     moments = 2 * 2 * 2 * math.ceil(means / 3)
     sent = {steps: steps * 2 * packet + shares * moments for steps, shares in ((4, 3), (8, 4))}
     savings = {steps: steps * 4 / 3 * gradient_bytes / sent[steps] for steps in sent}
