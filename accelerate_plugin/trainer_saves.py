@@ -14,13 +14,14 @@ def extend_saves(module: ModuleType) -> None:
 
 def _save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
     job = job_of(trainer.accelerator)
+    if job is None:
+        original(trainer, model, trial, *args, **kwargs)
+        return
 
     def write() -> None:
-        if job is not None and trainer.args.should_save:
+        if trainer.args.should_save:
             checkpoints.mark_as_being_replaced(trainer_checkpoint_folder(trainer, trial))
         original(trainer, model, trial, *args, **kwargs)
 
-    if job is None:
-        write()
-    while job is not None and not job.try_save(write):
+    while not job.try_save(write):
         pass

@@ -21,3 +21,9 @@ def describe_differences(views: Sequence[Mapping[str, Any]], places: Sequence[st
                 found.setdefault(name, f"{name} is {first} {places[0]} but {other} {place}")
     more = [f"and {len(found) - _MOST_NAMED} more"] if len(found) > _MOST_NAMED else []
     return "; ".join([*list(found.values())[:_MOST_NAMED], *more])
+
+
+def describe_disagreement(all_settings: Sequence[Mapping[str, Any]]) -> str:
+    """Why ranks with these settings cannot start a job together. Empty if they can."""
+    differences = describe_differences(all_settings)
+    return differences and f"The ranks disagree: {differences}. Use the same version and options on every machine."

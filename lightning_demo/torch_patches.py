@@ -149,10 +149,19 @@ def release_agents(store: dist.Store) -> None:
     store.set("torchelastic/agent/terminal_state/last_member", "")
 
 
-def tensors_in(item: Any) -> Iterator[Tensor]:
+def samples_in(batch: Any) -> int:
+    """The length of its first tensor that has one, or 0."""
+    contents = dict(batch) if hasattr(batch, "keys") and not isinstance(batch, dict) else batch
+    return next((len(each) for each in _tensors_in(contents) if each.ndim), 0)
+
+
+def _tensors_in(item: Any) -> Iterator[Tensor]:
     """Also in a mapping that torch does not know, such as a tokenizer's batch."""
     for leaf in tree_leaves(item):
-        yield from tensors_in(dict(leaf)) if isinstance(leaf, Mapping) else [leaf] * isinstance(leaf, Tensor)
+        if isinstance(leaf, Mapping):
+            yield from _tensors_in(dict(leaf))
+        elif isinstance(leaf, Tensor):
+            yield leaf
 
 
 class HookedOptimizer(Optimizer):

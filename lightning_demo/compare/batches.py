@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_demo.compare import patches
+from lightning_demo.torch_patches import samples_in
 
 
 class Batches:
@@ -19,7 +20,7 @@ class Batches:
 
     def choose(self, dataset: Any, batch: Any) -> Any:
         """What the loader is to yield."""
-        self._samples_of_step[id(dataset)] += next((len(each) for each in patches.tensors_in(batch) if each.ndim), 0)
+        self._samples_of_step[id(dataset)] += samples_in(batch)
         if self._common is None or not self._is_for_training(id(dataset)):
             return batch
         path = self._common / f"{next(self._numbers)}.pt"

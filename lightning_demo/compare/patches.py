@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from lightning_demo.ddp_patches import remembering_unscaled_losses, unscaled
 from lightning_demo.wrapping import wrap
@@ -41,11 +41,6 @@ def filter_batches(choose: Callable[[Any, Any], Any]) -> None:
         return choose(iterator._dataset, original(iterator))
 
     wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", next_batch)
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    contents = dict(batch) if hasattr(batch, "keys") and not isinstance(batch, dict) else batch  # a tokenizer's output
-    return [leaf for leaf in tree_leaves(contents) if isinstance(leaf, Tensor)]
 
 
 def with_own_memory(batch: Any) -> Any:

@@ -69,7 +69,7 @@ class StoreBarrier:
         watchdog = self._watchdog
         with suppress(RuntimeError):
             for _ in watchdog.poll(watchdog.grace_period):
-                if self._store.add(self._key(topic), 0) % _ROUND:
+                if self._is_waited_at(self._key(topic)):
                     return True
                 if watchdog.cause or watchdog.are_all_leaving():
                     break
@@ -81,6 +81,9 @@ class StoreBarrier:
 
     def _key(self, topic: str) -> str:
         return f"at/{self._passed}/{self._watchdog.steps}/{topic}"
+
+    def _is_waited_at(self, key: str) -> bool:
+        return bool(self._store.add(key, 0) % _ROUND)
 
     def _wait(self, key: str) -> str:
         """Why the barrier was given up, or "" if all ranks have arrived."""

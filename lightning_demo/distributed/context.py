@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_demo.differences import describe_differences
+from lightning_demo.differences import describe_disagreement
 from lightning_demo.distributed import open_files
 from lightning_demo.distributed.barrier import StoreBarrier
 from lightning_demo.distributed.communicator import Communicator, backends_of
@@ -99,9 +99,9 @@ def _connect_elastic(world: ElasticWorld, settings: Mapping[str, Any]) -> Distri
 
 
 def _require_same(all_settings: Sequence[Mapping[str, Any]]) -> None:
-    differences = describe_differences(all_settings)
-    if differences:
-        raise RuntimeError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
+    disagreement = describe_disagreement(all_settings)
+    if disagreement:
+        raise RuntimeError(disagreement)
 
 
 def _connect(local_rank: int, options: JobOptions, settings: Mapping[str, Any]) -> DistributedContext:

@@ -106,6 +106,8 @@ class Watchdog:
 
     @property
     def successor(self) -> int:
+        if self._peers is None:
+            return (self.rank + 1) % self.size
         others = self._others
         return next((rank for rank in others if rank > self.rank), others[0] if others else self.rank)
 

@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from lightning_demo.distributed.elastic.world import ElasticWorld
-from lightning_demo.torch_patches import tensors_in
+from lightning_demo.torch_patches import samples_in
 
 _STEPS_A_COUNT = 32
 
@@ -32,7 +32,7 @@ class SampleWeights:
         return module.register_forward_pre_hook(_before_forward, with_kwargs=True)
 
     def count(self, batch: Any) -> None:
-        self._samples += next((len(each) for each in tensors_in(batch) if each.ndim), 0)
+        self._samples += samples_in(batch)
 
     def weigh(self, loss: Any) -> None:
         """Before its backward pass. The script still sees the loss as it was."""

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from lightning_demo.differences import describe_differences
+from lightning_demo.differences import describe_differences, describe_disagreement
 from lightning_demo.distributed.elastic.roster import Loss, Member, Roster
 from lightning_demo.distributed.elastic.sockets import Address, Connection, Header, Listener, ask
 from lightning_demo.distributed.topology import ranks_per_worker
@@ -191,9 +191,9 @@ class Discovery:
         return Description(0, members, {}, [], worker_size, [each["local_rank"] for each in hellos], hosts)
 
     def _check(self, hellos: list[Header]) -> int:
-        differences, options = describe_differences([each["settings"] for each in hellos]), self._options
-        if differences:
-            raise ValueError(f"The ranks disagree: {differences}. Use the same version and options on every machine.")
+        disagreement, options = describe_disagreement([each["settings"] for each in hellos]), self._options
+        if disagreement:
+            raise ValueError(disagreement)
         size = ranks_per_worker([each["local_rank"] for each in hellos], options.ranks_per_worker, bool(options.shard))
         options.check_workers(len(hellos) // size)
         return size

@@ -103,14 +103,8 @@ class ElasticBarrier(StoreBarrier):
         self._passed = 0
 
     @override
-    def is_wanted_before_leaving(self, topic: str) -> bool:
-        watchdog = self._watchdog
-        for _ in watchdog.poll(watchdog.grace_period):
-            if any(heartbeat.barrier == self._key(topic) for _, heartbeat in self._waiting()):
-                return True
-            if watchdog.cause or watchdog.are_all_leaving():
-                break
-        return False
+    def _is_waited_at(self, key: str) -> bool:
+        return any(heartbeat.barrier == key for _, heartbeat in self._waiting())
 
     @override
     def _wait(self, key: str) -> str:

@@ -139,11 +139,11 @@ class DeMoEngine(Engine):
 
     def _share_second_moments(self, sent: Sent, gain: float) -> None:
         self._packets.settle_counts()
-        plan, options = self._space.plan, self.rule.options
-        seconds = self._inputs.second_moments(plan)
+        seconds, options = self._inputs.second_moments(self._space.plan), self.rule.options
         # Ranks that are out of step would not all come. The check of the headers will say so.
         if seconds and self._packets.are_in_step(sent):
-            firsts = self._inputs.first_moments(plan, gain) if options.gain is None else {}  # a given gain stays whole
+            # A given gain stays whole.
+            firsts = self._inputs.first_moments(seconds, gain) if options.gain is None else {}
             second_moments.share(self, seconds, firsts, options.fused)
 
     @override

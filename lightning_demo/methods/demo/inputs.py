@@ -1,5 +1,6 @@
 """What DeMo compresses: gradients under one of its own rules, or the steps of the script's optimizer (``own.py``)."""
 
+from collections.abc import Iterable
 from typing import Protocol
 from weakref import proxy
 
@@ -29,8 +30,8 @@ class Inputs(Protocol):
     def second_moments(self, plan: Plan) -> dict[Param, SecondMoment | None]:
         """Of the same parameters on every worker."""
 
-    def first_moments(self, plan: Plan, gain: float) -> dict[Param, FirstMoment | None]:
-        """Of those that take Adam's steps, once their second moments have been read."""
+    def first_moments(self, params: Iterable[Param], gain: float) -> dict[Param, FirstMoment | None]:
+        """Of those that take Adam's steps. The ``params`` are those whose second moments have just been read."""
 
     def rates(self, group_index: int) -> tuple[float, float]:
         """The (step size, decay) of ``X <- (1 - decay) X - step size * update``."""
@@ -76,9 +77,9 @@ class Gradients:
                 moments[param] = SecondMoment(entry[adam.SECOND], bias) if bias else None
         return moments
 
-    def first_moments(self, plan: Plan, gain: float) -> dict[Param, FirstMoment | None]:
+    def first_moments(self, params: Iterable[Param], gain: float) -> dict[Param, FirstMoment | None]:
         engine, moments = self._engine, {}
-        for param in self.second_moments(plan):
+        for param in params:
             entry, how = engine.state[param.tensor], engine.rule.conditioning(param.group)
             betas = how.beta1, how.beta2
             moments[param] = adam.first_moment(entry.get(adam.FIRST), betas, entry["step"], gain, engine.steps + 1)

@@ -73,9 +73,9 @@ class OwnSteps(OwnOptimizer):
         counts = self._their_steps.latest
         return {p: each.moment(counts.get(p.index, 0)) for p, each in divisors.items() if each is not None}
 
-    def first_moments(self, plan: Plan, gain: float) -> dict[Param, FirstMoment | None]:
+    def first_moments(self, params: Iterable[Param], gain: float) -> dict[Param, FirstMoment | None]:
         moments: dict[Param, FirstMoment | None] = {}
-        for param in plan.params.trainable:
+        for param in params:
             if self.traits[param.group_index].is_adam:
                 divisor, count = self._divisor(param), self._their_steps.latest.get(param.index, 0)
                 values, betas = divisor.adams_first_moment() if divisor else None, param.group["betas"]

@@ -68,6 +68,13 @@ def optimizer_and_scheduler(model):
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 
 
+def take_step(step, optimizer, scheduler):
+    optimizer.step()
+    optimizer.zero_grad()
+    scheduler.step()
+    say("step", step, scheduler.get_last_lr()[0])
+
+
 def rows(count):
     return torch.randn(count, 16, generator=torch.Generator().manual_seed(count))
 
@@ -166,10 +173,7 @@ def with_accelerate():
     for step in lightning_demo.rejoinable(range(scheduler.scheduler.last_epoch + 1, STEPS)):
         accelerator.backward(model(batch_for(step))["loss"])
         accelerator.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-        say("step", step, scheduler.get_last_lr()[0])
+        take_step(step, optimizer, scheduler)
         if step % EVERY == 0:
             with torch.no_grad():
                 losses = accelerator.gather_for_metrics(model.eval()(batch_for(0))["loss"].view(1))
@@ -226,10 +230,7 @@ def with_fabric():
         fabric.load("saved/last.ckpt", state)
     for step in lightning_demo.rejoinable(range(scheduler.last_epoch + 1, STEPS), scheduler):
         fabric.backward(model(batch_for(step))["loss"])
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-        say("step", step, scheduler.get_last_lr()[0])
+        take_step(step, optimizer, scheduler)
         if step % EVERY == 0:
             with torch.no_grad():
                 assert fabric.all_reduce(model.eval()(batch_for(0))["loss"]).isfinite()
@@ -251,10 +252,7 @@ def with_ddp():
     for step in lightning_demo.rejoinable(steps, scheduler):
         loss = model(batch_for(step))["loss"]
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-        say("step", step, scheduler.get_last_lr()[0])
+        take_step(step, optimizer, scheduler)
         if step % EVERY == 0:
             ones = torch.ones(1)
             dist.all_reduce(ones)
