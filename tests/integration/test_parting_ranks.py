@@ -22,9 +22,9 @@ both = pytest.mark.parametrize("method", METHODS)
 
 @dataclass
 class Skipping(Run):
-    """Rank 1 skips a step. Without ``clears``, it takes that step with no gradient instead."""
+    """Rank 1 skips a step."""
 
-    clears: str | None = None
+    clears: str = "the optimizer"
     at: int = 5
     cls: type = torch.optim.AdamW
 
@@ -37,12 +37,28 @@ class Skipping(Run):
             loss = loss_of(model, batch * (torch.nan if is_bad else 1))
             if self.clears == "before the backward pass":
                 self.stepper.zero_grad()
-            if self.clears or not is_bad:
-                backward(loss)
-            if not (self.clears and is_bad):
+            backward(loss)
+            if not is_bad:
                 self.stepper.step()
             if self.clears != "before the backward pass":
                 (model if self.clears == "the model" else self.stepper).zero_grad(self.clears != "to zeros")
+
+
+class SteppingWithoutGradient(Skipping):
+    """Rank 1 takes that step with no gradient instead, at the point where the other script clears the bad one."""
+
+    def _loop(self, model, backward, reduce, save):
+        is_late = self.clears == "before the backward pass" and self.at + 1 < self.steps
+        for step, batch in enumerate(self.batches()):
+            # With hooks, autograd lets the weights change between the two passes.
+            with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
+                loss = loss_of(model, batch)
+            if (step, rank()) == (self.at + is_late, 1):
+                self.stepper.step()
+            if (step, rank()) != (self.at, 1):
+                backward(loss)
+                self.stepper.step()
+                self.stepper.zero_grad()
 
 
 @both
@@ -58,12 +74,8 @@ class Skipping(Run):
 )
 def test_a_worker_whose_script_skips_a_step_sits_it_out(ranks, front, method, clears, at, cls):
     first, second = ranks(2).run(Skipping(front, method, clears=clears, at=at, cls=cls))
-    expected = ranks(2).run(Skipping(front, method, at=at, cls=cls))[0]["final"]
-    assert identical(first["final"], second["final"])
-    if (clears, at) == ("before the backward pass", 3):  # one gradient comes from the weights before that step
-        torch.testing.assert_close(first["final"], expected, atol=0.1, rtol=0)
-    else:
-        assert identical(first["final"], expected)
+    expected = ranks(2).run(SteppingWithoutGradient(front, method, clears=clears, at=at, cls=cls))[0]
+    assert identical(first["final"], second["final"], expected["final"])
 
 
 class SkipsByHand(Toy):
