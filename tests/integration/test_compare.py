@@ -65,9 +65,9 @@ def test_a_lightning_job_of_several_nodes_runs_on_one_and_changes_no_file(tmp_pa
     size = ("--workers", 2, "--per-node", 2, "--accumulate")
     output, folded = compare(tmp_path, *UNCONFINED, *size, "--", *python, script, "ddp_fork", 1, 1)
     assert "Job: 2 workers of 2 ranks each, at a global batch of 16. Each worker ran as one process" in output
-    assert folded["runs"][1]["losses"] == pytest.approx(ddp["losses"], rel=1e-4)
-    assert folded["runs"][1]["loss"] == pytest.approx(ddp["loss"], rel=1e-4)
-    assert folded["runs"][0]["loss"] == pytest.approx(ours["loss"], rel=0.02)
+    for run, unfolded in zip(folded["runs"][:2], (ours, ddp), strict=True):
+        assert run["losses"] == pytest.approx(unfolded["losses"], rel=1e-4)
+        assert run["loss"] == pytest.approx(unfolded["loss"], rel=1e-4)
 
 
 def test_workers_that_fit_their_own_data_are_judged_by_the_model_that_they_agree_on(tmp_path, torchrun):
