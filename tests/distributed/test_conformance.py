@@ -49,6 +49,20 @@ def test_defaults_are_the_documented_ones(ranks):
     assert_matches_reference(ranks(2).run(train, chosen)[0][-1], {**defaults, "value_bits": 1, **chosen}, 2)
 
 
+def train_with_measured_gain(settings):
+    gains = []
+    return train(settings, gains=gains)[-1], gains
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_a_measured_gain_and_its_row_factors_match_the_equations(ranks, workers):
+    settings = {"topk": 7, "chunk": 8, "beta": 1, "alpha": 1, "update": "adam", "transform": "identity"}
+    settings |= {"value_bits": 1, "eps": 0.3}
+    weights, gains = ranks(workers).run(train_with_measured_gain, settings)[0]
+    assert gains[-1] == pytest.approx(workers**0.5, rel=0.25)  # as the gradients are all noise
+    assert_matches_reference(weights, {**settings, "measured_gains": gains}, workers)
+
+
 def test_without_a_process_group_is_one_worker(ranks):
     assert not torch.distributed.is_initialized()
     assert identical(train({}, small_slabs=False)[-1], ranks(1).run(train, {}, small_slabs=False)[0][-1])

@@ -9,6 +9,7 @@ from lightning_demo.compression import layout
 from lightning_demo.job.takeover import take_over
 from lightning_demo.optim import DeMo
 from lightning_demo.options import DeMoOptions
+from lightning_demo.sync.engine import engine_of
 
 SHAPES = [(), (5,), (37,), (16, 16), (16, 16), (16, 16), (41, 23), (2, 50), (6, 5, 3), (9, 4, 3, 3), (2, 3, 7, 3, 4)]
 HIDDEN = (3, 4, 5, 8, 9)  # the others are vectors, the last matrix, or have rows that no matrix takes as input
@@ -36,8 +37,8 @@ def optimizer_for(params, options):
     return optimizer
 
 
-def train(options, device="cpu", small_slabs=True):
-    """The weights after each step."""
+def train(options, device="cpu", small_slabs=True, gains=None):
+    """The weights after each step. The gain that has been measured for each is added to ``gains``."""
     sizes = layout.CPU_SLAB, layout.GPU_SLAB
     if small_slabs:  # so that parameters both share slabs and span several
         layout.CPU_SLAB = layout.GPU_SLAB = 640
@@ -49,6 +50,8 @@ def train(options, device="cpu", small_slabs=True):
             for index, param in enumerate(params):
                 grad = gradient(index, param.shape, step, rank())
                 param.grad = None if grad is None else grad.to(device)
+            if gains is not None:
+                gains.append(engine_of(optimizer)._packets.headers.statistics().gain(dist.get_world_size()))
             optimizer.step()
             history.append(snapshot(params))
         return history
@@ -60,13 +63,12 @@ def reference_results(settings, workers=None):
     """For each parameter, the reference's weights after the last step, and which of them no near-tie has touched."""
     workers = workers or (dist.get_world_size() if dist.is_initialized() else 1)
     settings = dict(settings)
-    eps = settings.pop("eps", 1e-8)
+    eps, gains = settings.pop("eps", 1e-8), settings.pop("measured_gains", [None] * STEPS)
     for index, initial in enumerate(initial_weights()):
         reference = Reference(initial, workers, is_hidden=index in HIDDEN, **settings)
-        for step in range(STEPS):
-            reference.step(
-                [gradient(index, initial.shape, step, worker) for worker in range(workers)], LR, WEIGHT_DECAY, eps=eps
-            )
+        for step, gain in enumerate(gains):
+            gradients = [gradient(index, initial.shape, step, worker) for worker in range(workers)]
+            reference.step(gradients, LR, WEIGHT_DECAY, eps=eps, measured_gain=gain)
         yield reference.result()
 
 

@@ -38,7 +38,7 @@ def shared_divisors(moments):
     """For each worker, a function from its later second moments to those that it divides by. The wire is bf16."""
     workers = len(moments)
     marginals = [[each.mean(dim=dim).bfloat16().double() for dim in (0, 1)] for each in moments]
-    cols, rows = ((sum(each[side] for each in marginals) / workers).bfloat16().double() for side in (0, 1))
+    cols, rows = (_mean_in_bf16([each[side] for each in marginals]) for side in (0, 1))
     common = torch.outer(rows, cols / cols.mean().clamp(min=1e-37))
 
     def for_worker(own):
@@ -47,6 +47,21 @@ def shared_divisors(moments):
         return lambda moment: common.clamp(moment / min(spread, 4 * workers), moment * spread)
 
     return list(map(for_worker, marginals))
+
+
+def row_factors(first_moments, second_moments, gain, step):
+    """What each row's shared second moment is multiplied by. The moments are without their bias."""
+    rows, cols = first_moments[0].shape
+    factors = torch.ones(rows, 1, dtype=torch.float64)
+    for row in range(rows):
+        sizes = [each[row].square().mean().sqrt() * each[row, (row + step) % cols].sign() for each in first_moments]
+        first, second = (_mean_in_bf16(each) for each in (sizes, [each[row].mean() for each in second_moments]))
+        factors[row] = max(gain**2 * min(first**2 / max(second, 1e-37), 1), 1)
+    return factors
+
+
+def _mean_in_bf16(values):
+    return (sum(each.bfloat16().double() for each in values) / len(values)).bfloat16().double()
 
 
 class Reference:
@@ -73,7 +88,7 @@ class Reference:
         self.__dict__.update(locals())
         self.sends_steps = update in ("adam", "local_muon", "own")
         self.lag = 9 / 7 * (chunk / math.sqrt(topk) - 1)
-        self.divisors = [lambda moment: moment] * workers
+        self.divisors, self.row_factors = [lambda moment: moment] * workers, 1
         self.tiling = tiling = Tiling.of(weight.shape, chunk)
         self.shape = weight.shape
         self.weight = weight.detach().double().reshape(tiling.rows, tiling.cols).clone()
@@ -89,16 +104,22 @@ class Reference:
         trusted = self.trusted[: self.tiling.rows, : self.tiling.cols]
         return self.weight.reshape(self.shape), trusted.reshape(self.shape)
 
-    def step(self, gradients, lr, weight_decay, beta2=0.99, eps=1e-8, beta1=0.9):
+    def step(self, gradients, lr, weight_decay, beta2=0.99, eps=1e-8, beta1=0.9, measured_gain=None):
         """``gradients`` has a tensor for each worker, or None for one that sits this step out."""
         self.steps += 1
+        self.gain = measured_gain or self.gain
         if any(gradient is not None for gradient in gradients):
             self._step(gradients, lr, weight_decay, beta1, beta2, eps)
         if self.update in ("adam", "local_muon") and self.shares_moments_now():
-            biases = [1 - beta2**count if count else 1 for count in self.counts]
-            self.divisors = shared_divisors(
-                [each / bias for each, bias in zip(self.second_moment, biases, strict=True)]
-            )
+            seconds = self._without_bias(self.second_moment, beta2)
+            self.divisors = shared_divisors(seconds)
+            if measured_gain:
+                self.row_factors = row_factors(
+                    self._without_bias(self.first_moment, beta1), seconds, self.gain, self.steps - 1
+                )
+
+    def _without_bias(self, moments, beta):
+        return [each / (1 - beta**count if count else 1) for each, count in zip(moments, self.counts, strict=True)]
 
     def shares_moments_now(self):
         return self.workers > 1 and (self.steps % 64 == 0 or self.steps in (2, 3, 4, 6, 9, 13, 19, 28, 42, 94))
@@ -122,7 +143,8 @@ class Reference:
                 self.second_moment[worker] = beta2 * self.second_moment[worker] + (1 - beta2) * g**2
                 first = self.first_moment[worker] / (1 - beta1 ** self.counts[worker])
                 second = self.divisors[worker](self.second_moment[worker] / (1 - beta2 ** self.counts[worker]))
-                g, lead = lr * self.gain * first / (second.sqrt() + eps), min(beta1 / (1 - beta1), self.lag)
+                g = lr * self.gain * first / ((second * self.row_factors).sqrt() + eps)
+                lead = min(beta1 / (1 - beta1), self.lag)
             sent.append(self.send(worker, self.padded(g), lead))
         mean = sum(sent) / self.workers
         mean = self.two_hops(mean) if self.exchange == "two_hops" else mean
