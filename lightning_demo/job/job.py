@@ -1,7 +1,7 @@
 """One strategy's or one Accelerator's models and optimizers, and the points at which their ranks synchronize."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from math import inf
 from typing import Any, cast
@@ -22,7 +22,6 @@ from lightning_demo.job.skipped_steps import SkippedSteps
 from lightning_demo.job.sources import layers_of
 from lightning_demo.job.takeover import OPTIMIZERS, sort_parameters, take_over
 from lightning_demo.membership.membership import Membership
-from lightning_demo.ops import reductions
 from lightning_demo.ops.shards import local
 from lightning_demo.optim.hardware import require_same_rounding
 from lightning_demo.optim.job_parts import job_parts_of
@@ -31,9 +30,7 @@ from lightning_demo.options import Options
 from lightning_demo.options.job import JobOptions
 from lightning_demo.replicas import replicas, sharding
 from lightning_demo.replicas.agreement import copy_rank_0s_weights, weights_differ
-from lightning_demo.replicas.buffer_stream import BufferStream
-from lightning_demo.replicas.buffers import SharedBuffers
-from lightning_demo.replicas.finite_buffers import FiniteBuffers
+from lightning_demo.replicas.model_buffers import ModelBuffers
 from lightning_demo.replicas.unheld import UnheldParameters
 from lightning_demo.report.meter import Meter
 from lightning_demo.sync import layers
@@ -41,7 +38,7 @@ from lightning_demo.sync.driver import driver_of
 from lightning_demo.sync.engine import Engine, LocalStepsEngine, engine_of, has_engine, has_own_engine
 from lightning_demo.sync.params import ParamSet, tensors_of
 from lightning_demo.sync.reducers import AllReduce
-from lightning_demo.torch_patches import calling_before_zero_grad, is_dtensor, persistent_buffers
+from lightning_demo.torch_patches import calling_before_zero_grad, is_dtensor
 
 _AVERAGING = "an evaluation or a save"
 
@@ -74,13 +71,11 @@ class Job:
         """Hold no model and no optimizer. Local."""
         self._let_go_of_models()
         self.models = []
-        self._finite_buffers, self._is_told_of_losses = FiniteBuffers(), False
         self.optimizers: list[Optimizer] = []
-        self._with_buffers: list[Module] = []
         self._sharded_units: list[Any] = []
         self._lone_saves: LoneSaves | None = None
-        self._buffers, self.holds_average, self._shows_agreed = SharedBuffers(), True, False
-        self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
+        self.buffers = ModelBuffers(self.topology, self._untrained_parameters)
+        self.holds_average, self._shows_agreed = True, False
         self._skipped, self._is_stepping = SkippedSteps(), False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,7 +92,7 @@ class Job:
     @property
     def modules(self) -> list[Module]:
         """The models and their moving averages."""
-        return list(dict.fromkeys([*self.models, *self._with_buffers]))
+        return list(dict.fromkeys([*self.models, *self.buffers.sharing]))
 
     @property
     def weights_may_differ(self) -> bool:
@@ -120,7 +115,7 @@ class Job:
         self.models.append(module)
         layers.note_model(module)
         self._unheld.add_model(module, replicas.shared(module, module.named_parameters()))
-        self._finite_buffers.follow(self.models)
+        self.buffers.add_model(module, share_buffers)
         self.meter.name_models(self.models)
         for optimizer in self.optimizers:
             sort_parameters(optimizer, self._shared_parameters)
@@ -129,12 +124,6 @@ class Job:
         if units and self.topology.intra_node.size > 1 and ours is not None:
             self._lone_saves = self._lone_saves or LoneSaves(self, ours)
             self._lone_saves.add_model(module)
-        if share_buffers:
-            self._with_buffers.append(module)
-
-    def add_moving_average(self, module: Module) -> None:
-        """It follows its rank's own weights, so it is shared as buffers are."""
-        self._with_buffers.append(module)
 
     def take_over(self, optimizer: Optimizer) -> str:
         """Returns the start-up line. Collective."""
@@ -188,9 +177,7 @@ class Job:
         if self.membership is not None:
             self.membership.before_step()
         self._restore_extras()  # Lightning runs the forward pass inside the step
-        if self._finite_buffers.has_buffers and not self._is_told_of_losses:  # the script calls loss.backward() itself
-            gradients = [local(param.grad).to_dense() for param in _params(optimizer) if param.grad is not None]
-            self._finite_buffers.repair(reductions.norm(gradients, _params(optimizer)[0].device))
+        self.buffers.repair_by_gradients(partial(_params, optimizer))
         self._is_stepping = True
         try:
             under_scaler = driver_of(engine).under_scaler(self._scaler()) if engine else nullcontext()
@@ -204,7 +191,7 @@ class Job:
     def _streaming_buffers(self, engine: Engine | None) -> AbstractContextManager[None]:
         if engine is None or [engine] != self._stepping_engines[:1] or self.topology.world.size == 1:
             return nullcontext()
-        return self._stream.during_step(engine)
+        return self.buffers.stream.during_step(engine)
 
     def before_backward(self, loss: Tensor, share: float = 1.0) -> None:
         """``share`` is this loss's part in the step's."""
@@ -215,8 +202,7 @@ class Job:
         if self.membership is not None:
             self.membership.samples.weigh(loss)
         if isinstance(loss, Tensor):
-            self._is_told_of_losses = True
-            self._finite_buffers.repair(local(loss))
+            self.buffers.repair_by_loss(loss)
 
     def after_backward(self) -> None:
         self._skipped.after_backward(self._stepping_engines)
@@ -271,7 +257,7 @@ class Job:
             for engine in self.engines:
                 stack.enter_context(engine.regrouping(workers))
             yield
-        self._stream = BufferStream(self.topology, self._saved_buffers, self._buffer)
+        self.buffers.restart_stream()
         for parts in map(job_parts_of, self.engines):
             if parts.loaded_extras is not None:
                 parts.loaded_extras = {
@@ -290,7 +276,8 @@ class Job:
         for name, state in counts["parts"].items():
             if state:
                 self._parts_with_state()[name].load_state_dict(state)
-        self._buffers, self.holds_average = SharedBuffers(), True
+        self.buffers.replace_set_aside(None)
+        self.holds_average = True
 
     def all_arrive(self, topic: str) -> bool:
         """Whether all ranks are at this point. It never hangs if they are not."""
@@ -330,8 +317,7 @@ class Job:
                 engine.swap_in_average()
         if weights_differ(engines, self.topology):
             copy_rank_0s_weights(engines, self.topology)
-        if self._with_buffers and self.topology.world.size > 1:
-            self._buffers.swap_in_rank_0s(dict(self._named_buffers()), self.topology.world)
+        self.buffers.swap_in_rank_0s()
         self.holds_average = True
         self.show_agreed_weights()
         return True
@@ -362,8 +348,7 @@ class Job:
 
     @property
     def is_synchronized(self) -> bool:
-        has_buffers = next(self._named_buffers(), None) is not None
-        return self.holds_average or (not has_buffers and all(each.is_synchronized for each in self.engines))
+        return self.holds_average or (not self.buffers.are_any and all(each.is_synchronized for each in self.engines))
 
     def restore_local(self) -> None:
         """Call it before each training forward pass. Local."""
@@ -372,10 +357,9 @@ class Job:
         self._shows_agreed = False
         self._restore_local_weights()
         self._restore_extras()
-        if self._buffers.own:
-            self._buffers.restore_local(dict(self._named_buffers()))
+        self.buffers.restore_local()
         if self.holds_average:  # the script may have loaded or moved the model since the last step
-            self._finite_buffers.follow(self.models)
+            self.buffers.note_current_values()
         self.holds_average = False
 
     def note_forward_pass(self) -> None:
@@ -407,7 +391,7 @@ class Job:
         extras: dict[str, Any] = {
             name: part.state_dict() if part else {} for name, part in self._parts_with_state().items()
         }
-        extras["buffers"] = dict(self._buffers.own)
+        extras["buffers"] = self.buffers.set_aside
         for engine in self.engines:
             job_parts_of(engine).set_extras(extras, engine.steps)
         return is_together
@@ -479,34 +463,19 @@ class Job:
         for parts in map(job_parts_of, self.engines):
             extras, parts.loaded_extras = parts.loaded_extras, None
             if extras is not None:
-                self._buffers = SharedBuffers(extras.get("buffers"))
+                self.buffers.replace_set_aside(extras.get("buffers"))
                 for name, part in self._parts_with_state().items():
                     if part is not None and extras.get(name):
                         part.load_state_dict(extras[name])
 
     def _parts_with_state(self) -> dict[str, Any]:
-        return {"scaler": self._scaler(), "buffer_stream": self._stream, "skipped_steps": self._skipped}
+        return {"scaler": self._scaler(), "buffer_stream": self.buffers.stream, "skipped_steps": self._skipped}
 
-    def _saved_buffers(self) -> dict[str, Tensor]:
-        """Those that are in a state dict. The others are caches and constants."""
-        models = [(number, model) for number, model in enumerate(self._with_buffers) if model in self.models]
-        named = ((number, replicas.shared(model, persistent_buffers(model))) for number, model in models)
-        return {f"{number}.{name}": each for number, its in named for name, each in its}
-
-    def _buffer(self, name: str) -> Tensor | None:
-        number, _, rest = name.partition(".")
-        with suppress(AttributeError, IndexError):
-            return self._with_buffers[int(number)].get_buffer(rest)
-        return None
-
-    def _named_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        """Parameters that no optimizer has count too, as a moving average follows its rank's own weights."""
+    def _untrained_parameters(self, module: Module) -> list[tuple[str, Tensor]]:
+        if self._sharded_units:
+            return []
         trained = {param for optimizer in self.optimizers for param in _params(optimizer)}
-        for number, model in enumerate(self._with_buffers):
-            named: list[tuple[str, Tensor]] = list(model.named_buffers())
-            if not self._sharded_units:
-                named += [(name, param) for name, param in model.named_parameters() if param not in trained]
-            yield from ((f"{number}.{name}", tensor) for name, tensor in replicas.shared(model, named))
+        return [(name, param) for name, param in module.named_parameters() if param not in trained]
 
     def _before_exit(self) -> None:
         """A script may export its model on rank 0 after the other ranks have run out of script."""
