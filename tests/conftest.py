@@ -1,13 +1,17 @@
 import contextlib
 import gc
 import os
+import signal
 import sys
+from itertools import groupby
+from operator import attrgetter
 
 import hosts
 import pytest
 import torch
 from commands import warm_python_executable
 from hypothesis import settings
+from marks import beyond_each_value_once
 from processes import Processes
 from ranks import Ranks
 from warm_python import OBJECTS_BETWEEN_COLLECTIONS
@@ -24,10 +28,13 @@ if not torch.cuda.is_available():
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+# A shell's background job ignores SIGINT, and so would the ranks, which torch ends with it when their parent dies.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
 
-FRAMEWORKS = "fronts", "pytest", "torch.distributed.checkpoint", "torch.distributed.fsdp"
+FRAMEWORKS = "fronts", "tiny_gpt2", "pytest", "torch.distributed.checkpoint", "torch.distributed.fsdp"
 WARM_PYTHONS = pytest.StashKey()
 
 
@@ -41,6 +48,14 @@ def warm_pythons(config):
         with_torch = servers.enter_context(warm_python_executable())
         config.stash[WARM_PYTHONS] = with_torch, servers.enter_context(warm_python_executable(with_torch, FRAMEWORKS))
     return config.stash[WARM_PYTHONS]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    marked = (item for item in items if item.get_closest_marker("each_value_once"))
+    for _, cases in groupby((item for item in marked if not item.get_closest_marker("slow")), attrgetter("function")):
+        for item in beyond_each_value_once(cases):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -22,7 +22,7 @@ CASES = [(variant, 1 + (at + at // 4 + shift) % 3) for at, variant in enumerate(
 
 @pytest.mark.parametrize(
     ("variant", "workers"),
-    mostly_slow(CASES, every=2),
+    mostly_slow(CASES, every=5),
     ids=lambda each: "-".join(map(str, each.values())) if isinstance(each, dict) else None,
 )
 def test_variant_matches_the_equations(ranks, workers, variant):

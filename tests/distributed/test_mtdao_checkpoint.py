@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from marks import mostly_slow
 from mtdao_runs import STEPS, advance, as_on_a_large_gpu_model, build, initial_weights, train
 from ranks import identical, rank, snapshot
 from recording import recorded_warnings, through_a_file
@@ -56,9 +57,9 @@ def stop_and_resume_at_every_step(options, dtype):
         assert identical(advance(params, optimizer, [stop])[0], expected[stop])
 
 
-@pytest.mark.parametrize("options", VARIANTS.values(), ids=VARIANTS)
-def test_resumes_bit_exactly_and_saving_changes_nothing(ranks, options):
-    ranks(2).run(stop_and_resume_at_every_step, options, torch.float32)
+@pytest.mark.parametrize("name", mostly_slow(reversed(VARIANTS), every=2))
+def test_resumes_bit_exactly_and_saving_changes_nothing(ranks, name):
+    ranks(2).run(stop_and_resume_at_every_step, VARIANTS[name], torch.float32)
 
 
 def test_resumes_bit_exactly_in_bf16(ranks):

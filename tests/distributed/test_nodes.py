@@ -18,6 +18,7 @@ def train(ranks_per_worker, **options):
     return Job(ranks_per_worker, **options).run(STEPS)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     "options",
     [

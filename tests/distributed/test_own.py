@@ -86,7 +86,7 @@ def fit(name, method):
     return first, loss_of(model, held_out).item(), snapshot(model.parameters())
 
 
-@pytest.mark.parametrize("name", mostly_slow(ALL, every=2))
+@pytest.mark.parametrize("name", mostly_slow(ALL, every=3))
 def test_two_workers_learn_as_much_as_under_ddp_and_end_with_one_model(ranks, name):
     first, under_ddp, _ = ranks(2).run(eagerly, fit, name, None)[0]
     assert under_ddp < first
@@ -109,6 +109,7 @@ def resume_midway(name, method):
     return snapshot(params), snapshot(loaded)
 
 
+@pytest.mark.each_value_once
 @both_methods
 @pytest.mark.parametrize("name", ALL)
 def test_resume_is_bit_exact(ranks, name, method):

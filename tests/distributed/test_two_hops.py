@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from conformance import assert_matches_reference, train
 from fronts import METHODS, Run, on_nodes
-from marks import needs_fsdp2
+from marks import needs_fsdp2, slow
 from node_jobs import SETTINGS, Job, topology_of
 from ranks import identical, rank, snapshot
 from recording import recorded_warnings, through_a_file
@@ -169,7 +169,7 @@ class Momentum(Run):
     [
         (Run, "trainer", "demo", {}),
         (Momentum, "fabric", "demo", {"overlap": True, "rank_files": True}),
-        (Run, "fabric", "demo", {"overlap": True}),
+        slow((Run, "fabric", "demo", {"overlap": True})),
         pytest.param(Run, "accelerate", "demo", {"shard": True, "update": "local_muon"}, marks=needs_fsdp2),
         (Run, "accelerate", "mtdao", {"wire": "compressed", "overlap": True, "sync_every": 5}),
     ],

@@ -61,6 +61,7 @@ def train_from_scratch(options=None, separately=False, accumulate=1, clip=None, 
     return weights
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workers", [1, 2, 3])
 @pytest.mark.parametrize("separately", [False, True])
 def test_accelerate_is_the_plain_optimizer(ranks, workers, separately):

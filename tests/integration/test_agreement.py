@@ -49,6 +49,7 @@ class Steered(Run):
         return model
 
 
+@pytest.mark.each_value_once
 @everywhere
 def test_evaluating_and_saving_see_one_model_and_change_nothing(ranks, tmp_path, front, method):
     """MT-DAO averages for each, which changes nothing only at the end of a period."""
@@ -64,6 +65,7 @@ def test_evaluating_and_saving_see_one_model_and_change_nothing(ranks, tmp_path,
         assert identical(left_alone["final"], watched["final"], quiet[0]["final"])
 
 
+@pytest.mark.each_value_once
 @everywhere
 @pytest.mark.parametrize(("fp16", "options"), [(False, {"overlap": True}), (True, {"rank_files": True})])
 def test_resume_in_mid_period_is_bit_exact(ranks, tmp_path, front, method, fp16, options):

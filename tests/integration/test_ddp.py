@@ -171,6 +171,7 @@ def train(method, path, saves, kind, resumes=""):
     return Trained(snapshot(net.parameters()), optimizer.state_dict()["demo"]["step"], [str(w.message) for w in warned])
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("saves", "kind", "resumes"),

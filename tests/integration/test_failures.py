@@ -28,6 +28,7 @@ def resumes(ranks, front, method, path, after):
     assert len(first["history"]) == 3
 
 
+@pytest.mark.each_value_once
 @both
 @pytest.mark.parametrize(("front", "on_rank"), [("trainer", 0), ("trainer", 1), ("accelerate", 0), ("fabric", 1)])
 def test_exception_on_one_rank(processes, ranks, tmp_path, front, method, on_rank):
@@ -42,6 +43,7 @@ def test_exception_on_one_rank(processes, ranks, tmp_path, front, method, on_ran
         resumes(ranks, front, method, tmp_path / "exception.ckpt", after=saved["global_step"])
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     ("front", "method", "on_rank"),
     [("trainer", "demo", 1), ("accelerate", "demo", 0), ("accelerate", "mtdao", 0), ("accelerate", "mtdao", 1)],

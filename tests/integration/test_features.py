@@ -131,12 +131,14 @@ def train(method, script, flags=None, folder=None):
     return snapshot(model.state_dict().values())
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_script_ends_with_one_model(ranks, method, script):
     assert identical(*ranks(2).run(train, method, script))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("flags", FLAGS)
 def test_trainer_feature_ends_with_one_model(ranks, tmp_path, method, flags):

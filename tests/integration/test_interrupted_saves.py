@@ -92,6 +92,7 @@ def assert_resumes_whole(ranks, folder, front, method, after):
         assert identical(result["final"], expected)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["trainer", "accelerate"])
 @pytest.mark.parametrize(("number", "stage"), list(enumerate(STAGES)))
 def test_a_kill_at_each_stage(processes, ranks, tmp_path, front, number, stage):

@@ -23,6 +23,7 @@ class WholeNode(Run):
         )
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", FRONTS)
 @pytest.mark.parametrize("method", METHODS)
 def test_a_node_acts_as_one_worker(ranks, front, method):
@@ -43,6 +44,7 @@ def test_it_can_be_turned_off(ranks, method):
     assert identical(apart[0]["final"], ranks(4).run(Run("trainer", method))[0]["final"])
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", ["trainer", "accelerate"])
 @pytest.mark.parametrize("method", METHODS)
 def test_resume_on_nodes_and_on_other_ones(ranks, tmp_path, front, method):

@@ -55,9 +55,9 @@ def test_unmodified_script(one_node):
     assert "no step was taken" not in one_node
 
 
-@pytest.mark.parametrize("config", ["demo.yaml", slow("mtdao.yaml")])
-def test_example_with_the_documented_command(launch, config):
-    command = (ACCELERATE, "launch") if config == "demo.yaml" else launch  # the README's, in fresh interpreters
+@pytest.mark.parametrize(("config", "is_fresh"), [("demo.yaml", False), slow(("mtdao.yaml", True))])
+def test_example_with_the_documented_command(launch, config, is_fresh):
+    command = (ACCELERATE, "launch") if is_fresh else launch
     output = succeed(*command, "--config", config, "train_accelerate.py", "--steps=40", cwd=EXAMPLES)
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
     assert output.count("40 steps, 2 workers") == 1

@@ -38,6 +38,7 @@ def assert_in_step(histories):
     assert not identical(histories[0][0], histories[0][-1])
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("workers", [1, 2, 3])
 @pytest.mark.parametrize("standalone", [False, True])
 @pytest.mark.parametrize("options", [None, {"topk": 8, "update": "muon"}])

@@ -26,6 +26,7 @@ class Own(OverflowsOnce):
         assert is_finite(dict(self.inner.state))
 
 
+@pytest.mark.each_value_once
 @everywhere
 def test_evaluating_and_saving_see_one_model_and_change_nothing(ranks, tmp_path, front, method):
     """MT-DAO averages for each, which changes nothing only at the end of a period."""
@@ -49,12 +50,14 @@ def assert_resumes_exactly(run, front, method, **arguments):
     return whole
 
 
+@pytest.mark.each_value_once
 @everywhere
 @pytest.mark.parametrize(("fp16", "options"), [(False, {"overlap": True}), (True, {"rank_files": True})])
 def test_resume_is_bit_exact_with_overlap_and_after_an_overflow(ranks, tmp_path, front, method, fp16, options):
     assert_resumes_exactly(ranks(2).run, front, method, options=options, fp16=fp16, path=tmp_path / "saved")
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(("front", "overlap"), [("trainer", False), ("accelerate", True)])
 @pytest.mark.parametrize("shard", [False, pytest.param(True, marks=needs_fsdp2)])

@@ -175,6 +175,7 @@ class Frozen(Quantizing):
         return self.net.head(batch).square().mean() + 0 * model(self.net.codes.clone())
 
 
+@pytest.mark.each_value_once
 @both
 @pytest.mark.parametrize("overlap", [False, True])
 def test_all_of_a_buffer_reaches_every_rank_of_every_node_for_few_bytes(ranks, method, overlap):

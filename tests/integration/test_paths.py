@@ -26,6 +26,7 @@ def assert_one_sound_model(results):
     assert all(weight.isfinite().all() for weight in results[0]["final"])
 
 
+@pytest.mark.each_value_once
 @everywhere
 @pytest.mark.parametrize("at", [1, PERIOD - 1])
 def test_fp16_overflow_on_one_rank(ranks, front, method, at):

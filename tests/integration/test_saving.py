@@ -87,6 +87,7 @@ def test_from_ddp_and_back_without_a_spike(ranks, tmp_path, method):
     assert (switched[12:] < ddp[11] + 0.1 * ddp[0]).all()
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", FRONTS)
 @both
 def test_saving_on_the_main_process_alone_is_marked_partial(ranks, tmp_path, front, method):
@@ -159,6 +160,7 @@ class KilledWhileSaving(Run):
             torch.save = save_half_and_die
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     ("front", "method", "options", "on_rank", "write"),
     [

@@ -53,6 +53,7 @@ def test_script_trains_one_model(ranks, method, script):
     assert identical(*ranks(2).run(train, method, script))
 
 
+@pytest.mark.each_value_once
 @both
 @pytest.mark.parametrize("script", ["recomputing", "measuring", "compiled", "ddp arguments"])
 def test_script_trains_as_the_plain_one_does(ranks, method, script):

@@ -40,6 +40,7 @@ def by_hand(method):
     return snapshot(model.parameters())
 
 
+@pytest.mark.each_value_once
 @everywhere
 def test_equals_the_plain_optimizer_on_shards(ranks, front, method):
     # The plain optimizer would measure a gain for each shard.
@@ -49,6 +50,7 @@ def test_equals_the_plain_optimizer_on_shards(ranks, front, method):
     assert results[0]["figures"]["comm/savings"] > 1
 
 
+@pytest.mark.each_value_once
 @everywhere
 def test_evaluation_and_saves_change_nothing_and_resume_exactly(ranks, tmp_path, front, method):
     common = {"path": tmp_path / "saved", "norm": True, "keeps_history": False}

@@ -44,6 +44,7 @@ class Touching(Run):
             self.inner.load_state_dict(self.early)
 
 
+@pytest.mark.each_value_once
 @every_rule
 @pytest.mark.parametrize("how", ["replace", "clear", "reload", "go back"])
 def test_a_run_whose_state_is_cleared_or_reloaded_ends_with_one_model(ranks, method, cls, how):

@@ -59,6 +59,7 @@ def train_centres(front, method, kind, path):
     return weights
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(("front", "method"), PAIRS)
 def test_a_parameter_outside_the_model_belongs_to_its_rank(ranks, tmp_path, front, method):
     for kind in ("AdamW", "NAdam"):
