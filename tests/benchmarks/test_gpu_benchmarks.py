@@ -9,6 +9,7 @@ from benchmark_scripts import BENCHMARKS, run_benchmark
 from commands import ROOT, succeed
 
 
+@pytest.mark.slow
 def test_a_quick_part_is_written_to_the_page_as_run_on_a_cpu(tmp_path, monkeypatch, warm_python):
     monkeypatch.setattr(sys, "executable", str(warm_python))
     run_benchmark("gpu", "--quick", "mtdao_step_time", "--page", tmp_path / "page.md")

@@ -141,6 +141,7 @@ def test_a_scripts_small_gathers_are_counted_as_the_kernel_counts_them(namespace
     assert 0.7 < float(ratio) < 1.3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0 or not os.path.exists("/dev/net/tun"), reason="needs root and /dev/net/tun")
 def test_two_hops_send_less_than_an_all_gather_by_the_kernels_count(namespaces, warm_python):
     output = succeed(warm_python, BENCHMARKS / "many_hosts.py", "--hosts", 8, "--width", 128, "--delayed-hosts")

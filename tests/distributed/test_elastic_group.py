@@ -11,6 +11,7 @@ import torch.distributed as dist
 from elastic_jobs import free_ports
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import slow
 
 import lightning_demo
 from lightning_demo.distributed import serialization
@@ -103,7 +104,7 @@ def dying_between_two_messages(port, seed):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 20))])
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 20))])
 def test_the_survivors_agree_on_every_result_wherever_the_others_die(processes, seed):
     ended = run(processes, dying_between_two_messages, seed, size=6).values()
     assert sorted(each.status for each in ended) == [-signal.SIGKILL] * 4 + [0] * 2, ended
@@ -126,9 +127,11 @@ def mean_of_unequal_batches(port, method, optimizer, weighs):
     assert model.module.weight.item() == pytest.approx(0.75 if weighs else 0.5, abs=0.02)
 
 
-@pytest.mark.parametrize("case", [("demo", "AdamW", True), ("mtdao", "SGD", True), ("demo", "SGD", False)], ids=str)
-def test_a_rank_counts_by_its_samples(processes, case):
-    ended = run(processes, mean_of_unequal_batches, *case, size=2)
+@pytest.mark.parametrize(
+    ("method", "optimizer", "weighs"), [("demo", "AdamW", True), ("mtdao", "SGD", True), slow(("demo", "SGD", False))]
+)
+def test_a_rank_counts_by_its_samples(processes, method, optimizer, weighs):
+    ended = run(processes, mean_of_unequal_batches, method, optimizer, weighs, size=2)
     assert [each.status for each in ended.values()] == [0] * 2, ended
 
 

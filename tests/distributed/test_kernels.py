@@ -67,7 +67,9 @@ def test_matches_the_torch_path(interpreter, name):
 BASES = "adam", "adopt", "sgdm"
 
 
-@pytest.mark.parametrize("name", [name if name in BASES else slow(name) for name in VARIANTS if name.startswith(BASES)])
+@pytest.mark.parametrize(
+    "name", [name if name == "adam" else slow(name) for name in VARIANTS if name.startswith(BASES)]
+)
 def test_local_steps_match_the_equations(interpreters, name):
     mtdao_runs.assert_matches_reference(interpreters(train_locally, VARIANTS[name], "cpu"), VARIANTS[name])
 

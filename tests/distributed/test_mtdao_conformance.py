@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from marks import slow
+from marks import mostly_slow, slow
 from mtdao_runs import VARIANTS, advance, as_on_a_large_gpu_model, assert_matches_reference, build, train
 from ranks import identical, snapshot
 from reference_mtdao import Settings
@@ -15,8 +15,9 @@ def train_both_ways(settings):
 
 
 @pytest.mark.parametrize("workers", [slow(1), slow(2), 3])
-@pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
-def test_variant_matches_the_equations(ranks, workers, settings):
+@pytest.mark.parametrize("name", mostly_slow(VARIANTS, every=2))
+def test_variant_matches_the_equations(ranks, workers, name):
+    settings = VARIANTS[name]
     for histories in zip(*ranks(workers).run(train_both_ways, settings), strict=True):
         assert_matches_reference(histories, settings)
         if not settings.overlap:

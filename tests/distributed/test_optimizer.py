@@ -48,7 +48,7 @@ def fit_odd_parameters(dtype, update):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("dtype", [slow(torch.float32), torch.bfloat16, torch.float16, slow(torch.float64)])
 @pytest.mark.parametrize("update", ["adam", slow("muon")])
 def test_any_parameter_trains(ranks, dtype, update):
     (losses, weights), (_, others) = ranks(2).run(fit_odd_parameters, dtype, update)

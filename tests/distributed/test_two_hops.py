@@ -52,7 +52,7 @@ def eventful_run(ranks_per_worker, **options):
     return job.finish()
 
 
-@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"update": "local_muon"}], ids=str)
+@pytest.mark.parametrize("options", [{}, slow({"overlap": True}), slow({"update": "local_muon"})], ids=str)
 def test_ranks_a_worker_do_not_change_the_result(ranks, options):
     weights = ranks(4).run(eventful_run, 2, gain=1, transform="identity", **options)
     assert identical(*weights)
@@ -167,7 +167,7 @@ class Momentum(Run):
 @pytest.mark.parametrize(
     ("cls", "front", "method", "options"),
     [
-        (Run, "trainer", "demo", {}),
+        slow((Run, "trainer", "demo", {})),
         (Momentum, "fabric", "demo", {"overlap": True, "rank_files": True}),
         slow((Run, "fabric", "demo", {"overlap": True})),
         pytest.param(Run, "accelerate", "demo", {"shard": True, "update": "local_muon"}, marks=needs_fsdp2),

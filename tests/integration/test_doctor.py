@@ -39,6 +39,7 @@ def pretend_installed(folder, package, version):
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
 
 
+@pytest.mark.slow
 def test_it_passes_under_torchrun(warm_python):
     launcher = [warm_python, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     output = succeed(*launcher, "--local-addr=127.0.0.1", "--nproc-per-node=2", *DOCTOR)

@@ -8,11 +8,11 @@ from itertools import groupby, pairwise
 
 import pytest
 from commands import SCRIPTS, TIMEOUT_SECONDS, end, start
-from marks import slow
 from ranks import free_port
 
 
-@pytest.mark.parametrize("front", ["trainer", slow("accelerate")])
+@pytest.mark.slow
+@pytest.mark.parametrize("front", ["trainer", "accelerate"])
 def test_three_nodes_then_two_then_three_with_no_jump_in_loss(warm_python, tmp_path, front):
     rendezvous = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"
     torchrun = warm_python, "-m", "torch.distributed.run", "--nnodes=2:3", "--max-restarts=3", *rendezvous

@@ -75,6 +75,7 @@ def test_node_with_other_settings_stops_both(on_two_nodes):
         assert "chunk is 64 on rank 0 but 32 on rank 1" in output
 
 
+@pytest.mark.slow
 def test_node_with_another_version_stops_both(on_two_nodes, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("from lightning_demo import versions\nversions.VERSION = '0.0.1'\n")
     for status, output in on_two_nodes(TWO_NODES.read_text(), "env", f"PYTHONPATH={tmp_path}"):
@@ -121,6 +122,7 @@ def test_launch_without_the_block_is_stock(tmp_path):
     assert "demo" not in output.lower()
 
 
+@pytest.mark.slow
 def test_module_launcher_and_a_script_that_never_prepares(tmp_path):
     (tmp_path / "script.py").write_text("import accelerate, sys; assert 'torchmetrics' not in sys.modules")
     launcher = sys.executable, "-m", "accelerate.commands.launch"

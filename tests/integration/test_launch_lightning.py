@@ -30,9 +30,9 @@ def test_unmodified_script(warm_python, tmp_path, package, strategy):
     )
 
 
-@pytest.mark.parametrize("devices", [slow(1), 2])
-def test_example(warm_python, tmp_path, devices):
-    executable = sys.executable if devices == 2 else warm_python  # the README's command, in fresh interpreters
+@pytest.mark.parametrize(("devices", "is_fresh"), [(2, False), slow((2, True)), slow((1, False))])
+def test_example(warm_python, tmp_path, devices, is_fresh):
+    executable = sys.executable if is_fresh else warm_python
     output = succeed(executable, EXAMPLES / "train_lightning.py", "--steps=40", f"--devices={devices}", cwd=tmp_path)
     assert float(re.search(r"validation loss: (\S+)", output)[1]) < 3.3  # letter frequencies alone give 3.35
     assert "comm/savings" in output

@@ -239,7 +239,7 @@ def test_restart_recipe(warm_python, tmp_path):
     script = EXAMPLES / "train_restartable.py", "--steps=20", "--save-every=5", "--kill-at=12", "--strategy=mtdao"
     new_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     output = succeed(*torchrun, "--nproc-per-node=2", "--max-restarts=1", *script, cwd=tmp_path, env=new_store)
-    assert "resuming after step 10" in output
+    assert "resuming after step 10" in output, output
     assert "finished step 20" in output
     assert "forcefully exiting" not in output
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.fsdp
 from fronts import FRONTS, METHODS, Run, accelerator, become_nodes, on_nodes, trainer
 from lightning_toys import GAN, Everything, Toy
-from marks import needs_fsdp2
+from marks import mostly_slow, needs_fsdp2
 from ranks import identical, rank, snapshot
 from safetensors.torch import load_file
 from tiny_gpt2 import tiny_trainer, with_plugin
@@ -210,7 +210,7 @@ def fine_tune(method, folder, resume=None):
     return dict(zip(host.model.state_dict(), snapshot(host.model.state_dict().values()), strict=True))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", mostly_slow(METHODS, every=2))
 def test_transformers_trainer(ranks, tmp_path, method):
     whole = ranks(4).run(fine_tune, method, tmp_path / "whole")
     resumed = ranks(4).run(fine_tune, method, tmp_path / "resumed", str(tmp_path / "whole" / "checkpoint-3"))
