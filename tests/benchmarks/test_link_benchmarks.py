@@ -135,6 +135,7 @@ print(traffic.take()["script_bytes"] / (link_bytes() - before))
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_small_gathers_are_counted_as_the_kernel_counts_them(namespaces):
     with hosts.two_hosts(hosts.Wire(100)) as pair:
         (ratio,) = pair.run([sys.executable, "-c", GATHERS, BENCHMARKS])

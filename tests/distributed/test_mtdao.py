@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from marks import needs_muon
+from marks import mostly_slow, needs_muon
 from mtdao_runs import advance, as_on_a_large_gpu_model, assert_matches_reference, build, initial_weights, train
 from ranks import collectives, identical, rank, snapshot
 from recording import recorded_warnings
@@ -169,7 +169,7 @@ def lossy_wires():
     return rounded[11] + compressed[11]
 
 
-@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("workers", mostly_slow([2, 3], every=2))
 def test_lossy_wires_stay_close_and_keep_the_workers_identical(ranks, workers):
     assert identical(*ranks(workers).run(lossy_wires))
 

@@ -57,11 +57,12 @@ def stop_and_resume_at_every_step(options, dtype):
         assert identical(advance(params, optimizer, [stop])[0], expected[stop])
 
 
-@pytest.mark.parametrize("name", mostly_slow(reversed(VARIANTS), every=2))
+@pytest.mark.parametrize("name", mostly_slow(reversed(VARIANTS), every=4))
 def test_resumes_bit_exactly_and_saving_changes_nothing(ranks, name):
     ranks(2).run(stop_and_resume_at_every_step, VARIANTS[name], torch.float32)
 
 
+@pytest.mark.slow
 def test_resumes_bit_exactly_in_bf16(ranks):
     ranks(2).run(stop_and_resume_at_every_step, PERIODS, torch.bfloat16)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
-from marks import needs_fsdp2
+from marks import mostly_slow, needs_fsdp2
 from mtdao_runs import LR, STEPS, WEIGHT_DECAY, advance, as_on_a_large_gpu_model, initial_weights
 from ranks import collectives, identical, rank, snapshot
 from recording import through_a_file
@@ -108,7 +108,7 @@ def merged(state_dicts):
 
 
 @needs_fsdp2
-@pytest.mark.parametrize("more", [{"clip": 0.1}, {"overlap": True, "outer": "nesterov"}], ids=str)
+@pytest.mark.parametrize("more", mostly_slow([{"clip": 0.1}, {"overlap": True, "outer": "nesterov"}], every=2), ids=str)
 def test_fsdp_matches_whole_weights_and_their_checkpoints_are_interchangeable(ranks, more):
     options = {**PERIODS, **more}
     _, saved = zip(*ranks(2).run(train_sharded, 1, options), strict=True)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from marks import mostly_slow
 from mtdao_runs import SHAPES, WEIGHT_DECAY, build, initial_weights
 from ranks import collectives, identical, rank, snapshot
 from recording import through_a_file
@@ -52,13 +53,16 @@ def train(kind, lr):
 
 @pytest.mark.parametrize(
     ("kind", "lr", "longest", "last"),
-    [
-        ("alike", 0.01, 8, 8),
-        ("alike", 0.3, 1, 1),  # a step moves the weights too far
-        ("skewed", 0.01, 1, 1),
-        ("skewed later", 0.01, 3, 1),
-        ("unequal", 0.01, 1, 1),
-    ],
+    mostly_slow(
+        [
+            ("alike", 0.01, 8, 8),
+            ("alike", 0.3, 1, 1),  # a step moves the weights too far
+            ("skewed", 0.01, 1, 1),
+            ("skewed later", 0.01, 3, 1),
+            ("unequal", 0.01, 1, 1),
+        ],
+        every=2,
+    ),
 )
 def test_the_default_matches_the_equations(ranks, kind, lr, longest, last):
     histories, periods = zip(*ranks(2).run(train, kind, lr), strict=True)
@@ -104,7 +108,7 @@ def resume_at(stops, options):
         assert identical(advance(params, optimizer, range(stop, STEPS))[0][-1], expected)
 
 
-@pytest.mark.parametrize("options", [{}, {"overlap": True}], ids=str)
+@pytest.mark.parametrize("options", mostly_slow([{}, {"overlap": True}], every=2), ids=str)
 def test_it_resumes_bit_exactly_in_the_trial_and_in_mid_period(ranks, options):
     ranks(2).run(resume_at, (5, 51), options)
 
@@ -160,13 +164,16 @@ def on_own_data_under_ddp_and_mtdao(cls, arguments):
 
 @pytest.mark.parametrize(
     ("cls", "arguments"),
-    [
-        (torch.optim.AdamW, {"betas": (0.8, 0.99)}),
-        (torch.optim.AdamW, {"fused": True}),
-        (torch.optim.SGD, {"momentum": 0.9}),
-        (torch.optim.Adagrad, {"initial_accumulator_value": 1e-4}),
-        (torch.optim.SparseAdam, {}),
-    ],
+    mostly_slow(
+        [
+            (torch.optim.AdamW, {"betas": (0.8, 0.99)}),
+            (torch.optim.AdamW, {"fused": True}),
+            (torch.optim.SGD, {"momentum": 0.9}),
+            (torch.optim.Adagrad, {"initial_accumulator_value": 1e-4}),
+            (torch.optim.SparseAdam, {}),
+        ],
+        every=2,
+    ),
     ids=str,
 )
 def test_workers_with_data_of_their_own_take_ddps_steps(ranks, cls, arguments):

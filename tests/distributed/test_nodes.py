@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from conformance import STEPS, assert_matches_reference, initial_weights
+from marks import mostly_slow
 from node_jobs import SETTINGS, Job, reading_headers
 from ranks import collectives, identical, rank, snapshot
 from recording import recorded_warnings
@@ -177,6 +178,7 @@ def disagree(about, who, late, overlap):
         job.engine._packets._sent.exchange.received()
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize(("about", "who"), [("step", [1]), ("parameters", [3]), ("parameters", [2, 3])])
@@ -206,7 +208,9 @@ def merged(files):
     return [{**files[0], "optimizer": {**files[0]["optimizer"], "demo": entry}}]
 
 
-@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"overlap": True, "update": "muon"}], ids=str)
+@pytest.mark.parametrize(
+    "options", mostly_slow([{}, {"overlap": True}, {"overlap": True, "update": "muon"}], every=2), ids=str
+)
 def test_resumes_exactly_from_its_own_entry_or_the_merged_one(ranks, options):
     files, expected = zip(*ranks(4).run(save, 2, **options), strict=True)
     for source in (files, merged(files)):
@@ -215,7 +219,7 @@ def test_resumes_exactly_from_its_own_entry_or_the_merged_one(ranks, options):
         assert not any(messages)
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", mostly_slow([False, True], every=2))
 def test_checkpoints_cross_between_topologies(ranks, overlap):
     by_pairs, expected = zip(*ranks(4).run(save, 2, overlap=overlap), strict=True)
     by_singles, _ = zip(*ranks(2).run(save, 1, overlap=overlap), strict=True)

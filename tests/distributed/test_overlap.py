@@ -31,6 +31,7 @@ def compare_histories(ranks_per_worker, options):
     assert identical(late.finish(), prompt.run(1))
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("options", [{"update": "sign"}, {"update": "identity", "transform": "random"}], ids=str)
 @pytest.mark.parametrize(("size", "each"), [(1, 1), (2, 1), (4, 2)])
 def test_weights_are_one_step_behind_until_finish(ranks, size, each, options):
@@ -112,6 +113,7 @@ def train_scaled(overflows, overlap, late):
     return job.finish(), scaler.get_scale(), skipped
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize(
     ("overflows", "scale", "skipped"),

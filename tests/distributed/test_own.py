@@ -59,6 +59,7 @@ def alone_and_as_one_worker(name, method):
     return results
 
 
+@pytest.mark.each_value_once
 @both_methods
 @pytest.mark.parametrize("name", ALL)
 def test_one_worker_is_the_optimizer_alone(ranks, name, method):
@@ -86,7 +87,7 @@ def fit(name, method):
     return first, loss_of(model, held_out).item(), snapshot(model.parameters())
 
 
-@pytest.mark.parametrize("name", mostly_slow(ALL, every=3))
+@pytest.mark.parametrize("name", mostly_slow(ALL, every=6))
 def test_two_workers_learn_as_much_as_under_ddp_and_end_with_one_model(ranks, name):
     first, under_ddp, _ = ranks(2).run(eagerly, fit, name, None)[0]
     assert under_ddp < first
@@ -262,7 +263,7 @@ def measured_gain(shared):
     return sum(gains) / len(gains)
 
 
-@pytest.mark.parametrize("shared", [0, 0.5, 1])
+@pytest.mark.parametrize("shared", mostly_slow([0, 0.5, 1], every=2))
 def test_the_gain_is_what_the_mean_of_the_gradients_loses_in_size(ranks, shared):
     (gain,) = set(ranks(3).run(measured_gain, shared))
     assert gain == pytest.approx((shared + (1 - shared) / 3) ** -0.5, rel=0.05)

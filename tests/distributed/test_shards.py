@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
 from conformance import LR, WEIGHT_DECAY
-from marks import needs_fsdp2
+from marks import mostly_slow, needs_fsdp2
 from node_jobs import SETTINGS, topology_of
 from ranks import identical, rank, snapshot
 from recording import recorded_warnings, through_a_file
@@ -85,7 +85,9 @@ def record(**options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"gain": 1}, {"whole": False, "update": "identity"}, {"plain": True, "gain": 1}], ids=str
+    "options",
+    mostly_slow([{"gain": 1}, {"whole": False, "update": "identity"}, {"plain": True, "gain": 1}], every=2),
+    ids=str,
 )
 def test_matches_the_equations_on_each_shard(ranks, options):
     initial, gradients, final, sent, packets = zip(*ranks(4).run(record, **options), strict=True)
@@ -126,7 +128,9 @@ def merged(files):
     return [(weights, {**state_dict, "demo": entry}) for weights, state_dict in files]
 
 
-@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"plain": True, "overlap": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", mostly_slow([{}, {"overlap": True}, {"plain": True, "overlap": True}], every=2), ids=str
+)
 def test_resumes_exactly(ranks, options):
     files, expected = zip(*ranks(4).run(save, **options), strict=True)
     for source in (files, merged(files))[: 1 if options.get("plain") else 2]:

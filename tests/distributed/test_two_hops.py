@@ -142,6 +142,7 @@ def resume_and_send_everything(cls, weights, state_dict, exchange):
     return weight.detach()
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.SGD])
 @pytest.mark.parametrize(
     ("workers", "exchange"), [(WORKERS, "two_hops"), (3, "two_hops"), (2, "auto"), (WORKERS, "all_gather")]

@@ -14,6 +14,7 @@ from accelerate.tracking import GeneralTracker
 from accelerate.utils import DDPCommunicationHookType, ProjectConfiguration
 from fronts import forget_accelerate
 from lightning_toys import Toy, fit
+from marks import mostly_slow
 from ranks import collectives, identical, rank, snapshot
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -206,7 +207,7 @@ def train_compiled(by):
     return train(accelerator, model, optimizer, scheduler, own_batches())
 
 
-@pytest.mark.parametrize("by", ["accelerate", "script, before", "script, after"])
+@pytest.mark.parametrize("by", mostly_slow(["accelerate", "script, before", "script, after"], every=2))
 def test_torch_compile(ranks, by):
     assert identical(*ranks(2).run(train_compiled, by), ranks(2).run(plain_loop)[0])
 
@@ -238,7 +239,7 @@ def two_models(folder, load=False, saving_ranks=(0, 1, 2), warns=None, automatic
     return snapshot([*first.parameters(), *second.parameters()]), accelerator._demo_session.savings.totals()["steps"]
 
 
-@pytest.mark.parametrize("automatic", [False, True])
+@pytest.mark.parametrize("automatic", mostly_slow([False, True], every=2))
 def test_several_models_resume_bit_exactly(ranks, tmp_path, automatic):
     whole = ranks(3).run(two_models, tmp_path, automatic=automatic)
     weights, steps = zip(*whole, *ranks(3).run(two_models, tmp_path, load=True, automatic=automatic), strict=True)

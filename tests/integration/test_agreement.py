@@ -27,6 +27,7 @@ def plain_mtdao():
         return history, snapshot(model.parameters())
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("front", FRONTS)
 @pytest.mark.parametrize("workers", [1, 3])
 def test_mtdao_is_the_plain_optimizer_and_ends_on_the_mean(ranks, front, workers):

@@ -83,6 +83,7 @@ def test_workers_that_fit_their_own_data_are_judged_by_the_model_that_they_agree
     assert results["verdict"] != "better"
 
 
+@pytest.mark.slow
 def test_a_plain_ddp_script_with_a_loss_scaler(tmp_path, torchrun):
     options = ("--steps", 60, "--workers", 2, "--method", "mtdao", "--option", "sync_every=1000")
     _, results = compare(tmp_path, *UNCONFINED, *options, "--", *torchrun(), SCRIPTS / "compared_ddp.py")

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from commands import EXAMPLES, python, run_together
 from fronts import METHODS, OverflowsOnce, become_nodes, options_of, trainer
 from lightning_toys import Toy
+from marks import mostly_slow
 from ranks import free_port, identical, rank, snapshot
 from torch.distributed import barrier, destroy_process_group
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -58,6 +59,7 @@ def as_plain_and_as_fabric(method, per_node, **settings):
     return [PlainOrFabric(front, method, **settings)() for front in ("ddp", "fabric")]
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("settings", [{"norm": True}, {"fp16": True}], ids=["BatchNorm", "overflow"])
 def test_it_trains_as_fabric_does(ranks, method, settings):
@@ -219,7 +221,7 @@ def export_at_the_end(ending):
         destroy_process_group()
 
 
-@pytest.mark.parametrize("ending", ["destroys first", "destroys last", "only exits"])
+@pytest.mark.parametrize("ending", mostly_slow(["destroys first", "destroys last", "only exits"], every=2))
 def test_rank_0s_last_save_has_every_ranks_work(processes, ending):
     first, second = processes.run(export_at_the_end, ending).values()
     assert (first.status, second.status) == (0, 0), first.output + second.output

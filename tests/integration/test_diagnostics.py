@@ -5,6 +5,7 @@ import time
 import pytest
 import torch
 from fronts import Run, on_nodes
+from marks import mostly_slow
 from ranks import rank
 
 from lightning_demo.optim import DeMo
@@ -29,7 +30,7 @@ class Lagging(Run):
         time.sleep(0.2 * (rank() == 1))
 
 
-@pytest.mark.parametrize(("front", "method"), [("trainer", "demo"), ("accelerate", "mtdao")])
+@pytest.mark.parametrize(("front", "method"), mostly_slow([("trainer", "demo"), ("accelerate", "mtdao")], every=2))
 def test_they_reach_the_logs_and_name_the_slowest_rank(ranks, front, method):
     figures = ranks(3).run(on_nodes, Lagging(front, method, {"diagnostics": True}, steps=16), per_node=3)[0]["figures"]
     assert figures["comm/slowest_rank"] == 1

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from fronts import METHODS, Run
-from marks import needs_thread_names
+from marks import mostly_slow, needs_thread_names
 from ranks import identical, rank
 from scenarios import Mishap, Uneven
 
@@ -63,12 +63,15 @@ def test_a_kill_ends_a_save_at_once_and_leaves_the_last_whole_checkpoint(process
 
 @pytest.mark.parametrize(
     ("front", "method", "what", "on_rank", "message"),
-    [
-        ("trainer", "mtdao", "SIGSTOP", 1, "Rank 1 has stopped answering"),
-        ("accelerate", "demo", "stuck", 1, "Rank 1 is stuck after 6 steps"),
-        ("trainer", "demo", "SIGSTOP", 0, "rank 0 was killed or its machine cannot be reached"),
-        ("accelerate", "mtdao", "SIGSTOP", 0, "rank 0 was killed or its machine cannot be reached"),
-    ],
+    mostly_slow(
+        [
+            ("trainer", "mtdao", "SIGSTOP", 1, "Rank 1 has stopped answering"),
+            ("accelerate", "demo", "stuck", 1, "Rank 1 is stuck after 6 steps"),
+            ("trainer", "demo", "SIGSTOP", 0, "rank 0 was killed or its machine cannot be reached"),
+            ("accelerate", "mtdao", "SIGSTOP", 0, "rank 0 was killed or its machine cannot be reached"),
+        ],
+        every=2,
+    ),
 )
 def test_rank_that_keeps_its_sockets_open(processes, front, method, what, on_rank, message):
     run = Mishap(front, method, {"timeout": 8}, what=what, on_rank=on_rank)
@@ -114,7 +117,10 @@ def test_sigterm_under_accelerate_is_named(processes, method):
 
 @pytest.mark.parametrize(
     ("front", "method", "evaluate_every"),
-    [("trainer", "demo", None), ("trainer", "mtdao", 3), ("accelerate", "demo", 3), ("accelerate", "mtdao", None)],
+    mostly_slow(
+        [("trainer", "demo", None), ("trainer", "mtdao", 3), ("accelerate", "demo", 3), ("accelerate", "mtdao", None)],
+        every=2,
+    ),
 )
 def test_uneven_batches_stop_all_ranks_naming_the_counts(processes, front, method, evaluate_every):
     for ended in processes.run(Uneven(front, method, SOON, evaluate_every=evaluate_every)).values():

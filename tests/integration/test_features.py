@@ -8,6 +8,7 @@ import torch
 from fronts import METHODS, accelerator, trainer
 from lightning.pytorch import callbacks
 from lightning_toys import Toy
+from marks import mostly_slow
 from ranks import identical, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -168,7 +169,7 @@ def gan_under_accelerate(method, compiled):
     return snapshot([*parts[0].state_dict().values(), *parts[1].state_dict().values()])
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", mostly_slow(METHODS, every=2))
 def test_hand_written_loop_ends_with_one_model(ranks, method):
     forms = (False, True) if torch.__version__ >= "2.5" else (False,)  # 2.4 cannot checkpoint a compiled module
     assert identical(*(each for compiled in forms for each in ranks(2).run(gan_under_accelerate, method, compiled)))

@@ -19,7 +19,7 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from lightning_toys import Toy
-from marks import needs_fsdp2
+from marks import mostly_slow, needs_fsdp2
 from ranks import identical, rank
 from recording import warnings_of
 from toys import adamw, network
@@ -103,7 +103,7 @@ def test_a_kill_at_each_stage(processes, ranks, tmp_path, front, number, stage):
     assert_resumes_whole(ranks, tmp_path, front, method, after=STAGES[stage][2])
 
 
-@pytest.mark.parametrize("front", ["fabric", "accelerate"])
+@pytest.mark.parametrize("front", mostly_slow(["fabric", "accelerate"], every=2))
 def test_a_full_disk_on_one_node(processes, ranks, tmp_path, front):
     run = Interrupted(front, "demo", FILES, save_after=(5, 7), stage="write its main file", victim=1, is_disk_full=True)
     assert "Rank 1 failed with OSError: [Errno 28]" in processes.run(on_own_disk, tmp_path, run)[0].output
@@ -185,11 +185,14 @@ def at_a_url(folder, run):
 
 @pytest.mark.parametrize(
     ("front", "scheme", "options"),
-    [
-        ("trainer", "local", FILES),
-        ("trainer", "bucket", FILES),
-        pytest.param("fabric", "bucket", {"shard": True}, marks=needs_fsdp2),
-    ],
+    mostly_slow(
+        [
+            ("trainer", "local", FILES),
+            ("trainer", "bucket", FILES),
+            pytest.param("fabric", "bucket", {"shard": True}, marks=needs_fsdp2),
+        ],
+        every=2,
+    ),
 )
 def test_rank_files_and_shards_go_to_a_url(ranks, tmp_path, front, scheme, options):
     if scheme == "local" and scheme not in fsspec.available_protocols():

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from fronts import FRONTS, METHODS, Run, on_nodes
+from marks import mostly_slow
 from ranks import identical, rank
 from recording import warnings_of
 from scenarios import Thawed
@@ -38,7 +39,7 @@ def test_a_node_acts_as_one_worker(ranks, front, method):
     assert "comm/node_bytes" not in alone
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", mostly_slow(METHODS, every=2))
 def test_it_can_be_turned_off(ranks, method):
     apart = ranks(4).run(on_nodes, Run("trainer", method, {"ranks_per_worker": 1}))
     assert identical(apart[0]["final"], ranks(4).run(Run("trainer", method))[0]["final"])
@@ -71,6 +72,7 @@ def test_topology_is_refused(local_ranks, wanted, message):
         ranks_per_worker(local_ranks, wanted)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("name", ["broadcast_buffers", "forward_sync_buffers"])
 @pytest.mark.parametrize("shared", [True, False])
 def test_either_name_of_ddps_argument_decides_whether_buffers_are_shared(ranks, name, shared):

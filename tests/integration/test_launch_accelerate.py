@@ -140,6 +140,7 @@ def test_plugin_in_code_under_torchrun_and_in_a_notebook(warm_python):
     assert len({weights_in(output)[rank] for output in outputs for rank in "01"}) == 1
 
 
+@pytest.mark.slow
 def test_transformers_example_resumes_bit_exactly(launch, tmp_path):
     tiny_gpt2.write(tmp_path / "model")
     command = *launch, "--config", DEMO, EXAMPLES / "finetune_transformers.py", "--model=model", "--steps=20"

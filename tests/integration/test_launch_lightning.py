@@ -5,18 +5,21 @@ import sys
 
 import pytest
 from commands import EXAMPLES, SCRIPTS, python, succeed
-from marks import slow
+from marks import mostly_slow, slow
 
 
 @pytest.mark.parametrize(
     ("package", "strategy"),
-    [
-        ("lightning.pytorch", "demo_spawn"),
-        ("lightning.pytorch", "mtdao_notebook"),
-        ("pytorch_lightning", "demo"),
-        ("lightning.fabric", "mtdao"),
-        ("lightning_fabric", "demo_spawn"),
-    ],
+    mostly_slow(
+        [
+            ("lightning.pytorch", "demo_spawn"),
+            ("lightning.pytorch", "mtdao_notebook"),
+            ("pytorch_lightning", "demo"),
+            ("lightning.fabric", "mtdao"),
+            ("lightning_fabric", "demo_spawn"),
+        ],
+        every=2,
+    ),
 )
 def test_unmodified_script(warm_python, tmp_path, package, strategy):
     output = succeed(warm_python, SCRIPTS / "started_by_lightning.py", package, strategy, cwd=tmp_path)

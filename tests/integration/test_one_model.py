@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from fronts import FRONTS, PERIOD, OverflowsOnce, Run, accelerator, on_nodes
-from marks import needs_fsdp2
+from marks import mostly_slow, needs_fsdp2
 from own_optimizers import build, case
 from ranks import collectives, identical, rank, snapshot
 from recording import warnings_of
@@ -153,10 +153,13 @@ class Measured(OverflowsOnce):
 
 @pytest.mark.parametrize(
     ("front", "per_node", "arguments"),
-    [
-        ("trainer", 1, {"fp16": True, "cls": Freeing}),
-        pytest.param("fabric", 2, {"norm": True, "options": {"shard": True}}, marks=needs_fsdp2),
-    ],
+    mostly_slow(
+        [
+            ("trainer", 1, {"fp16": True, "cls": Freeing}),
+            pytest.param("fabric", 2, {"norm": True, "options": {"shard": True}}, marks=needs_fsdp2),
+        ],
+        every=2,
+    ),
     ids=str,
 )
 def test_the_default_learns_lengthens_its_period_and_resumes_exactly(ranks, tmp_path, front, per_node, arguments):

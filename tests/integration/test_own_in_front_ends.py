@@ -114,6 +114,7 @@ class Wrapped(Own):
         assert self.wrapper.steps == step + 1 - self.resume_after
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("front", ["trainer", "accelerate"])
 def test_a_wrapper_keeps_its_step_and_changes_nothing(ranks, tmp_path, front, method):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from fronts import METHODS, Run, accelerator, on_nodes, trainer
 from lightning_toys import Toy
+from marks import mostly_slow
 from ranks import collectives, identical, rank, snapshot
 from recording import warnings_of
 from torch import nn
@@ -61,6 +62,7 @@ class SteppingWithoutGradient(Skipping):
                 self.stepper.zero_grad()
 
 
+@pytest.mark.each_value_once
 @both
 @pytest.mark.parametrize(
     ("front", "clears", "at", "cls"),
@@ -154,7 +156,7 @@ class Quantizing(Run):
             self.losses = self.names.copy()
 
 
-@pytest.mark.parametrize(("front", "method"), [("trainer", "demo"), ("accelerate", "mtdao")])
+@pytest.mark.parametrize(("front", "method"), mostly_slow([("trainer", "demo"), ("accelerate", "mtdao")], every=2))
 def test_a_codebook_is_shared_early_and_stays_close_at_no_extra_collective(ranks, front, method):
     first, second = ranks(2).run(Quantizing(front, method, steps=100))
     assert torch.equal(first["evaluated"][0], second["evaluated"][0])
@@ -207,6 +209,7 @@ def write_to_the_weights(method, how, folder):
     return snapshot(params)
 
 
+@pytest.mark.each_value_once
 @both
 @pytest.mark.parametrize("how", ["swap and swap back", "prune differently"])
 @pytest.mark.parametrize("saves", [False, True])

@@ -163,6 +163,7 @@ def stop_on_rank_1(method, hook):
     return host.global_step, snapshot(model.parameters())
 
 
+@pytest.mark.each_value_once
 @both
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_end", "on_train_epoch_end"])
 def test_should_stop_on_one_rank_stops_all_at_one_step(ranks, method, hook):

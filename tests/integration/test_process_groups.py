@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import InitProcessGroupKwargs
 from fronts import Run, accelerator, become_nodes, on_nodes
-from marks import needs_fsdp2
+from marks import mostly_slow, needs_fsdp2
 from ranks import collectives, free_port, identical, rank
 from toys import adamw, network
 
@@ -32,7 +32,9 @@ def print_timeouts(options, seconds_in_script):
 
 
 @needs_fsdp2
-@pytest.mark.parametrize(("options", "in_script", "seconds"), [({"timeout": 7200}, 600, 7200.0), ({}, 5000, 5000.0)])
+@pytest.mark.parametrize(
+    ("options", "in_script", "seconds"), mostly_slow([({"timeout": 7200}, 600, 7200.0), ({}, 5000, 5000.0)], every=2)
+)
 def test_a_sharded_job_has_four_groups_and_all_get_the_timeout(processes, options, in_script, seconds):
     output = processes.run(print_timeouts, {"shard": True, **options}, in_script, size=4)[0].output
     assert f"timeouts: {[seconds] * 4}" in output  # the default one, ours for all ranks, the node and across nodes

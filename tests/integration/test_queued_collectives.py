@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fronts import Run, accelerator, on_nodes
+from marks import mostly_slow
 from ranks import identical, rank, snapshot
 from torch.multiprocessing.reductions import StorageWeakRef
 from toys import adamw, loss_of, network, noise, own_batches
@@ -73,7 +74,7 @@ class Unread(Run):
 
 @pytest.mark.parametrize(
     ("front", "method", "reduces"),
-    [("accelerate", "demo", False), ("trainer", "demo", True), ("fabric", "mtdao", False)],
+    mostly_slow([("accelerate", "demo", False), ("trainer", "demo", True), ("fabric", "mtdao", False)], every=2),
 )
 def test_rank_0_saves_shards_alone_while_the_other_runs_ahead(ranks, tmp_path, front, method, reduces):
     run = Unread(front, method, {"shard": True}, path=tmp_path / "saved", reduces=reduces)
@@ -104,10 +105,13 @@ def test_rank_0_exports_shards_alone_while_gradients_accumulate(ranks):
 
 @pytest.mark.parametrize(
     ("front", "method", "options"),
-    [
-        ("trainer", "demo", {"exchange": "two_hops", "overlap": True}),
-        ("accelerate", "mtdao", {"exchange": "two_hops", "wire": "compressed", "overlap": True, "gain": 1.5}),
-    ],
+    mostly_slow(
+        [
+            ("trainer", "demo", {"exchange": "two_hops", "overlap": True}),
+            ("accelerate", "mtdao", {"exchange": "two_hops", "wire": "compressed", "overlap": True, "gain": 1.5}),
+        ],
+        every=2,
+    ),
 )
 def test_nodes_train_evaluate_and_save_as_when_collectives_block(ranks, tmp_path, front, method, options):
     run = Unread(front, method, options, norm=True, evaluate_every=5, path=tmp_path / "saved", save_after=(3,))

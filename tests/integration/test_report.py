@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fronts import Run, accelerator, become_nodes, forget_accelerate, on_nodes, strategy
+from marks import mostly_slow
 from ranks import identical, rank, snapshot
 from torch.utils.data import DataLoader
 from toys import adamw, loss_of, network, own_batches
@@ -40,7 +41,9 @@ def report_of(run):
     return result
 
 
-@pytest.mark.parametrize(("front", "method"), [("trainer", "demo"), ("fabric", "mtdao"), ("accelerate", "demo")])
+@pytest.mark.parametrize(
+    ("front", "method"), mostly_slow([("trainer", "demo"), ("fabric", "mtdao"), ("accelerate", "demo")], every=2)
+)
 def test_the_report_has_the_loss_the_link_and_the_line_of_each_collective(ranks, tmp_path, front, method):
     run = Chatty(front, method, {"report": tmp_path / "new" / "Run.html", "price": 30})
     first = ranks(4).run(report_of, run)[0]

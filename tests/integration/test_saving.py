@@ -60,6 +60,7 @@ class Momenta(Run):
         return super().loss(model, batch, step)
 
 
+@pytest.mark.each_value_once
 @everywhere
 def test_saved_on_2_ranks_and_resumed_on_1_and_3(ranks, tmp_path, front, method):
     first, second = ranks(2).run(Momenta(front, method, path=tmp_path / "saved", save_after=(5,)))
@@ -106,6 +107,7 @@ def error_of(run):
     return str(error.value)
 
 
+@pytest.mark.each_value_once
 @pytest.mark.parametrize(
     ("front", "method", "damage"),
     [

@@ -47,6 +47,7 @@ def train(method, script):
     return snapshot(model.state_dict().values())
 
 
+@pytest.mark.each_value_once
 @both
 @pytest.mark.parametrize("script", ["gan", "accumulation"])
 def test_script_trains_one_model(ranks, method, script):

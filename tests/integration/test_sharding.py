@@ -127,7 +127,7 @@ class Overflowing(Run):
         return super().loss(model, batch, step) * (torch.inf if (step, rank()) == (2, 3) else 1)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", mostly_slow(METHODS, every=2))
 def test_overflow_on_one_rank(ranks, method):
     results = ranks(4).run(on_nodes, Overflowing("trainer", method, SHARD, fp16=True))
     assert identical(*(result["final"] for result in results))
@@ -151,7 +151,7 @@ def use_in_every_way(method, folder):
     return snapshot(model.parameters())
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", mostly_slow(METHODS, every=2))
 def test_evaluation_alone_clipping_and_two_fits(ranks, tmp_path, method):
     assert identical(*ranks(4).run(use_in_every_way, method, tmp_path))
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from fronts import METHODS, forget_accelerate
+from marks import mostly_slow
 from ranks import collectives, identical, snapshot
 from recording import warnings_of
 from tiny_gpt2 import tiny_trainer, with_plugin
@@ -29,7 +30,7 @@ def evaluate_then_train_twice(method, folder):
     return snapshot(trainer.model.parameters())
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", mostly_slow(METHODS, every=2))
 def test_trainer_used_in_other_ways(ranks, tmp_path, method):
     assert identical(*ranks(2).run(evaluate_then_train_twice, method, tmp_path))
 
