@@ -67,9 +67,8 @@ def test_matches_the_torch_path(interpreter, name):
 BASES = "adam", "adopt", "sgdm"
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "adam" else slow(name) for name in VARIANTS if name.startswith(BASES)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name.startswith(BASES)])
 def test_local_steps_match_the_equations(interpreters, name):
     mtdao_runs.assert_matches_reference(interpreters(train_locally, VARIANTS[name], "cpu"), VARIANTS[name])
 

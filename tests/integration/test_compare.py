@@ -70,6 +70,7 @@ def test_a_lightning_job_of_several_nodes_runs_on_one_and_changes_no_file(tmp_pa
         assert run["loss"] == pytest.approx(unfolded["loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_workers_that_fit_their_own_data_are_judged_by_the_model_that_they_agree_on(tmp_path, torchrun):
     launch = torchrun("--nnodes", 2, "--master-addr", "localhost", "--master-port", 1)
     options = ("--steps", 100, "--method", "mtdao", "--option", "sync_every=1000")

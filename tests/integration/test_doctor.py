@@ -98,6 +98,7 @@ def examine(fault, folder=None):
     sys.exit(main(["doctor", "--timeout=4s" if fault == "absent" else "--timeout=60s"]))
 
 
+@pytest.mark.slow
 def test_nodes_of_two_ranks_report_a_machine_that_differs(processes, tmp_path):
     pretend_installed(tmp_path, "lightning", "2.4.7")
     ended = processes.run(examine, "version", tmp_path, size=4, per_node=2)

@@ -211,6 +211,7 @@ def test_a_workers_child_is_no_part_of_the_launch(launch, tmp_path):
     assert "child False" in succeed(*launch, "--config", DEMO, "train.py", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_an_fsdp2_config_keeps_a_pretrained_model_once_a_node(launch, tmp_path):
     pytest.importorskip("torch", minversion="2.6")
     config = GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2)

@@ -76,8 +76,10 @@ def collectives_in(steps, strategy):
 
 
 def test_one_all_gather_a_step_and_no_all_reduce(ranks):
+    runs = {name: [ranks(2).run(collectives_in, steps, name)[0] for steps in (3, 7)] for name in ("ddp", "demo")}
+
     def added_by_four_steps(strategy, name):
-        short, long = (ranks(2).run(collectives_in, steps, strategy)[0] for steps in (3, 7))
+        short, long = runs[strategy]
         return long.count(name) - short.count(name)
 
     assert added_by_four_steps("ddp", "all_reduce") >= 4  # so the count can see one

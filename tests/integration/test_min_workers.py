@@ -31,7 +31,7 @@ def newest_save(folder):
     [
         ("trainer", "demo", {}),
         ("accelerate", "mtdao", {}),
-        ("transformers", "demo", {}),
+        slow(("transformers", "demo", {})),
         slow(("ddp", "demo", {"optimizer": "RMSprop", "dtype": "bfloat16"})),
         slow(("trainer", "mtdao", {"rank_files": True, "sync_every": 4, "overlap": True, "data": "stream"})),
         slow(("accelerate", "demo", {"overlap": True})),
@@ -88,9 +88,10 @@ def whole_numbers_in(path, name):
         return {int(row[name]) for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options"),
-    [("demo", {"overlap": True, "topk": 64}), slow(("mtdao", {"wire": "compressed", "sync_every": 2}))],
+    [("demo", {"overlap": True, "topk": 64}), ("mtdao", {"wire": "compressed", "sync_every": 2})],
 )
 def test_the_tiles_owners_follow_the_workers(nodes, method, options):
     with nodes("ddp", method, nodes=4, exchange="two_hops", width=200, **options) as job:
@@ -104,13 +105,14 @@ def test_the_tiles_owners_follow_the_workers(nodes, method, options):
         assert float(re.findall(r"waited for the last ([\d.]+) kB", job.output(1))[0]) < 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("front", "method", "options"),
     [
         ("fabric", "demo", {}),
-        slow(("trainer", "mtdao", {})),
-        slow(pytest.param("trainer", "demo", {"shard": "Linear"}, marks=needs_fsdp2)),
-        slow(pytest.param("accelerate", "mtdao", {"shard": "Linear"}, marks=needs_fsdp2)),
+        ("trainer", "mtdao", {}),
+        pytest.param("trainer", "demo", {"shard": "Linear"}, marks=needs_fsdp2),
+        pytest.param("accelerate", "mtdao", {"shard": "Linear"}, marks=needs_fsdp2),
     ],
 )
 def test_a_node_of_two_ranks_leaves_and_joins_as_one(nodes, front, method, options):

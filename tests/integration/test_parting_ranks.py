@@ -9,7 +9,6 @@ import pytest
 import torch
 from fronts import METHODS, Run, accelerator, on_nodes, trainer
 from lightning_toys import Toy
-from marks import mostly_slow
 from ranks import collectives, identical, rank, snapshot
 from recording import warnings_of
 from torch import nn
@@ -156,7 +155,8 @@ class Quantizing(Run):
             self.losses = self.names.copy()
 
 
-@pytest.mark.parametrize(("front", "method"), mostly_slow([("trainer", "demo"), ("accelerate", "mtdao")], every=2))
+@pytest.mark.slow
+@pytest.mark.parametrize(("front", "method"), [("trainer", "demo"), ("accelerate", "mtdao")])
 def test_a_codebook_is_shared_early_and_stays_close_at_no_extra_collective(ranks, front, method):
     first, second = ranks(2).run(Quantizing(front, method, steps=100))
     assert torch.equal(first["evaluated"][0], second["evaluated"][0])

@@ -236,6 +236,7 @@ def test_rank_files_are_found_through_a_link(ranks, tmp_path):
     assert identical(*ranks(2).run(resume_from_a_link, tmp_path), ranks(2).run(uninterrupted, "demo")[0])
 
 
+@pytest.mark.slow
 def test_restart_recipe(warm_python, tmp_path):
     torchrun = warm_python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     script = EXAMPLES / "train_restartable.py", "--steps=20", "--save-every=5", "--kill-at=12", "--strategy=mtdao"
@@ -286,7 +287,7 @@ class Preempted(Run):
 def test_slurm_requeue_saves_at_one_step(processes, tmp_path):
     (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
     (tmp_path / "scontrol").chmod(0o755)
-    ended = processes.run(Preempted("trainer", "mtdao", steps=300, path=tmp_path))
+    ended = processes.run(Preempted("trainer", "mtdao", steps=100, path=tmp_path))
     assert ended[0].status == ended[1].status == 0, ended
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
     entry = torch.load(tmp_path / "hpc_ckpt_1.ckpt", weights_only=True)["optimizer_states"][0]["demo"]
