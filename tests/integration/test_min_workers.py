@@ -40,7 +40,8 @@ def newest_save(folder):
         slow(("fabric", "mtdao", {"optimizer": "RMSprop", "wire": "compressed", "sync_every": 4})),
         slow(("ddp", "mtdao", {"data": "stream"})),
         slow(("trainer", "demo", {"data": "workers"})),
-        slow(("trainer", "demo", {"optimizer": "AdamW8bit", "width": 128})),
+        # Lightning cannot load torchao's state, whatever the strategy.
+        slow(("accelerate", "demo", {"optimizer": "AdamW8bit", "width": 128})),
     ],
 )
 def test_rank_0_dies_in_a_save_and_comes_back(nodes, tmp_path, front, method, options):

@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 
 import torch
-import torch._dynamo
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
@@ -25,7 +24,8 @@ RANK = int(os.environ["RANK"])
 OPTIMIZER, WIDTH, DTYPE = OPTIONS.pop("optimizer", "AdamW"), OPTIONS.pop("width", 80), OPTIONS.pop("dtype", "float32")
 STEPS, EVERY, DATA = 10**5, 10, OPTIONS.pop("data", "rows")
 OPTIMIZERS = importlib.import_module("torchao.optim" if OPTIMIZER == "AdamW8bit" else "torch.optim")
-torch._dynamo.config.disable = True  # torchao would compile for a minute
+if OPTIMIZER == "AdamW8bit":
+    torch.compiler.set_stance("force_eager")  # torchao would compile for a minute
 Path(f"pid_{RANK}").write_text(str(os.getpid()))
 
 
