@@ -74,7 +74,7 @@ class Job:
         self.optimizers: list[Optimizer] = []
         self._sharded_units: list[Any] = []
         self._lone_saves: LoneSaves | None = None
-        self.buffers = ModelBuffers(self.topology, self._untrained_parameters)
+        self.buffers = ModelBuffers(self.topology, self.models, self._trained_parameters)
         self.holds_average, self._shows_agreed = True, False
         self._skipped, self._is_stepping = SkippedSteps(), False
 
@@ -115,7 +115,9 @@ class Job:
         self.models.append(module)
         layers.note_model(module)
         self._unheld.add_model(module, replicas.shared(module, module.named_parameters()))
-        self.buffers.add_model(module, share_buffers)
+        self.buffers.note_current_values()
+        if share_buffers:
+            self.buffers.share(module)
         self.meter.name_models(self.models)
         for optimizer in self.optimizers:
             sort_parameters(optimizer, self._shared_parameters)
@@ -177,7 +179,7 @@ class Job:
         if self.membership is not None:
             self.membership.before_step()
         self._restore_extras()  # Lightning runs the forward pass inside the step
-        self.buffers.repair_by_gradients(partial(_params, optimizer))
+        self.buffers.repair_by_gradients(optimizer)
         self._is_stepping = True
         try:
             under_scaler = driver_of(engine).under_scaler(self._scaler()) if engine else nullcontext()
@@ -471,11 +473,9 @@ class Job:
     def _parts_with_state(self) -> dict[str, Any]:
         return {"scaler": self._scaler(), "buffer_stream": self.buffers.stream, "skipped_steps": self._skipped}
 
-    def _untrained_parameters(self, module: Module) -> list[tuple[str, Tensor]]:
-        if self._sharded_units:
-            return []
-        trained = {param for optimizer in self.optimizers for param in _params(optimizer)}
-        return [(name, param) for name, param in module.named_parameters() if param not in trained]
+    def _trained_parameters(self) -> set[Tensor] | None:
+        """None with shards, of which none may be replaced by another rank's."""
+        return None if self._sharded_units else {param for each in self.optimizers for param in _params(each)}
 
     def _before_exit(self) -> None:
         """A script may export its model on rank 0 after the other ranks have run out of script."""

@@ -1,10 +1,11 @@
 """The buffers of a job's models: kept finite and close while the ranks train, and equal when they are looked at."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from lightning_demo.distributed.topology import Topology
 from lightning_demo.ops import reductions
@@ -13,17 +14,20 @@ from lightning_demo.replicas import replicas
 from lightning_demo.replicas.buffer_stream import BufferStream
 from lightning_demo.replicas.buffers import SharedBuffers
 from lightning_demo.replicas.finite_buffers import FiniteBuffers
+from lightning_demo.sync.params import tensors_of
 from lightning_demo.torch_patches import persistent_buffers
-
-Named = Iterable[tuple[str, Tensor]]
 
 
 class ModelBuffers:
-    """``untrained`` gives a module's parameters that count as buffers, as those of a moving average do."""
+    """``models`` is the job's own list. ``trained`` gives the parameters that do not count as buffers, or None for all.
 
-    def __init__(self, topology: Topology, untrained: Callable[[Module], Named]) -> None:
-        self._topology, self._untrained = topology, untrained
-        self._models: list[Module] = []
+    The others do, as a moving average follows its rank's own weights.
+    """
+
+    def __init__(
+        self, topology: Topology, models: Sequence[Module], trained: Callable[[], Container[Tensor] | None]
+    ) -> None:
+        self._topology, self._models, self._trained = topology, models, trained
         self.sharing: list[Module] = []  # a buffer's name begins with its module's number here
         self._finite, self._is_told_of_losses = FiniteBuffers(), False
         self._shared = SharedBuffers()
@@ -38,13 +42,8 @@ class ModelBuffers:
         """This rank's own, while the models hold rank 0's."""
         return dict(self._shared.own)
 
-    def add_model(self, module: Module, shares: bool) -> None:
-        self._models.append(module)
-        self.sharing += [module] * shares
-        self.note_current_values()
-
-    def add_moving_average(self, module: Module) -> None:
-        """It follows its rank's own weights, so it is shared as buffers are."""
+    def share(self, module: Module) -> None:
+        """A model, or a moving average of one."""
         self.sharing.append(module)
 
     def restart_stream(self) -> None:
@@ -58,11 +57,12 @@ class ModelBuffers:
         self._is_told_of_losses = True
         self._finite.repair(local(loss))
 
-    def repair_by_gradients(self, params: Callable[[], Sequence[Tensor]]) -> None:
+    def repair_by_gradients(self, optimizer: Optimizer) -> None:
         """For a script that calls ``loss.backward()`` itself."""
         if self._finite.has_buffers and not self._is_told_of_losses:
-            gradients = [local(param.grad).to_dense() for param in params() if param.grad is not None]
-            self._finite.repair(reductions.norm(gradients, params()[0].device))
+            params = tensors_of(optimizer.param_groups)
+            gradients = [local(param.grad).to_dense() for param in params if param.grad is not None]
+            self._finite.repair(reductions.norm(gradients, params[0].device))
 
     def swap_in_rank_0s(self) -> None:
         """Collective."""
@@ -89,6 +89,9 @@ class ModelBuffers:
         return None
 
     def _named(self) -> Iterator[tuple[str, Tensor]]:
+        trained = self._trained()
         for number, model in enumerate(self.sharing):
-            named = [*model.named_buffers(), *self._untrained(model)]
+            named: list[tuple[str, Tensor]] = list(model.named_buffers())
+            if trained is not None:
+                named += [(name, param) for name, param in model.named_parameters() if param not in trained]
             yield from ((f"{number}.{name}", tensor) for name, tensor in replicas.shared(model, named))

@@ -40,7 +40,7 @@ class SyncCallback(Callback):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             for held in vars(callback).values():
                 if isinstance(held, AveragedModel | type(pl_module)) and held is not pl_module:
-                    job.buffers.add_moving_average(held)
+                    job.buffers.share(held)
         if job.takes_local_steps and pl_module.automatic_optimization and trainer.estimated_stepping_batches > 0:
             job.expect_steps(trainer.estimated_stepping_batches)
         if job.membership is not None:
