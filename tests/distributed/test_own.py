@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from conformance import gain_of
 from marks import mostly_slow
 from own_optimizers import ALL, build, builder, case
 from ranks import identical, rank, snapshot
@@ -259,7 +260,7 @@ def measured_gain(shared):
         common, own = noise(64, 64, seed=10 * step), noise(64, 64, seed=10 * step + rank() + 1)
         param.grad = shared**0.5 * common + (1 - shared) ** 0.5 * own
         optimizer.step()
-        gains.append(engine_of(optimizer)._packets.headers.statistics().gain(workers=3))
+        gains.append(gain_of(optimizer))
     return sum(gains) / len(gains)
 
 
@@ -282,7 +283,7 @@ def gain_after_large_common_gradients():
         mean_moment = 0.99 * mean_moment + gradients.mean(dim=0).square().mean()
         param.grad = gradients[rank()]
         optimizer.step()
-    return engine_of(optimizer)._packets.headers.statistics().gain(workers=3), (own_moment / mean_moment).sqrt().item()
+    return gain_of(optimizer), (own_moment / mean_moment).sqrt().item()
 
 
 def test_the_gain_remembers_as_long_as_the_second_moment(ranks):

@@ -37,6 +37,11 @@ def optimizer_for(params, options):
     return optimizer
 
 
+def gain_of(optimizer):
+    """What DeMo has measured so far, with a worker for each rank."""
+    return engine_of(optimizer)._packets.headers.statistics().gain(dist.get_world_size())
+
+
 def train(options, device="cpu", small_slabs=True, gains=None):
     """The weights after each step. The gain that has been measured for each is added to ``gains``."""
     sizes = layout.CPU_SLAB, layout.GPU_SLAB
@@ -51,7 +56,7 @@ def train(options, device="cpu", small_slabs=True, gains=None):
                 grad = gradient(index, param.shape, step, rank())
                 param.grad = None if grad is None else grad.to(device)
             if gains is not None:
-                gains.append(engine_of(optimizer)._packets.headers.statistics().gain(dist.get_world_size()))
+                gains.append(gain_of(optimizer))
             optimizer.step()
             history.append(snapshot(params))
         return history

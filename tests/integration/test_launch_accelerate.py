@@ -55,7 +55,9 @@ def test_unmodified_script(one_node):
     assert "no step was taken" not in one_node
 
 
-@pytest.mark.parametrize(("config", "is_fresh"), [("demo.yaml", False), slow(("mtdao.yaml", True))])
+@pytest.mark.parametrize(
+    ("config", "is_fresh"), [("demo.yaml", False), slow(("demo.yaml", True)), slow(("mtdao.yaml", False))]
+)
 def test_example_with_the_documented_command(launch, config, is_fresh):
     command = (ACCELERATE, "launch") if is_fresh else launch
     output = succeed(*command, "--config", config, "train_accelerate.py", "--steps=40", cwd=EXAMPLES)
